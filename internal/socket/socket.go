@@ -1,0 +1,166 @@
+// Package socket drives a TCP connection without blocking, for an owner that polls: input arrives
+// in batches or straight into its final place, and output is gathered into one system call.
+package socket
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// MaxPeek is the most input that can be held for parsing at once.
+	MaxPeek = 320 << 10
+	// lookahead is how much to read past a payload that goes straight to its place. It is enough for
+	// the next header, and small so that the next payload can go straight to its own.
+	lookahead = 512
+)
+
+// Conn is a connected socket that Go's netpoller does not watch. It has one owner.
+type Conn struct {
+	fd            int
+	local, remote netip.AddrPort
+
+	input      []byte // Mapped, so that pages an idle connection never touched cost nothing.
+	start, end int    // The unread part of input.
+	touched    int    // How much of input may be resident.
+	bulk       bool   // Whether the last read went straight to a payload's place.
+
+	output
+}
+
+// Adopt takes over a connection, and closes conn even when it fails.
+func Adopt(conn *net.TCPConn) (*Conn, error) {
+	defer conn.Close()
+	c := &Conn{local: addrPort(conn.LocalAddr()), remote: addrPort(conn.RemoteAddr())}
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, fmt.Errorf("take over a socket: %w", err)
+	}
+	var dupErr error
+	err = raw.Control(func(fd uintptr) { c.fd, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
+	if err = errors.Join(err, dupErr); err != nil {
+		return nil, fmt.Errorf("take over a socket: %w", err)
+	}
+	c.input, err = unix.Mmap(-1, 0, MaxPeek, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		_ = unix.Close(c.fd)
+		return nil, fmt.Errorf("map a socket's input buffer: %w", err)
+	}
+	// Neighbouring buffers merge into one mapping, where a huge page would make them all resident.
+	_ = unix.Madvise(c.input, unix.MADV_NOHUGEPAGE)
+	return c, nil
+}
+
+func addrPort(addr net.Addr) netip.AddrPort {
+	tcp, _ := addr.(*net.TCPAddr)
+	full := tcp.AddrPort()
+	return netip.AddrPortFrom(full.Addr().Unmap(), full.Port())
+}
+
+// FD returns the descriptor to wait on.
+func (c *Conn) FD() int { return c.fd }
+
+// LocalAddr returns this end's address.
+func (c *Conn) LocalAddr() netip.AddrPort { return c.local }
+
+// RemoteAddr returns the peer's address.
+func (c *Conn) RemoteAddr() netip.AddrPort { return c.remote }
+
+// Peek returns the input that has been read and not consumed. It is valid until the next Fill,
+// ReadInto or Trim.
+func (c *Conn) Peek() []byte { return c.input[c.start:c.end] }
+
+// Consume drops the first n bytes of what Peek returns.
+func (c *Conn) Consume(n int) { c.start += n }
+
+// Fill reads once, and reports whether any bytes came. At the end of input it returns io.EOF.
+func (c *Conn) Fill() (bool, error) {
+	c.compact()
+	room := c.input[c.end:]
+	if c.bulk {
+		room = room[:min(len(room), lookahead)]
+	}
+	if len(room) == 0 {
+		return false, nil
+	}
+	// recvfrom skips the file layer that read goes through.
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(c.fd),
+		uintptr(unsafe.Pointer(&room[0])), uintptr(len(room)), 0, 0, 0)
+	got, err := received(n, errno)
+	if got > 0 {
+		c.end += got
+		c.touched = max(c.touched, c.end)
+		c.bulk = false
+	}
+	return got > 0, err
+}
+
+// ReadInto moves the next bytes of input into place and returns how many. It takes what Peek
+// holds if there is any; otherwise it reads once, straight into place.
+func (c *Conn) ReadInto(place []byte) (int, error) {
+	if c.start < c.end || len(place) == 0 {
+		n := copy(place, c.Peek())
+		c.Consume(n)
+		return n, nil
+	}
+	c.start, c.end = 0, 0
+	c.bulk = len(place) >= bulkPayload
+	vectors := [2]unix.Iovec{{Base: &place[0]}, {Base: &c.input[0]}}
+	vectors[0].SetLen(len(place))
+	vectors[1].SetLen(len(c.input))
+	if c.bulk {
+		vectors[1].SetLen(lookahead)
+	}
+	n, _, errno := unix.RawSyscall(unix.SYS_READV, uintptr(c.fd), uintptr(unsafe.Pointer(&vectors)), uintptr(len(vectors)))
+	got, err := received(n, errno)
+	c.end = max(got-len(place), 0)
+	c.touched = max(c.touched, c.end)
+	return got - c.end, err
+}
+
+// bulkPayload is the size from which a system call per payload is cheaper than a copy.
+const bulkPayload = 16 << 10
+
+func received(n uintptr, errno unix.Errno) (int, error) {
+	switch {
+	case errno == unix.EAGAIN || errno == unix.EINTR:
+		return 0, nil
+	case errno != 0:
+		return 0, fmt.Errorf("read from the peer: %w", errno)
+	case n == 0:
+		return 0, io.EOF
+	}
+	return int(n), nil
+}
+
+func (c *Conn) compact() {
+	if c.start > 0 {
+		c.end = copy(c.input, c.Peek())
+		c.start = 0
+	}
+}
+
+// Trim gives back the memory that a burst of traffic left behind. Call it when idle.
+func (c *Conn) Trim() {
+	if c.start == c.end && c.touched > unix.Getpagesize() {
+		c.start, c.end, c.touched = 0, 0, 0
+		_ = unix.Madvise(c.input, unix.MADV_DONTNEED) // At worst the pages stay.
+	}
+	c.output.trim()
+}
+
+// Close ends the connection. Output that was not flushed is dropped.
+func (c *Conn) Close() error {
+	if c.input == nil {
+		return nil
+	}
+	err := errors.Join(unix.Close(c.fd), unix.Munmap(c.input))
+	*c = Conn{fd: -1, local: c.local, remote: c.remote}
+	return err
+}
