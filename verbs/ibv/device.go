@@ -1,0 +1,211 @@
+//go:build rdma && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/verbs"
+)
+
+// The software devices have quirks, and any name that their creator chose.
+const (
+	vendorRXE    = 0xffffff
+	vendorOldRXE = 0
+	vendorSIW    = 0x626d74
+)
+
+// maxReadDepth is the most that the connection manager can state: it has a byte, and reserves 255.
+const maxReadDepth = 254
+
+// device has a verbs context of its own. The one in a connection identifier is shared by the whole
+// process, along with its asynchronous events, and is never closed.
+type device struct {
+	provider *provider
+	users    int // Endpoints and domains.
+
+	context         *C.struct_ibv_context
+	name            string
+	limits          verbs.Limits
+	ticks           tickClock // Zero without timestamps.
+	iWARP, rxe, siw bool
+
+	events   *readable
+	watching sync.WaitGroup
+
+	mu     sync.Mutex                   // Held from taking an event to acknowledging it.
+	owners map[unsafe.Pointer]*endpoint // By native queue pair and completion queue.
+}
+
+func openDevice(p *provider, native *C.struct_ibv_device, port C.uint8_t) (*device, error) {
+	d := &device{provider: p, name: C.GoString(&native.name[0]), owners: make(map[unsafe.Pointer]*endpoint)}
+	context, err := C.ibv_open_device(native)
+	if context == nil {
+		return nil, fmt.Errorf("open RDMA device %s: %w", d.name, reason(err))
+	}
+	d.context = context
+	if err = d.query(port); err == nil {
+		d.events, err = watch(int(context.async_fd))
+	}
+	if err != nil {
+		C.ibv_close_device(context)
+		return nil, fmt.Errorf("open RDMA device %s: %w", d.name, err)
+	}
+	d.watching.Go(func() { _ = d.events.until(d.takeEvents) })
+	return d, nil
+}
+
+func (d *device) query(port C.uint8_t) error {
+	var extended C.struct_ibv_device_attr_ex
+	var portAttr C.struct_ibv_port_attr
+	if err := check(C.ibv_query_device_ex(d.context, nil, &extended), nil); err != nil {
+		return err
+	}
+	if err := check(C.shim_query_port(d.context, port, &portAttr), nil); err != nil {
+		return err
+	}
+	attr := &extended.orig_attr
+	d.iWARP = d.context.device.transport_type == C.IBV_TRANSPORT_IWARP
+	d.rxe = !d.iWARP && (attr.vendor_id == vendorRXE || attr.vendor_id == vendorOldRXE)
+	d.siw = attr.vendor_id == vendorSIW
+	if extended.completion_timestamp_mask != 0 && extended.hca_core_clock != 0 {
+		d.ticks = tickClock{mask: uint64(extended.completion_timestamp_mask), kHz: uint64(extended.hca_core_clock)}
+	}
+	d.limits = verbs.Limits{
+		MaxRequests:    int(attr.max_qp_wr),
+		MaxCompletions: int(attr.max_cqe),
+		MaxSpans:       int(attr.max_sge),
+		MaxTransfer:    int(min(uint64(portAttr.max_msg_sz), uint64(attr.max_mr_size), math.MaxInt32)),
+		MaxReadsOut:    min(int(attr.max_qp_init_rd_atom), maxReadDepth),
+		MaxReadsIn:     min(int(attr.max_qp_rd_atom), maxReadDepth),
+		RemoteSink:     d.iWARP,
+		PinsMemory:     !lockExempt(),
+		NUMANode:       numaNode(C.GoString(&d.context.device.ibdev_path[0])),
+	}
+	const type2 = C.IBV_DEVICE_MEM_WINDOW_TYPE_2A | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B
+	if attr.device_cap_flags&type2 != 0 && d.allocatesWindows() {
+		d.limits.MaxWindows = int(attr.max_mw)
+	}
+	return nil
+}
+
+// allocatesWindows tries one: the kernel's flags say nothing about the driver in user space.
+func (d *device) allocatesWindows() bool {
+	pd := C.ibv_alloc_pd(d.context)
+	if pd == nil {
+		return false
+	}
+	defer C.ibv_dealloc_pd(pd)
+	mw := C.ibv_alloc_mw(pd, C.IBV_MW_TYPE_2)
+	return mw != nil && C.ibv_dealloc_mw(mw) == 0
+}
+
+func numaNode(sysfs string) int {
+	text, _ := os.ReadFile(sysfs + "/device/numa_node") // Software devices have none.
+	node, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	if err != nil {
+		return -1
+	}
+	return node
+}
+
+func (d *device) Name() string         { return d.name }
+func (d *device) Limits() verbs.Limits { return d.limits }
+
+func (d *device) NewDomain() (verbs.Domain, error) {
+	if !d.provider.retain(d) {
+		return nil, fmt.Errorf("allocate a protection domain on %s: %w", d.name, net.ErrClosed)
+	}
+	pd, err := C.ibv_alloc_pd(d.context)
+	if pd == nil {
+		d.provider.release(d)
+		return nil, fmt.Errorf("allocate a protection domain on %s: %w", d.name, reason(err))
+	}
+	return &domain{device: d, pd: pd}, nil
+}
+
+// route sends the asynchronous events of a queue pair to owner, or nowhere if that is nil.
+func (d *device) route(q *C.struct_shim_queue, owner *endpoint) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, object := range []unsafe.Pointer{unsafe.Pointer(q.qp), unsafe.Pointer(q.cq)} {
+		if owner == nil {
+			delete(d.owners, object)
+		} else {
+			d.owners[object] = owner
+		}
+	}
+}
+
+// takeEvents handles the asynchronous events that are waiting, and reports whether the last has come.
+func (d *device) takeEvents() (ended bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for d.context != nil {
+		var event C.struct_ibv_async_event
+		if result, err := C.ibv_get_async_event(d.context, &event); result != 0 {
+			if errors.Is(err, unix.EAGAIN) {
+				return false
+			}
+			d.failAll()
+			break
+		}
+		d.dispatch(&event)
+		C.ibv_ack_async_event(&event)
+	}
+	return true
+}
+
+func (d *device) dispatch(event *C.struct_ibv_async_event) {
+	var status verbs.Status
+	name := C.GoString(C.ibv_event_type_str(event.event_type))
+	switch event.event_type {
+	case C.IBV_EVENT_DEVICE_FATAL:
+		d.failAll()
+		return
+	case C.IBV_EVENT_QP_ACCESS_ERR:
+		status = verbs.RemoteAccess
+	case C.IBV_EVENT_QP_REQ_ERR:
+		status = verbs.RemoteInvalid
+	case C.IBV_EVENT_QP_FATAL, C.IBV_EVENT_CQ_ERR:
+		status = verbs.Status(name)
+	case C.IBV_EVENT_COMM_EST:
+	default:
+		return
+	}
+	switch owner := d.owners[*(*unsafe.Pointer)(unsafe.Pointer(&event.element))]; {
+	case owner == nil:
+	case event.event_type == C.IBV_EVENT_COMM_EST:
+		owner.id.notifyEstablished()
+	default:
+		owner.fault.raise(&verbs.WorkError{Status: status, Detail: d.name + " reported: " + name})
+	}
+}
+
+func (d *device) failAll() {
+	for _, owner := range d.owners {
+		owner.fault.raise(fmt.Errorf("%w: RDMA device %s failed or was removed; see the kernel's log", verbs.ErrDisconnected, d.name))
+	}
+}
+
+func (d *device) close() {
+	d.events.close()
+	d.watching.Wait()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	C.ibv_close_device(d.context)
+	d.context = nil
+}

@@ -1,0 +1,282 @@
+//go:build rdma && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/verbs"
+)
+
+const (
+	drainLimit = 2 * time.Second
+	drainPause = 200 * time.Microsecond
+	// entrySize is about what a driver pins for one place in a queue. It serves messages only.
+	entrySize = 128
+)
+
+// queuePair is what Post and Poll touch. The rest is behind setUp.
+type queuePair struct {
+	// These three are views of one mapping, and nil once it is gone.
+	native   *C.struct_shim_queue
+	receives []C.struct_shim_receive
+	sends    []C.struct_shim_send
+
+	requests []verbs.Request // The sources of sends, place by place.
+	chains   []chain
+	round    uint64 // Counts the calls of shim_post.
+	fault    *fault
+	ticks    tickClock
+	wakeup   int // An epoll set of the completion channel and the fault's bell.
+
+	*setUp
+}
+
+type setUp struct {
+	endpoint *endpoint
+	domain   *domain
+	mapping  []byte
+	channel  *C.struct_ibv_comp_channel
+	windows  []*window
+	clock    verbs.Clock
+	grace    *time.Timer // Runs from a flush that nothing has explained.
+}
+
+func (e *endpoint) NewQueuePair(in verbs.Domain, config verbs.QueueConfig) (verbs.QueuePair, error) {
+	step := "create a queue pair on " + e.device.name
+	d, ours := in.(*domain)
+	switch limits := e.device.limits; {
+	case !ours || d.device != e.device:
+		return nil, fmt.Errorf("%s: the domain belongs to another device", step)
+	case e.queue != nil:
+		return nil, fmt.Errorf("%s: the endpoint has one already", step)
+	case min(config.Sends, config.Receives, config.Prepared) < 0,
+		max(config.Sends, config.Receives) >= limits.MaxRequests,
+		config.Sends+config.Receives+2 > limits.MaxCompletions:
+		return nil, fmt.Errorf("%s: %d sends and %d receives do not fit its limits of %d requests and %d completions",
+			step, config.Sends, config.Receives, limits.MaxRequests, limits.MaxCompletions)
+	}
+	q := &queuePair{fault: &e.fault, wakeup: -1, setUp: &setUp{endpoint: e, domain: d}}
+	if err := q.build(config); err != nil {
+		_ = q.free()
+		return nil, pinError(step, 2*(config.Sends+config.Receives)*entrySize, err)
+	}
+	e.queue = q
+	return q, nil
+}
+
+func (q *queuePair) build(config verbs.QueueConfig) error {
+	device := q.domain.device
+	q.domain.mu.RLock()
+	defer q.domain.mu.RUnlock()
+	if q.domain.pd == nil {
+		return net.ErrClosed
+	}
+	if err := q.allocate(config, device.limits.NUMANode); err != nil {
+		return err
+	}
+	if err := q.openWakeup(); err != nil {
+		return err
+	}
+	// Each work queue has a place for teardown's marker, and every request can complete in error.
+	if err := q.createCQ(config.Sends+config.Receives+2, config.Timestamps); err != nil {
+		return err
+	}
+	qp, err := C.ibv_create_qp(q.domain.pd, &C.struct_ibv_qp_init_attr{
+		send_cq: q.native.cq,
+		recv_cq: q.native.cq,
+		qp_type: C.IBV_QPT_RC,
+		cap: C.struct_ibv_qp_cap{
+			max_send_wr:  C.uint32_t(config.Sends + 1),
+			max_recv_wr:  C.uint32_t(config.Receives + 1),
+			max_send_sge: C.uint32_t(min(2, device.limits.MaxSpans)),
+			max_recv_sge: 1,
+		},
+	})
+	if qp == nil {
+		return reason(err)
+	}
+	q.native.qp = qp
+	device.route(q.native, q.endpoint)
+	return q.endpoint.advance(qp, verbs.Offer{}, C.IBV_QPS_INIT)
+}
+
+// allocate maps the data path's memory, on node if the kernel allows it.
+func (q *queuePair) allocate(config verbs.QueueConfig, node int) (err error) {
+	receivesAt := C.sizeof_struct_shim_queue
+	sendsAt := receivesAt + config.Receives*C.sizeof_struct_shim_receive
+	size := sendsAt + max(config.Prepared, 1)*C.sizeof_struct_shim_send
+	q.mapping, err = arena.Map(size, node)
+	if err != nil {
+		return err
+	}
+	q.native = (*C.struct_shim_queue)(unsafe.Pointer(&q.mapping[0]))
+	q.receives = unsafe.Slice((*C.struct_shim_receive)(unsafe.Pointer(&q.mapping[receivesAt])), config.Receives)
+	q.sends = unsafe.Slice((*C.struct_shim_send)(unsafe.Pointer(&q.mapping[sendsAt])), config.Prepared)
+	q.requests = make([]verbs.Request, 0, config.Prepared)
+	for i := range q.receives {
+		q.receives[i].wr.sg_list = &q.receives[i].sge
+	}
+	return nil
+}
+
+func (q *queuePair) openWakeup() error {
+	channel, err := C.ibv_create_comp_channel(q.domain.device.context)
+	if channel == nil {
+		return reason(err)
+	}
+	q.channel = channel
+	if err := unix.SetNonblock(int(channel.fd), true); err != nil {
+		return err
+	}
+	bell, err := q.fault.openBell()
+	if err != nil {
+		return err
+	}
+	if q.wakeup, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return err
+	}
+	for _, fd := range []int{int(channel.fd), bell} {
+		if err := unix.EpollCtl(q.wakeup, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// createCQ makes the best completion queue that the device will give.
+func (q *queuePair) createCQ(size int, timestamps bool) error {
+	device, native := q.domain.device, q.native
+	vector := rand.N(max(device.context.num_comp_vectors, 1)) // Spreads connections over interrupts.
+	extended := func(fields C.uint64_t) bool {
+		if device.provider.options.LegacyPoll {
+			return false
+		}
+		native.cq = C.ibv_cq_ex_to_cq(C.ibv_create_cq_ex(device.context, &C.struct_ibv_cq_init_attr_ex{
+			cqe: C.uint32_t(size), channel: q.channel, comp_vector: C.uint32_t(vector), wc_flags: fields,
+		}))
+		return native.cq != nil
+	}
+	// The invalidated key shares its reader with immediate data.
+	const fields = C.IBV_WC_EX_WITH_BYTE_LEN | C.IBV_WC_EX_WITH_IMM
+	stamped := timestamps && device.ticks.kHz != 0 && extended(fields|C.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
+	switch {
+	case !stamped && !extended(fields):
+		cq, err := C.ibv_create_cq(device.context, C.int(size), nil, q.channel, vector)
+		if cq == nil {
+			return reason(err)
+		}
+		native.cq, native.walk = cq, C.SHIM_WALK_LEGACY
+	case device.rxe: // Its iterator corrupts the queue when a batch runs into the end.
+		native.walk = C.SHIM_WALK_SINGLE
+	}
+	switch {
+	case stamped && C.shim_anchor(native) == 0:
+		native.clock, q.clock, q.ticks = C.SHIM_DEVICE_CLOCK, verbs.DeviceClock, device.ticks
+	case timestamps:
+		native.clock, q.clock = C.SHIM_SOFTWARE_CLOCK, verbs.SoftwareClock
+	}
+	return nil
+}
+
+func (q *queuePair) Clock() verbs.Clock { return q.clock }
+
+func (q *queuePair) NewWindow() (verbs.Window, error) {
+	device := q.domain.device
+	switch {
+	case q.native == nil:
+		return nil, errClosed
+	case device.limits.MaxWindows == 0:
+		return nil, fmt.Errorf("allocate a memory window on %s: %w", device.name, errors.ErrUnsupported)
+	}
+	mw, err := C.ibv_alloc_mw(q.native.qp.pd, C.IBV_MW_TYPE_2)
+	if mw == nil {
+		return nil, fmt.Errorf("allocate a memory window on %s: %w", device.name, reason(err))
+	}
+	w := &window{owner: q, mw: mw, initial: verbs.Key(mw.rkey), key: verbs.Key(mw.rkey)}
+	q.windows = append(q.windows, w)
+	return w, nil
+}
+
+func (q *queuePair) Close() error {
+	if q.native == nil {
+		return nil
+	}
+	if q.grace != nil {
+		q.grace.Stop()
+	}
+	if q.endpoint.established.Load() {
+		q.drain()
+	}
+	return q.free()
+}
+
+// drain disconnects, and waits until the device has finished with all that was posted.
+func (q *queuePair) drain() {
+	deadline := time.Now().Add(drainLimit)
+	if q.domain.device.iWARP {
+		// Markers may never complete here. The driver flushes before it reports the end.
+		q.endpoint.id.disconnect()
+		select {
+		case <-q.endpoint.ended:
+		case <-time.After(drainLimit):
+		}
+		return
+	}
+	var markers C.uint32_t
+	// Soft-RoCE flushes only those receives that precede the change of state.
+	if C.shim_post(q.native, &C.struct_ibv_recv_wr{wr_id: C.SHIM_MARKER}, nil) == 0 {
+		markers++
+	}
+	stopped := C.ibv_modify_qp(q.native.qp, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE) == 0
+	q.endpoint.id.disconnect()
+	if !stopped {
+		return // The device is gone.
+	}
+	marker := C.struct_ibv_send_wr{wr_id: C.SHIM_MARKER, opcode: C.IBV_WR_RDMA_WRITE, send_flags: C.IBV_SEND_SIGNALED}
+	if C.shim_post(q.native, nil, &marker) == 0 {
+		markers++
+	}
+	for C.shim_poll(q.native) >= 0 && q.native.markers < markers && time.Now().Before(deadline) {
+		time.Sleep(drainPause)
+	}
+}
+
+// free undoes as much of build as was done.
+func (q *queuePair) free() error {
+	if q.native == nil {
+		return nil
+	}
+	var errs []error
+	q.domain.device.route(q.native, nil)
+	for _, w := range q.windows {
+		errs = append(errs, freed("a memory window", C.ibv_dealloc_mw(w.mw)))
+	}
+	if q.native.qp != nil {
+		errs = append(errs, freed("a queue pair", C.ibv_destroy_qp(q.native.qp)))
+	}
+	if q.native.cq != nil {
+		errs = append(errs, freed("a completion queue", C.ibv_destroy_cq(q.native.cq)))
+	}
+	if q.channel != nil {
+		errs = append(errs, freed("a completion channel", C.ibv_destroy_comp_channel(q.channel)))
+	}
+	if q.wakeup >= 0 {
+		errs = append(errs, unix.Close(q.wakeup))
+	}
+	q.fault.closeBell()
+	q.native, q.receives, q.sends = nil, nil, nil
+	return cmp.Or(append(errs, arena.Unmap(q.mapping))...)
+}

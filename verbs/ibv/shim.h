@@ -1,0 +1,75 @@
+// The data path's side of the cgo boundary, and the few calls that cgo cannot make itself.
+#ifndef GOISER_SHIM_H
+#define GOISER_SHIM_H
+
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+#include <stdbool.h>
+
+// The most completions that one shim_poll returns.
+#define SHIM_BATCH 64
+// The ID of the requests that teardown posts behind all others.
+#define SHIM_MARKER UINT64_MAX
+
+// Names for the union members of a send request, which cgo shows only as bytes.
+typedef __typeof__(((struct ibv_send_wr *)0)->wr.rdma) shim_remote;
+typedef __typeof__(((struct ibv_send_wr *)0)->bind_mw) shim_bind;
+
+struct shim_send {
+	struct ibv_send_wr wr;
+	struct ibv_sge sge[2];
+};
+
+struct shim_receive {
+	struct ibv_recv_wr wr;
+	struct ibv_sge sge;
+};
+
+// Laid out as verbs.Completion.
+struct shim_completion {
+	uint64_t id;
+	uint64_t time; // Nanoseconds, or ticks with SHIM_DEVICE_CLOCK.
+	uint32_t length;
+	uint32_t invalidated;
+};
+
+enum shim_walk {
+	SHIM_WALK_BATCH,  // Start, next..., end.
+	SHIM_WALK_SINGLE, // Start and end for each completion.
+	SHIM_WALK_LEGACY, // ibv_poll_cq.
+};
+
+enum shim_clock { SHIM_NO_CLOCK, SHIM_SOFTWARE_CLOCK, SHIM_DEVICE_CLOCK };
+
+// The head of a queue pair's one allocation. Its receives and send requests follow.
+struct shim_queue {
+	struct ibv_qp *qp;
+	struct ibv_cq *cq; // Extended, unless walk is SHIM_WALK_LEGACY.
+	enum shim_walk walk;
+	enum shim_clock clock;
+	bool armed;
+	uint32_t markers; // How many have completed.
+
+	// The first failed completion. A flush gives way to a status that says more.
+	enum ibv_wc_status status;
+	uint32_t vendor_error;
+	uint64_t failed_id;
+
+	// One moment on both the device's clock and CLOCK_MONOTONIC.
+	uint64_t anchor_ticks, anchor_ns;
+
+	struct shim_completion batch[SHIM_BATCH];
+};
+
+// These return zero or an errno.
+int shim_post(struct shim_queue *q, struct ibv_recv_wr *receives, struct ibv_send_wr *sends);
+int shim_arm(struct shim_queue *q);
+int shim_anchor(struct shim_queue *q);
+int shim_query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr);
+
+// Fills the batch with successful completions. Returns their number, or a negative errno.
+int shim_poll(struct shim_queue *q);
+
+struct ibv_mr *shim_reg_mr(struct ibv_pd *pd, uintptr_t address, size_t length, unsigned access);
+
+#endif
