@@ -1,0 +1,114 @@
+// Package statefile stores the small records that must outlive a process.
+//
+// A file is JSON, {"version": N, "state": ...}, readable by its owner alone. A
+// crash at any point of Save leaves either the old record or the new one.
+package statefile
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+)
+
+type envelope struct {
+	Version int             `json:"version"`
+	State   json.RawMessage `json:"state"`
+}
+
+// Load reads the record at path into state, a pointer. It accepts versions from
+// 1 to version, and calls state's Validate method if there is one. A missing
+// file gives an error that is fs.ErrNotExist; after any other error the caller
+// must not replace the file.
+func Load(path string, version int, state any) error {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return fmt.Errorf("cannot read state: %w", err)
+	}
+	var file envelope
+	err = json.Unmarshal(text, &file)
+	if err == nil && file.Version > version {
+		return fmt.Errorf("state file %q has version %d, and this program reads up to %d: use the newer program that wrote it",
+			path, file.Version, version)
+	}
+	if err == nil {
+		err = file.decode(state)
+	}
+	if err != nil {
+		return fmt.Errorf("state file %q is damaged (%w): restore it from a backup, or remove it to start afresh", path, err)
+	}
+	return nil
+}
+
+func (e envelope) decode(state any) error {
+	if e.Version < 1 || e.State == nil || string(e.State) == "null" {
+		return errors.New("it lacks a version or a state")
+	}
+	decoder := json.NewDecoder(bytes.NewReader(e.State))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(state); err != nil {
+		return err
+	}
+	if v, ok := state.(interface{ Validate() error }); ok {
+		return v.Validate()
+	}
+	return nil
+}
+
+// Save replaces the record at path, creating its directory if need be. When it
+// returns nil the record is durable.
+func Save(path string, version int, state any) error {
+	if err := save(path, version, state); err != nil {
+		return fmt.Errorf("cannot save state file %q (%w): check that its directory is writable and has space", path, err)
+	}
+	return nil
+}
+
+func save(path string, version int, state any) error {
+	record, err := json.Marshal(state)
+	if err != nil {
+		return err
+	}
+	text, err := json.MarshalIndent(envelope{version, record}, "", "  ")
+	if err != nil {
+		return err
+	}
+	dir := filepath.Dir(path)
+	if err := makeDir(dir); err != nil {
+		return err
+	}
+	err = renameio.WriteFile(path, append(text, '\n'), 0o600, renameio.WithTempDir(dir), renameio.WithStaticPermissions(0o600))
+	if err != nil {
+		return err
+	}
+	return syncDir(dir)
+}
+
+// makeDir is os.MkdirAll, but for making each new directory durable.
+func makeDir(dir string) error {
+	parent := filepath.Dir(dir)
+	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) || parent == dir {
+		return err
+	}
+	if err := makeDir(parent); err != nil {
+		return err
+	}
+	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return syncDir(parent)
+}
+
+func syncDir(dir string) error {
+	d, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	return d.Sync()
+}

@@ -1,0 +1,207 @@
+package backend
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// FileOptions say how OpenFile opens a file.
+type FileOptions struct {
+	// ReadOnly opens the file for reading. Any number of readers may share a
+	// file, but not with a writer.
+	ReadOnly bool
+	// CreateSize, if not zero, creates a missing file as a sparse one of so many
+	// bytes. A file that exists keeps its size.
+	CreateSize int64
+}
+
+// cacheBlockSize is the usual page: a smaller write makes the cache read first.
+// It is fixed so that a disk keeps its geometry when it moves to another machine.
+const cacheBlockSize = 4096
+
+// OpenFile opens a regular file or a block device. It refuses one that another
+// server holds, or a device that is mounted.
+func OpenFile(path string, options FileOptions) (*File, error) {
+	f, err := openFile(path, options)
+	if err != nil {
+		if pathError, ok := errors.AsType[*fs.PathError](err); ok {
+			err = pathError.Err // the path is given once, and quoted
+		}
+		return nil, fmt.Errorf("cannot serve %q: %w%s", path, err, remedy(err))
+	}
+	return f, nil
+}
+
+func remedy(err error) string {
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return ": check the path, or give a size to create the file in a directory that exists"
+	case errors.Is(err, fs.ErrPermission), errors.Is(err, unix.EROFS):
+		return ": give this user access to it, or serve it read-only"
+	case errors.Is(err, unix.EBUSY):
+		return ": it is mounted or in use by another server or LUN; stop that first"
+	case errors.Is(err, unix.EFBIG):
+		return ": give a size that its filesystem can hold"
+	}
+	return ""
+}
+
+func openFile(path string, options FileOptions) (*File, error) {
+	info, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) && options.CreateSize != 0 {
+		if err := create(path, options.CreateSize); err != nil {
+			return nil, err
+		}
+		info, err = os.Stat(path)
+	}
+	if err != nil {
+		return nil, err
+	}
+	flags := os.O_RDWR
+	if options.ReadOnly {
+		flags = os.O_RDONLY
+	}
+	switch kind := info.Mode().Type(); {
+	case kind == fs.ModeDir:
+		return nil, errors.New("it is a directory: name a file or a block device")
+	case kind == fs.ModeDevice && !options.ReadOnly:
+		flags |= os.O_EXCL
+	case kind != fs.ModeDevice && !kind.IsRegular():
+		return nil, errors.New("it is a pipe, a socket or a character device: name a file or a block device")
+	}
+	file, err := os.OpenFile(path, flags, 0)
+	if err != nil {
+		return nil, err
+	}
+	f := &File{file: file, fd: file.Fd(), tryFlags: unix.RWF_NOWAIT}
+	f.properties = Properties{ReadOnly: options.ReadOnly, PhysicalBlockSize: cacheBlockSize}
+	f.refusesWrite.Store(options.ReadOnly)
+	if err := f.prepare(); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+// create makes a sparse file that is still there after a power cut.
+func create(path string, size int64) error {
+	if size < 0 {
+		return fmt.Errorf("a file cannot have %d bytes: give a size above zero", size)
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if err := file.Truncate(size); err != nil {
+		os.Remove(path)
+		return err
+	}
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return errors.Join(file.Sync(), dir.Sync())
+}
+
+func (f *File) prepare() error {
+	info, err := f.file.Stat()
+	if err != nil {
+		return err
+	}
+	if f.size, err = f.file.Seek(0, io.SeekEnd); err != nil {
+		return err
+	}
+	if f.size == 0 {
+		return errors.New("it is empty: give it a size with truncate -s, or remove it and have it created")
+	}
+	if info.Mode().IsRegular() {
+		err = f.prepareRegular()
+	} else {
+		err = f.prepareDevice()
+	}
+	if err != nil || f.properties.ReadOnly {
+		return err
+	}
+	if f.durable, err = os.OpenFile(f.file.Name(), os.O_WRONLY|unix.O_DSYNC, 0); err != nil {
+		return err
+	}
+	again, err := f.durable.Stat()
+	if err == nil && !os.SameFile(info, again) {
+		return errors.New("it was replaced while being opened: try again")
+	}
+	return err
+}
+
+func (f *File) prepareRegular() error {
+	fd, lock := int(f.fd), unix.LOCK_EX
+	if f.properties.ReadOnly {
+		lock = unix.LOCK_SH
+	}
+	if err := unix.Flock(fd, lock|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+		return unix.EBUSY
+	} else if err != nil {
+		return fmt.Errorf("cannot lock it (%w): put it on a filesystem that has locks", err)
+	}
+	var filesystem unix.Statfs_t
+	if err := unix.Fstatfs(fd, &filesystem); err != nil {
+		return err
+	}
+	if kind := uint32(filesystem.Type); kind == unix.TMPFS_MAGIC || kind == unix.RAMFS_MAGIC {
+		f.tryFlags, f.properties.SolidState = 0, true
+	}
+	f.properties.AllocationUnit = int(filesystem.Bsize)
+	if !f.properties.ReadOnly {
+		// A hole past the end asks the filesystem, and touches no data.
+		err := unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, f.size, 1)
+		f.properties.FullyProvisioned = errors.Is(err, errors.ErrUnsupported)
+	}
+	return nil
+}
+
+// prepareDevice takes no flock, which udev would take for a reason to ignore the
+// device, and holds for a moment itself. O_EXCL keeps other writers out.
+func (f *File) prepareDevice() error {
+	fd := int(f.fd)
+	sectorSize, err := unix.IoctlGetUint32(fd, unix.BLKSSZGET)
+	if err != nil {
+		return err
+	}
+	f.sectorSize = int64(sectorSize)
+	if readOnly, err := unix.IoctlGetUint32(fd, unix.BLKROGET); err == nil && readOnly != 0 && !f.properties.ReadOnly {
+		return unix.EROFS
+	}
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil {
+		return err
+	}
+	limit := func(name string) int { return queueLimit(&stat, name) }
+	f.properties.PhysicalBlockSize = max(cacheBlockSize, limit("physical_block_size"))
+	f.properties.AllocationUnit = max(0, limit("discard_granularity"))
+	f.properties.SolidState = limit("rotational") == 0
+	// A plain discard may leave old data, so freeing takes a device that can zero.
+	f.properties.FullyProvisioned = limit("discard_max_bytes") <= 0 || limit("write_zeroes_max_bytes") <= 0
+	return nil
+}
+
+// queueLimit returns a limit of a block device, or -1 if sysfs does not have it.
+func queueLimit(device *unix.Stat_t, name string) int {
+	number := uint64(device.Rdev) //nolint:unconvert // It has 32 bits on MIPS.
+	dir := fmt.Sprintf("/sys/dev/block/%d:%d/", unix.Major(number), unix.Minor(number))
+	for _, queue := range []string{"queue/", "../queue/"} { // a partition uses its disk's
+		text, _ := os.ReadFile(dir + queue + name)
+		if n, err := strconv.Atoi(strings.TrimSpace(string(text))); err == nil {
+			return n
+		}
+	}
+	return -1
+}
