@@ -8,6 +8,7 @@ type Code uint16
 // The additional sense codes that a disk reports.
 const (
 	CodeNone                              Code = 0x0000
+	CodeOperationInProgress               Code = 0x0016
 	CodeNotReady                          Code = 0x0400
 	CodeBecomingReady                     Code = 0x0401
 	CodeStartRequired                     Code = 0x0402
@@ -71,6 +72,7 @@ const (
 
 var codeNames = map[Code]string{
 	CodeNone:                              "no additional sense information",
+	CodeOperationInProgress:               "operation in progress",
 	CodeNotReady:                          "logical unit not ready, cause not reportable",
 	CodeBecomingReady:                     "logical unit is in process of becoming ready",
 	CodeStartRequired:                     "logical unit not ready, initializing command required",

@@ -1,0 +1,191 @@
+// Package lun is a SCSI disk (SAM-5, SPC-4, SBC-3) on a backend. It knows no
+// transport.
+//
+// A session has a Nexus, and takes each Command through these stages:
+//
+//  1. Admit enters it in the task set, and decodes it by the table in
+//     operations.go. That tells the transport what data to move.
+//  2. Start runs it there and then if that cannot block. Otherwise it joins a
+//     batch, which Submit hands to the disk's workers.
+//  3. Whoever runs it claims its bytes (claims.go), and only then checks that it
+//     is not aborted and that no gate has closed (gate.go). So to stop a command,
+//     mark it or close a gate, and wait for the claims that this bars: no help is
+//     needed from the goroutine of its session.
+//  4. Collect returns it from the workers, and it leaves the task set.
+package lun
+
+import (
+	"encoding/binary"
+	"sync/atomic"
+
+	"github.com/goiser/goiser/internal/scsi"
+)
+
+// MaxTransfer is the most data that one command can move, in bytes.
+const MaxTransfer = 1 << 20
+
+var be = binary.BigEndian
+
+// Command is one SCSI command or task management function. It can be used again
+// once it is done.
+type Command struct {
+	// Slot belongs to the transport.
+	Slot int
+
+	// The transport sets these before Admit. OfferedIn and OfferedOut are the
+	// transfer lengths that the initiator expects, by direction.
+	LUN                   uint64
+	CDB                   scsi.CDB
+	OfferedIn, OfferedOut int
+	Attribute             scsi.TaskAttribute
+
+	// Direction is set by Admit. It is NoData whenever Admit leaves Length zero.
+	Direction scsi.Direction
+	// Status is the outcome.
+	Status scsi.Status
+	// Silent says that the command's own nexus aborted it: no response is sent.
+	Silent bool
+	// Length is, after Admit, the size of buffer that the CDB needs. When the
+	// command is done it is the bytes produced (data-in) or called for (data-out).
+	Length int
+
+	// Data is set by the transport between Admit and Start: Length bytes, or for
+	// data-out as many of them as were offered. Stale bytes in it are never
+	// reported, and a peer that changes it meanwhile harms only its own command.
+	Data []byte
+
+	nexus     *Nexus
+	path      *path // nil if the LUN has no disk
+	operation *operation
+	extent    extent
+	sense     scsi.Sense
+
+	epoch uint32 // the path's, at Admit
+	fate  atomic.Uint32
+
+	inTaskSet    bool
+	dormant      bool     // started, but held back by task attributes
+	older, newer *Command // in the task set
+	next         *Command // in whichever queue has it
+}
+
+// A command's fate overrides what its epoch says.
+const (
+	fateOpen    = iota
+	fateDropped // aborted by its own nexus
+	fateSpared  // it is the PREEMPT AND ABORT that ended the epoch
+)
+
+// extent is a range of a disk, in bytes.
+type extent struct{ offset, length int64 }
+
+func (e extent) end() int64 { return e.offset + e.length }
+
+// Aborted reports whether a command that is not yet done has been aborted.
+func (c *Command) Aborted() bool {
+	if fate := c.fate.Load(); fate != fateOpen {
+		return fate == fateDropped
+	}
+	return c.path != nil && c.epoch != c.path.epoch.Load()
+}
+
+// Fail ends the command with CHECK CONDITION. One that was admitted must still
+// be withdrawn.
+func (c *Command) Fail(sense scsi.Sense) {
+	c.sense = sense
+	c.endWith(scsi.StatusCheckCondition)
+}
+
+func (c *Command) endWith(status scsi.Status) {
+	c.Status = status
+	if c.Direction != scsi.DataOut {
+		c.Length = 0
+	}
+}
+
+// AppendSense appends the sense data of a command that ended in CHECK CONDITION,
+// in the format that the disk's control mode page asks for.
+func (c *Command) AppendSense(b []byte) []byte {
+	// News that the format may have changed comes in the one that all can read.
+	announcesChange := c.sense.Code == scsi.CodeModeParametersChanged || c.sense.Code>>8 == scsi.CodePowerOnOrReset>>8
+	if c.path != nil && c.disk().has(descriptorSense) && !announcesChange {
+		return c.sense.Append(b, scsi.DescriptorSense)
+	}
+	return c.sense.Append(b, scsi.FixedSense)
+}
+
+func (c *Command) reset(n *Nexus, p *path) {
+	c.nexus, c.path, c.operation = n, p, nil
+	c.Direction, c.Length, c.Status, c.Silent = scsi.NoData, 0, scsi.StatusGood, false
+	if c.fate.Load() != fateOpen { // a load is far cheaper than a store
+		c.fate.Store(fateOpen)
+	}
+	if p != nil {
+		c.epoch = p.epoch.Load()
+	}
+}
+
+func (c *Command) disk() *Disk { return c.path.disk }
+
+// expect says what data the CDB calls for.
+func (c *Command) expect(direction scsi.Direction, length int) {
+	if length > 0 {
+		c.Direction, c.Length = direction, length
+	}
+}
+
+// data returns the part of the transport's buffer that the command may use.
+func (c *Command) data() []byte { return c.Data[:min(len(c.Data), c.Length)] }
+
+// reply returns b to the initiator, cut to the allocation length.
+func (c *Command) reply(b []byte) error {
+	c.Length = copy(c.data(), b)
+	return nil
+}
+
+// parameters returns a copy of the data-out, which the peer cannot change.
+func (c *Command) parameters() []byte { return append([]byte(nil), c.data()...) }
+
+// queue is a FIFO of commands that allocates nothing.
+type queue struct{ head, tail *Command }
+
+func (q *queue) empty() bool { return q.head == nil }
+
+func (q *queue) push(c *Command) {
+	c.next = nil
+	q.join(queue{c, c})
+}
+
+func (q *queue) join(other queue) {
+	switch {
+	case other.empty():
+	case q.empty():
+		*q = other
+	default:
+		q.tail.next, q.tail = other.head, other.tail
+	}
+}
+
+// pop returns the first command, or nil.
+func (q *queue) pop() *Command {
+	c := q.head
+	if c != nil {
+		q.head = c.next
+	}
+	return c
+}
+
+// take empties q and returns what it held.
+func (q *queue) take() queue {
+	all := *q
+	*q = queue{}
+	return all
+}
+
+// bit returns mask if set, and else zero.
+func bit(set bool, mask byte) byte {
+	if set {
+		return mask
+	}
+	return 0
+}

@@ -1,0 +1,175 @@
+package lun
+
+import (
+	"cmp"
+	"errors"
+
+	"github.com/goiser/goiser/internal/scsi"
+)
+
+// copyStatus is the progress of an EXTENDED COPY.
+type copyStatus struct {
+	state    byte
+	segments uint16
+	bytes    uint32
+}
+
+// The copy manager's states.
+const (
+	copyRunning = iota
+	copyDone
+	copyFailed
+)
+
+// extendedCopy runs on a worker of the disk that it was sent to, whichever disks
+// it copies between. It has the rights of its nexus on each of them.
+func extendedCopy(c *Command) error {
+	if c.Length == 0 {
+		return nil
+	}
+	list, err := c.nexus.parseCopyList(c.parameters())
+	if err != nil {
+		return err
+	}
+	for i, s := range list.segments {
+		if err := cmp.Or(s.from.pass(reads), s.to.pass(writes)); err != nil {
+			return segmentFailure(err, i)
+		}
+	}
+	if list.tracked && !c.path.beginCopy(list.id) {
+		return illegal(scsi.CodeOperationInProgress)
+	}
+	var status copyStatus
+	for i, s := range list.segments {
+		status.segments++
+		if err = segmentFailure(c.copySegment(s), i); err != nil {
+			break
+		}
+		status.bytes += uint32(s.source.length)
+		c.path.noteCopy(list, status)
+	}
+	if status.state = copyDone; err != nil {
+		status.state = copyFailed
+	}
+	c.path.noteCopy(list, status)
+	return err
+}
+
+// segmentFailure turns what a disk said into what the copy manager says. Sense
+// about protection and space stays, since hosts act on it.
+func segmentFailure(err error, number int) error {
+	if sense, ok := errors.AsType[check](err); ok && sense.Key != scsi.KeyDataProtect {
+		return copyAborted(scsi.CodeThirdPartyDeviceFailure, number)
+	}
+	return err
+}
+
+func (c *Command) copySegment(s segment) error {
+	source, destination := s.from.disk, s.to.disk
+	buffer := source.scratch.Get().(*scratch)
+	defer source.scratch.Put(buffer)
+	// Going backwards keeps an overlapping copy from overwriting its own source.
+	backwards := source == destination && s.source.offset < s.destination.offset && s.destination.offset < s.source.end()
+	for done := int64(0); done < s.source.length; done += scratchSize {
+		length := min(scratchSize, s.source.length-done)
+		at := done
+		if backwards {
+			at = s.source.length - done - length
+		}
+		piece := buffer[:length]
+		from := claim{c, s.from, extent{s.source.offset + at, length}, reads}
+		to := claim{c, s.to, extent{s.destination.offset + at, length}, writes}
+		if err := from.during(func() error { return source.read(piece, from.offset) }); err != nil {
+			return err
+		}
+		// The empty claim makes an abort on the command's own disk wait for the write.
+		err := c.claimNothing().during(func() error {
+			return to.during(func() error { return destination.write(piece, to.offset) })
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return destination.settle(false)
+}
+
+// beginCopy takes a list identifier, unless a running copy has it.
+func (p *path) beginCopy(id byte) bool {
+	p.disk.mu.Lock()
+	defer p.disk.mu.Unlock()
+	if status, known := p.copies[id]; known && status.state == copyRunning {
+		return false
+	}
+	if p.copies == nil {
+		p.copies = map[byte]copyStatus{}
+	}
+	p.copies[id] = copyStatus{}
+	return true
+}
+
+func (p *path) noteCopy(list copyList, status copyStatus) {
+	p.disk.mu.Lock()
+	defer p.disk.mu.Unlock()
+	if _, known := p.copies[list.id]; known && list.tracked { // a reset forgets it
+		p.copies[list.id] = status
+	}
+}
+
+// receiveCopyStatus forgets a finished copy once it has reported it.
+func receiveCopyStatus(c *Command) error {
+	p, id := c.path, c.CDB[2]
+	p.disk.mu.Lock()
+	defer p.disk.mu.Unlock()
+	status, known := p.copies[id]
+	if !known {
+		return badCDB(2, 7)
+	}
+	if status.state != copyRunning {
+		delete(p.copies, id)
+	}
+	const inBytes = 0
+	b := be.AppendUint16([]byte{0, 0, 0, 8, status.state}, status.segments)
+	return c.reply(be.AppendUint32(append(b, inBytes), status.bytes))
+}
+
+func receiveCopyParameters(c *Command) error {
+	const acceptsNoListID = 0x01
+	b := append(make([]byte, 43), 2, segmentBlockToBlock, targetByDesignator)
+	be.PutUint32(b, uint32(len(b)-4))
+	b[4] = acceptsNoListID
+	putCopyLimits(b[8:])
+	be.PutUint32(b[16:], maxSegmentBytes)
+	be.PutUint16(b[34:], maxWorkers) // concurrent copies, in all
+	b[36], b[37] = maxWorkers, byte(c.disk().blockShift)
+	return c.reply(b)
+}
+
+func putCopyLimits(b []byte) {
+	be.PutUint16(b[0:], maxCopyTargets)
+	be.PutUint16(b[2:], maxCopySegments)
+	be.PutUint32(b[4:], maxDescriptorBytes)
+}
+
+// thirdPartyCopy is the VPD page. It offers no copying by token.
+func thirdPartyCopy(p *path, b []byte) []byte {
+	const supportedCommands, parameterData, supportedDescriptors, supportedIDs, generalOperations = 0x0001, 0x0004, 0x0008, 0x000c, 0x8001
+	add := func(kind uint16, body ...byte) {
+		body = grown(body, (len(body)+3)&^3)
+		b = append(be.AppendUint16(be.AppendUint16(b, kind), uint16(len(body))), body...)
+	}
+	add(supportedCommands, 7,
+		byte(scsi.OpExtendedCopy), 1, byte(scsi.ActionExtendedCopyLID1),
+		byte(scsi.OpReceiveCopyResults), 2, byte(scsi.ActionCopyStatus), byte(scsi.ActionCopyParameters))
+	var limits [28]byte
+	putCopyLimits(limits[4:])
+	add(parameterData, limits[:]...)
+	add(supportedDescriptors, 2, segmentBlockToBlock, targetByDesignator)
+	add(supportedIDs, 0, 0)
+	var general [32]byte
+	be.PutUint32(general[0:], maxWorkers) // concurrent copies, in all and with a list identifier
+	be.PutUint32(general[4:], maxWorkers)
+	be.PutUint32(general[8:], maxSegmentBytes)
+	general[12] = byte(p.disk.blockShift)
+	add(generalOperations, general[:]...)
+	return b
+}

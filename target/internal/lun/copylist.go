@@ -1,0 +1,157 @@
+package lun
+
+import (
+	"slices"
+
+	"github.com/goiser/goiser/internal/scsi"
+)
+
+// The parameter list of EXTENDED COPY(LID1): a header, the disks, the segments.
+const (
+	copyHeaderLength = 16
+
+	targetByDesignator = 0xe4
+	targetLength       = 32
+	maxCopyTargets     = 8
+
+	segmentBlockToBlock = 0x02
+	segmentLength       = 28
+	maxCopySegments     = 64
+	maxSegmentBytes     = 32 << 20
+
+	maxDescriptorBytes = maxCopyTargets*targetLength + maxCopySegments*segmentLength
+)
+
+// copyList is a parameter list that has been checked in full.
+type copyList struct {
+	id       byte
+	tracked  bool // RECEIVE COPY RESULTS can ask about it
+	segments []segment
+}
+
+type segment struct {
+	from, to            *path
+	source, destination extent
+}
+
+func copyAborted(code scsi.Code, segment int) error {
+	return check{Key: scsi.KeyCopyAborted, Code: code, CommandSpecific: uint32(segment)}
+}
+
+func (n *Nexus) parseCopyList(list []byte) (copyList, error) {
+	const reservedUsage, noListID = 1, 3
+	if len(list) < copyHeaderLength {
+		return copyList{}, illegal(scsi.CodeParameterListLength)
+	}
+	id, usage := list[0], list[1]>>3&3
+	targetBytes, segmentBytes := int64(be.Uint16(list[2:])), int64(be.Uint32(list[8:]))
+	switch total := targetBytes + segmentBytes; {
+	case total > maxDescriptorBytes || copyHeaderLength+total > int64(len(list)):
+		return copyList{}, illegal(scsi.CodeParameterListLength)
+	case usage == reservedUsage:
+		return copyList{}, badParameter(1)
+	case usage == noListID && id != 0:
+		return copyList{}, badParameter(0)
+	case be.Uint32(list[12:]) != 0:
+		return copyList{}, illegal(scsi.CodeInlineDataExceeded)
+	}
+	segmentsAt := copyHeaderLength + int(targetBytes)
+	targets, err := n.parseCopyTargets(list[:segmentsAt])
+	if err != nil {
+		return copyList{}, err
+	}
+	segments, err := parseSegments(list[:segmentsAt+int(segmentBytes)], segmentsAt, targets)
+	return copyList{id, usage != noListID, segments}, err
+}
+
+// parseCopyTargets returns a path for each descriptor, or nil if the nexus has
+// none to that disk. Initiators cannot tell another's disk from no disk.
+func (n *Nexus) parseCopyTargets(list []byte) (targets []*path, err error) {
+	const idTypeMask, nullDevice, deviceTypeMask = 0xc0, 0x20, 0x1f
+	for at := copyHeaderLength; at < len(list); at += targetLength {
+		b := list[at:]
+		switch {
+		case b[0] != targetByDesignator:
+			return nil, illegal(scsi.CodeUnsupportedTargetDescriptor)
+		case len(b) < targetLength:
+			return nil, illegal(scsi.CodeParameterListLength)
+		case len(targets) == maxCopyTargets:
+			return nil, illegal(scsi.CodeTooManyTargetDescriptors)
+		case b[1]&idTypeMask != 0:
+			return nil, badParameter(at + 1)
+		case b[1]&nullDevice != 0:
+			targets = append(targets, nil)
+			continue
+		case b[1]&deviceTypeMask != directAccessDevice:
+			return nil, badParameter(at + 1)
+		case b[7] > 20:
+			return nil, badParameter(at + 7)
+		}
+		p := n.designated(designator{b[4] & 0x0f, b[5] & 0x3f, string(b[8 : 8+b[7]])})
+		if size := int(be.Uint32(b[28:]) & 0xffffff); p != nil && size != 0 && size != p.disk.blockSize() {
+			return nil, badParameter(at + 29)
+		}
+		targets = append(targets, p)
+	}
+	return targets, nil
+}
+
+func (n *Nexus) designated(name designator) *path {
+	for _, p := range n.paths {
+		if slices.Contains(p.disk.designators(), name) {
+			return p
+		}
+	}
+	return nil
+}
+
+func parseSegments(list []byte, at int, targets []*path) (segments []segment, err error) {
+	for ; at < len(list); at += segmentLength {
+		switch b := list[at:]; {
+		case b[0] != segmentBlockToBlock:
+			return nil, illegal(scsi.CodeUnsupportedSegmentDescriptor)
+		case len(b) < segmentLength:
+			return nil, illegal(scsi.CodeParameterListLength)
+		case len(segments) == maxCopySegments:
+			return nil, illegal(scsi.CodeTooManySegmentDescriptors)
+		case be.Uint16(b[2:]) != segmentLength-4:
+			return nil, badParameter(at + 2)
+		}
+		s, err := parseSegment(list, at, len(segments), targets)
+		if err != nil {
+			return nil, err
+		}
+		segments = append(segments, s)
+	}
+	return segments, nil
+}
+
+func parseSegment(list []byte, at, number int, targets []*path) (s segment, err error) {
+	const countsDestination = 0x02
+	b := list[at:]
+	from, to := int(be.Uint16(b[4:])), int(be.Uint16(b[6:]))
+	if from >= len(targets) || to >= len(targets) {
+		return s, copyAborted(scsi.CodeUnreachableCopyTarget, number)
+	}
+	if s.from, s.to = targets[from], targets[to]; s.from == nil || s.to == nil {
+		return s, copyAborted(scsi.CodeCopyTargetNotReachable, number)
+	}
+	source, destination := s.from.disk, s.to.disk
+	length := uint64(be.Uint16(b[10:])) << source.blockShift
+	if b[1]&countsDestination != 0 {
+		length = uint64(be.Uint16(b[10:])) << destination.blockShift
+	}
+	switch {
+	case length > maxSegmentBytes:
+		return s, badParameter(at + 10)
+	case length%uint64(max(source.blockSize(), destination.blockSize())) != 0:
+		return s, copyAborted(scsi.CodeInexactSegment, number)
+	}
+	if s.source, err = source.locate(be.Uint64(b[12:]), length>>source.blockShift); err == nil {
+		s.destination, err = destination.locate(be.Uint64(b[20:]), length>>destination.blockShift)
+	}
+	if err != nil {
+		return s, copyAborted(scsi.CodeNone, number)
+	}
+	return s, nil
+}

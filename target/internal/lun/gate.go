@@ -1,0 +1,99 @@
+package lun
+
+import "github.com/goiser/goiser/internal/scsi"
+
+// gate is a set of conditions that can keep a command out. An operation names
+// the gates that it must pass, and a path knows which are closed to its nexus,
+// so the check is one load however many reservations there are.
+type gate uint32
+
+const (
+	gateReserved        gate = 1 << iota // another nexus holds RESERVE(6)
+	gateExclusiveAccess                  // a persistent reservation forbids reading
+	gateWriteExclusive                   // a persistent reservation forbids writing
+	gateStopped
+	gateReadOnly
+	gateSoftwareProtect
+)
+
+// The gates of each kind of command.
+const (
+	inspects   = gateReserved | gateExclusiveAccess
+	configures = gateReserved | gateWriteExclusive
+	reads      = inspects | gateStopped
+	flushes    = configures | gateStopped
+	writes     = flushes | gateReadOnly | gateSoftwareProtect
+)
+
+// pass returns the error of a command that needs gates, if any is closed.
+func (p *path) pass(gates gate) error {
+	if closed := gate(p.closed.Load()) & gates; closed != 0 {
+		return closed.refusal()
+	}
+	return nil
+}
+
+func (g gate) refusal() error {
+	switch {
+	case g&(inspects|configures) != 0:
+		return errConflict
+	case g&gateStopped != 0:
+		return check{Key: scsi.KeyNotReady, Code: scsi.CodeStartRequired}
+	case g&gateReadOnly != 0:
+		return check{Key: scsi.KeyDataProtect, Code: scsi.CodeWriteProtected}
+	}
+	return check{Key: scsi.KeyDataProtect, Code: scsi.CodeSoftwareWriteProtected}
+}
+
+// setGates brings every path in line with the disk's state. The caller holds mu.
+func (d *Disk) setGates() {
+	for p := range d.paths {
+		d.setGatesOf(p)
+	}
+}
+
+func (d *Disk) setGatesOf(p *path) {
+	var closed gate
+	closeIf := func(condition bool, g gate) {
+		if condition {
+			closed |= g
+		}
+	}
+	r := d.reservations.Load()
+	excluded := r.excludes(p.nexus.port)
+	closeIf(d.reserver != nil && d.reserver != p.nexus, gateReserved)
+	closeIf(excluded && !r.Type.AllowsReads(), gateExclusiveAccess)
+	closeIf(excluded, gateWriteExclusive)
+	closeIf(d.has(stopped), gateStopped)
+	closeIf(d.properties.ReadOnly, gateReadOnly)
+	closeIf(d.has(softwareProtect), gateSoftwareProtect)
+	p.closed.Store(uint32(closed))
+}
+
+// change runs a command that changes the disk's state, then waits for the
+// commands that the change bars: once it answers GOOD, none of them is running.
+// It runs on a worker, and apply may block.
+func (c *Command) change(apply func() error) error {
+	d := c.disk()
+	d.changing.Lock()
+	err := c.claimNothing().during(apply)
+	d.changing.Unlock()
+	if err == nil {
+		d.claims.fence()
+	}
+	return err
+}
+
+// commit is the step of a change that others see. A reset comes either before
+// it, and cancels it, or after.
+func (c *Command) commit(apply func()) error {
+	d := c.disk()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if c.Aborted() {
+		return errAborted
+	}
+	apply()
+	d.setGates()
+	return nil
+}

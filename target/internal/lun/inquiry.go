@@ -1,0 +1,173 @@
+package lun
+
+import (
+	"fmt"
+
+	"github.com/goiser/goiser/internal/scsi"
+)
+
+// The fields of standard INQUIRY data, padded. Hosts match rules against vendor
+// and product, so those never change.
+const (
+	vendor   = "GOISER  "
+	product  = "DISK            "
+	revision = "0001"
+)
+
+// The first byte of INQUIRY data.
+const (
+	directAccessDevice = 0x00
+	noDevice           = 0x7f
+)
+
+func inquiry(c *Command) error {
+	page := scsi.VPDPage(c.CDB[2])
+	switch {
+	case c.CDB[1]&scsi.FlagEVPD == 0 && page != 0:
+		return badCDB(2, 7)
+	case c.CDB[1]&scsi.FlagEVPD == 0:
+		return c.reply(standardInquiry(c.path != nil))
+	case c.path == nil && page == scsi.VPDSupportedPages:
+		return c.reply([]byte{noDevice, byte(page), 0, 1, byte(page)})
+	case c.path == nil:
+		return illegal(scsi.CodeLUNNotSupported)
+	}
+	b := []byte{directAccessDevice, byte(page), 0, 0}
+	if page == scsi.VPDSupportedPages {
+		b = append(b, byte(page))
+	}
+	for _, known := range vpdPages {
+		switch page {
+		case scsi.VPDSupportedPages:
+			b = append(b, byte(known.page))
+		case known.page:
+			b = known.append(c.path, b)
+		}
+	}
+	if len(b) == 4 {
+		return badCDB(2, 7)
+	}
+	be.PutUint16(b[2:], uint16(len(b)-4))
+	return c.reply(b)
+}
+
+func standardInquiry(present bool) []byte {
+	const (
+		versionSPC4                  = 0x06
+		hierarchical, responseFormat = 0x10, 0x02
+		implicitALUA, thirdPartyCopy = 0x10, 0x08
+		commandQueuing               = 0x02
+		sam5, iSCSI, spc4, sbc3      = 0x00a0, 0x0960, 0x0460, 0x04c0
+	)
+	b := make([]byte, 96)
+	b[0], b[2], b[3], b[4] = bit(!present, noDevice), versionSPC4, hierarchical|responseFormat, byte(len(b)-5)
+	b[5], b[7] = bit(present, implicitALUA|thirdPartyCopy), commandQueuing
+	copy(b[8:], vendor+product+revision)
+	for i, standard := range []uint16{sam5, iSCSI, spc4, sbc3} {
+		be.PutUint16(b[58+2*i:], standard)
+	}
+	return b
+}
+
+// vpdPages is in ascending order. Each function appends to the page's header.
+var vpdPages = []struct {
+	page   scsi.VPDPage
+	append func(p *path, header []byte) []byte
+}{
+	{scsi.VPDSerialNumber, func(p *path, b []byte) []byte { return append(b, p.disk.identity.Serial...) }},
+	{scsi.VPDDeviceIdentification, deviceIdentification},
+	{scsi.VPDExtendedInquiry, extendedInquiry},
+	{scsi.VPDThirdPartyCopy, thirdPartyCopy},
+	{scsi.VPDBlockLimits, blockLimits},
+	{scsi.VPDBlockCharacteristics, blockCharacteristics},
+	{scsi.VPDProvisioning, provisioningPage},
+}
+
+// grown pads a page to its length, so that fields can be set by their offsets.
+func grown(b []byte, length int) []byte { return append(b, make([]byte, length-len(b))...) }
+
+// The first two bytes of a designation descriptor.
+const (
+	codeSetBinary = 0x01
+	codeSetASCII  = 0x02
+	codeSetUTF8   = 0x03
+	overISCSI     = 0x50
+
+	ofLogicalUnit = 0x00
+	ofTargetPort  = 0x90 // with the bit that says that the protocol is given
+	ofTarget      = 0xa0 // likewise
+
+	designatorVendor       = 0x1
+	designatorNAA          = 0x3
+	designatorRelativePort = 0x4
+	designatorPortGroup    = 0x5
+	designatorName         = 0x8
+)
+
+type designator struct {
+	codeSet, kind byte
+	value         string
+}
+
+// designators are the names of the logical unit itself.
+func (d *Disk) designators() []designator {
+	return []designator{
+		{codeSetBinary, ofLogicalUnit | designatorNAA, string(d.identity.NAA)},
+		{codeSetASCII, ofLogicalUnit | designatorVendor, vendor + d.identity.Serial},
+	}
+}
+
+func deviceIdentification(p *path, b []byte) []byte {
+	target := p.nexus.port.Target
+	for _, d := range append(p.disk.designators(),
+		designator{overISCSI | codeSetBinary, ofTargetPort | designatorRelativePort, string([]byte{0, 0, 0, relativePort})},
+		designator{overISCSI | codeSetBinary, ofTargetPort | designatorPortGroup, string([]byte{0, 0, 0, portGroup})},
+		designator{overISCSI | codeSetUTF8, ofTargetPort | designatorName, terminated(fmt.Sprintf("%s,t,0x%04x", target, portalGroupTag))},
+		designator{overISCSI | codeSetUTF8, ofTarget | designatorName, terminated(target)},
+	) {
+		b = append(append(b, d.codeSet, d.kind, 0, byte(len(d.value))), d.value...)
+	}
+	return b
+}
+
+// terminated ends a name with enough zeros to make a multiple of four bytes.
+func terminated(name string) string { return name + "\x00\x00\x00\x00"[len(name)%4:] }
+
+func extendedInquiry(_ *path, b []byte) []byte {
+	const headOfQueue, ordered, simple, volatileCache = 0x04, 0x02, 0x01, 0x01
+	b = grown(b, 64)
+	b[5], b[6] = headOfQueue|ordered|simple, volatileCache
+	return b
+}
+
+func blockLimits(p *path, b []byte) []byte {
+	d := p.disk
+	b = grown(b, 64)
+	b[5] = d.maxCompareAndWrite()
+	be.PutUint16(b[6:], 1<<d.physicalExponent()) // optimal granularity
+	be.PutUint32(b[8:], d.blocksIn(MaxTransfer))
+	be.PutUint32(b[12:], d.blocksIn(MaxTransfer)) // optimal length
+	if d.thin() {
+		const alignmentValid = 0x80
+		be.PutUint32(b[20:], d.blocksIn(maxUnmapBytes))
+		be.PutUint32(b[24:], maxUnmapDescriptors)
+		be.PutUint32(b[28:], max(1, d.blocksIn(min(d.properties.AllocationUnit, maxUnmapBytes))))
+		b[32] = alignmentValid
+	}
+	be.PutUint64(b[36:], maxWriteSameBlocks)
+	return b
+}
+
+func blockCharacteristics(p *path, b []byte) []byte {
+	const nonRotating = 1
+	b = grown(b, 64)
+	b[5] = bit(p.disk.properties.SolidState, nonRotating)
+	return b
+}
+
+func provisioningPage(p *path, b []byte) []byte {
+	const byUnmap, byWriteSame16, byWriteSame10, readsZeros = 0x80, 0x40, 0x20, 0x04
+	const thinProvisioned = 2
+	thin := p.disk.thin()
+	return append(b, 0, bit(thin, byUnmap|byWriteSame16|byWriteSame10|readsZeros), bit(thin, thinProvisioned), 0)
+}

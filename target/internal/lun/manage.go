@@ -1,0 +1,77 @@
+package lun
+
+// Function is a task management function that affects whole task sets.
+type Function int
+
+// The functions. Each nexus has task sets of its own, so ClearTaskSet does what
+// AbortTaskSet does.
+const (
+	AbortTaskSet Function = iota
+	ClearTaskSet
+	ResetLUN
+	ResetTarget
+)
+
+// Abort is ABORT TASK, for a command that is admitted and not done. One that was
+// started comes back from Collect, Silent, once the backend has let go of it.
+func (n *Nexus) Abort(c *Command) {
+	c.fate.Store(fateDropped)
+	n.noteAborts()
+}
+
+// Manage performs a function on c.LUN, or for ResetTarget on every disk of the
+// nexus. On return the affected commands are Aborted. The function is done, now
+// or when c comes back from Collect, once none of them can touch the medium.
+// Those that never reached the backend may come back later than c.
+func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
+	c.reset(n, nil)
+	paths := n.paths
+	if f != ResetTarget {
+		p := n.find(c.LUN)
+		if p == nil {
+			return true, false
+		}
+		paths = []*path{p}
+	}
+	var busy []*Disk
+	for _, p := range paths {
+		p.drop()
+		switch f {
+		case ResetLUN:
+			p.disk.reset(attentionLUNReset)
+		case ResetTarget:
+			p.disk.reset(attentionTargetReset)
+		}
+		if p.disk.claims.interrupt() {
+			busy = append(busy, p.disk)
+		}
+	}
+	n.noteAborts()
+	if len(busy) == 0 {
+		return true, true
+	}
+	n.away++
+	go func() { // not on a worker: they may all be stalled
+		for _, d := range busy {
+			d.claims.fence()
+		}
+		var done queue
+		done.push(c)
+		deliver(done)
+	}()
+	return false, true
+}
+
+// reset is a logical unit reset. Persistent reservations outlive it.
+func (d *Disk) reset(notice attention) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for p := range d.paths {
+		p.raise(notice)
+		p.abort()
+		p.copies = nil
+	}
+	d.reserver = nil
+	d.settings.Store(0)
+	d.setGates()
+}

@@ -1,0 +1,152 @@
+package lun
+
+import (
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/goiser/goiser/internal/scsi"
+)
+
+// These limits bound how long one command can take. Block Limits advertises them.
+const (
+	maxWriteSameBlocks  = 0xffff
+	maxUnmapBytes       = 1 << 30
+	maxUnmapDescriptors = 256
+	maxStatusRuns       = 255
+)
+
+// UNMAP and GET LBA STATUS have lists of the same shape.
+const (
+	listHeaderLength       = 8
+	extentDescriptorLength = 16
+)
+
+func decodeWriteSame(c *Command) error {
+	const noDataOut = 0x01
+	d := c.disk()
+	if c.CDB[1]&scsi.FlagUnmap != 0 && !d.thin() {
+		return badCDB(1, 3)
+	}
+	if err := decodeExtentToEnd(c); err != nil {
+		return err
+	}
+	if c.extent.length>>d.blockShift > maxWriteSameBlocks {
+		return c.badBlockCount()
+	}
+	if c.CDB[1]&noDataOut != 0 {
+		return c.expectExactly(0)
+	}
+	return c.expectExactly(d.blockSize())
+}
+
+// writeSame unmaps only when the block is zeros, as unmapped blocks read.
+func writeSame(c *Command) error {
+	d, block := c.disk(), c.parameters()
+	err := c.claim(c.extent).during(func() error {
+		if slices.ContainsFunc(block, func(b byte) bool { return b != 0 }) {
+			return d.fill(c.extent, block)
+		}
+		return d.zero(c.extent, c.CDB[1]&scsi.FlagUnmap != 0)
+	})
+	if err != nil {
+		return err
+	}
+	return d.settle(false)
+}
+
+func unmap(c *Command) error {
+	d := c.disk()
+	extents, err := d.parseUnmap(c.parameters())
+	if err != nil {
+		return err
+	}
+	for _, e := range extents {
+		if err := c.claim(e).during(func() error { return d.zero(e, true) }); err != nil {
+			return err
+		}
+	}
+	return d.settle(false)
+}
+
+func (d *Disk) parseUnmap(list []byte) ([]extent, error) {
+	if len(list) == 0 {
+		return nil, nil
+	}
+	if len(list) < listHeaderLength {
+		return nil, illegal(scsi.CodeParameterListLength)
+	}
+	count := int(be.Uint16(list[2:])) / extentDescriptorLength // a partial last one is ignored
+	switch end := listHeaderLength + count*extentDescriptorLength; {
+	case end > len(list):
+		return nil, illegal(scsi.CodeParameterListLength)
+	case end > 2+int(be.Uint16(list)):
+		return nil, badParameter(0)
+	case count > maxUnmapDescriptors:
+		return nil, badParameter(2)
+	}
+	var extents []extent
+	var total int64
+	for i := range count {
+		at := listHeaderLength + i*extentDescriptorLength
+		e, err := d.locate(be.Uint64(list[at:]), uint64(be.Uint32(list[at+8:])))
+		if err != nil {
+			return nil, err
+		}
+		if total += e.length; total > maxUnmapBytes {
+			return nil, badParameter(at + 8)
+		}
+		if e.length > 0 {
+			extents = append(extents, e)
+		}
+	}
+	return extents, nil
+}
+
+func decodeLBAStatus(c *Command) (err error) {
+	lba, allocation := c.CDB.Extent()
+	c.extent, err = c.disk().locate(lba, 1)
+	c.expect(scsi.DataIn, int(min(allocation, listHeaderLength+maxStatusRuns*extentDescriptorLength)))
+	return err
+}
+
+func getLBAStatus(c *Command) error {
+	const deallocated = 1
+	d := c.disk()
+	b := make([]byte, listHeaderLength)
+	for lba := uint64(c.extent.offset >> d.blockShift); lba < d.blocks; {
+		mapped, blocks, err := d.provisioning(lba)
+		if err != nil {
+			return err
+		}
+		blocks = min(blocks, d.blocks-lba, math.MaxUint32)
+		b = be.AppendUint64(b, lba)
+		b = be.AppendUint32(b, uint32(blocks))
+		b = append(b, bit(!mapped, deallocated), 0, 0, 0)
+		if lba += blocks; len(b)+extentDescriptorLength > c.Length {
+			break
+		}
+	}
+	be.PutUint32(b, uint32(len(b)-4))
+	return c.reply(b)
+}
+
+// provisioning describes the run of blocks that starts at lba. A block is mapped
+// if any byte of it is.
+func (d *Disk) provisioning(lba uint64) (mapped bool, blocks uint64, err error) {
+	if d.mapper == nil {
+		return true, d.blocks - lba, nil
+	}
+	offset := int64(lba << d.blockShift)
+	mapped, length, err := d.mapper.Allocation(offset)
+	if err == nil && length <= 0 {
+		err = fmt.Errorf("the backend reports a run of %d bytes", length)
+	}
+	if err != nil {
+		return false, 0, d.failed(err, "allocation status", offset, scsi.CodeUnrecoveredReadError)
+	}
+	if mapped || length < int64(d.blockSize()) {
+		return true, uint64(length-1)>>d.blockShift + 1, nil
+	}
+	return false, uint64(length) >> d.blockShift, nil
+}

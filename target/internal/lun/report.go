@@ -1,0 +1,119 @@
+package lun
+
+import (
+	"slices"
+
+	"github.com/goiser/goiser/internal/scsi"
+)
+
+// All portals are one portal group, and so one target port in one port group.
+const (
+	portalGroupTag = 1
+	relativePort   = 1
+	portGroup      = 1
+)
+
+func decodeReportLUNs(c *Command) error {
+	c.expect(scsi.DataIn, int(min(c.field(6, 4), uint64(8+8*len(c.nexus.paths)))))
+	return nil
+}
+
+func reportLUNs(c *Command) error {
+	const ordinary, wellKnown, all = 0, 1, 2
+	b := make([]byte, 8)
+	switch c.CDB[2] {
+	case ordinary, all:
+		for _, p := range c.nexus.paths {
+			b = be.AppendUint64(b, scsi.EncodeLUN(p.lun))
+		}
+	case wellKnown:
+	default:
+		return badCDB(2, 7)
+	}
+	be.PutUint32(b, uint32(len(b)-8))
+	return c.reply(b)
+}
+
+// extendedHeader is a parameter data format of REPORT TARGET PORT GROUPS.
+const extendedHeader = 0x20
+
+func reportTargetPortGroups(c *Command) error {
+	const activeOptimized, supportsActiveOptimized = 0x00, 0x01
+	b := make([]byte, 4)
+	if c.CDB[1]&extendedHeader != 0 {
+		b = append(b, extendedHeader>>1, 0, 0, 0)
+	}
+	b = append(b, activeOptimized, supportsActiveOptimized, 0, portGroup, 0, 0, 0, 1)
+	b = be.AppendUint32(b, relativePort)
+	be.PutUint32(b, uint32(len(b)-4))
+	return c.reply(b)
+}
+
+func reportTaskManagement(c *Command) error {
+	const abortTask, abortTaskSet, clearTaskSet, resetLUN, resetTarget = 0x80, 0x40, 0x10, 0x08, 0x02
+	const extended = 0x80
+	b := []byte{abortTask | abortTaskSet | clearTaskSet | resetLUN | resetTarget, 0, 0, 0}
+	if c.CDB[2]&extended != 0 {
+		b = append(b, make([]byte, 12)...) // no timeouts are stated
+		b[3] = 12
+	}
+	return c.reply(b)
+}
+
+// The reporting options of REPORT SUPPORTED OPERATION CODES.
+const (
+	reportAll = iota
+	reportByCode
+	reportByAction
+	reportByEither
+)
+
+func reportOpcodes(c *Command) error {
+	withTimeouts := c.CDB[2]&0x80 != 0
+	offered := c.disk().operations
+	option := c.CDB[2] & 7
+	if option == reportAll {
+		return c.reply(listOperations(offered, withTimeouts))
+	}
+	code, wanted := scsi.Opcode(c.CDB[3]), c.field(4, 2)
+	first := slices.IndexFunc(offered, func(o *operation) bool { return o.bits.Opcode() == code })
+	switch {
+	case option > reportByEither,
+		first >= 0 && option == reportByCode && offered[first].hasAction,
+		first >= 0 && option == reportByAction && !offered[first].hasAction:
+		return badCDB(2, 2)
+	case option == reportByCode:
+		wanted = 0
+	}
+	const unsupported, supported, timeoutsPresent = 1, 3, 0x80
+	for _, o := range offered {
+		if o.bits.Opcode() == code && uint64(o.serviceAction()) == wanted {
+			b := []byte{0, supported | bit(withTimeouts, timeoutsPresent), 0, byte(code.CDBLength())}
+			return c.reply(appendTimeouts(append(b, o.bits[:code.CDBLength()]...), withTimeouts))
+		}
+	}
+	return c.reply([]byte{0, unsupported, 0, 0})
+}
+
+func (u *usage) serviceAction() byte { return bit(u.hasAction, byte(u.bits.ServiceAction())) }
+
+func listOperations(offered []*operation, withTimeouts bool) []byte {
+	const actionValid, timeoutsPresent = 0x01, 0x02
+	b := make([]byte, 4)
+	for _, o := range offered {
+		code, flags := o.bits.Opcode(), bit(o.hasAction, actionValid)|bit(withTimeouts, timeoutsPresent)
+		b = append(b, byte(code), 0, 0, o.serviceAction(), 0, flags, 0, byte(code.CDBLength()))
+		b = appendTimeouts(b, withTimeouts)
+	}
+	be.PutUint32(b, uint32(len(b)-4))
+	return b
+}
+
+// appendTimeouts appends a descriptor that states no timeouts: they depend on
+// the backend.
+func appendTimeouts(b []byte, wanted bool) []byte {
+	if !wanted {
+		return b
+	}
+	return append(append(b, 0, 10), make([]byte, 10)...)
+}

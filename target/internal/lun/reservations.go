@@ -1,0 +1,139 @@
+package lun
+
+import (
+	"errors"
+	"io/fs"
+	"slices"
+
+	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/internal/statefile"
+)
+
+const (
+	maxRegistrations    = 512
+	reservationsVersion = 1
+)
+
+// port names an I_T nexus in a way that outlives its session. All is lower case.
+type port struct {
+	Initiator string `json:"initiator"`
+	ISID      string `json:"isid"` // in hex
+	Target    string `json:"target"`
+}
+
+type registration struct {
+	Port           port   `json:"port"`
+	Key            uint64 `json:"key,string"`
+	AllTargetPorts bool   `json:"all_target_ports,omitzero"`
+}
+
+// reservations is a disk's persistent reservation state, and its stored form.
+type reservations struct {
+	Registrations []registration       `json:"registrations,omitempty"`
+	Type          scsi.ReservationType `json:"type,omitzero"`
+	Holder        port                 `json:"holder,omitzero"` // zero if all registrants hold it
+	Persist       bool                 `json:"persist"`         // APTPL
+
+	generation uint32
+}
+
+func loadReservations(path string) (*reservations, error) {
+	r := new(reservations)
+	if path == "" {
+		return r, nil
+	}
+	if err := statefile.Load(path, reservationsVersion, r); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	return r, nil
+}
+
+// save stores what should be there after a power loss.
+func (r *reservations) save(path string) error {
+	if !r.Persist {
+		r = new(reservations)
+	}
+	return statefile.Save(path, reservationsVersion, r)
+}
+
+// Validate refuses a stored state that no commands could have led to.
+func (r *reservations) Validate() error {
+	for i, entry := range r.Registrations {
+		if entry.Key == 0 || entry.Port.Initiator == "" || r.index(entry.Port) != i {
+			return errors.New("a registration is incomplete or repeated")
+		}
+	}
+	held := slices.ContainsFunc(r.Registrations, func(entry registration) bool { return r.heldBy(entry.Port) })
+	if r.Type != 0 && (!r.Type.Valid() || !held) {
+		return errors.New("the reservation has an unknown type or no holder")
+	}
+	return nil
+}
+
+func (r *reservations) index(p port) int {
+	return slices.IndexFunc(r.Registrations, func(entry registration) bool { return entry.Port == p })
+}
+
+// keyOf returns the key that p is registered with, or zero.
+func (r *reservations) keyOf(p port) uint64 {
+	if i := r.index(p); i >= 0 {
+		return r.Registrations[i].Key
+	}
+	return 0
+}
+
+func (r *reservations) heldBy(p port) bool {
+	if r.Type.HeldByAll() {
+		return r.index(p) >= 0
+	}
+	return r.Type != 0 && r.Holder == p
+}
+
+// excludes reports whether there is a reservation that gives p no access.
+func (r *reservations) excludes(p port) bool {
+	if r.Type.AdmitsRegistrants() {
+		return r.index(p) < 0
+	}
+	return r.Type != 0 && r.Holder != p
+}
+
+// reserve is RESERVE(6) and RESERVE(10).
+func reserve(c *Command) error {
+	return c.changeReserver(func(d *Disk) { d.reserver = c.nexus })
+}
+
+// release is RELEASE(6) and RELEASE(10). From any but the holder it does nothing.
+func release(c *Command) error {
+	return c.changeReserver(func(d *Disk) {
+		if d.reserver == c.nexus {
+			d.reserver = nil
+		}
+	})
+}
+
+// changeReserver keeps the two kinds of reservation apart. While anyone is
+// registered the old commands conflict, except that they succeed and do nothing
+// for a nexus that a persistent reservation gives access.
+func (c *Command) changeReserver(apply func(*Disk)) error {
+	d := c.disk()
+	return c.change(func() error {
+		switch r := d.reservations.Load(); {
+		case len(r.Registrations) == 0:
+			return c.commit(func() { apply(d) })
+		case r.Type == 0 || r.excludes(c.nexus.port):
+			return errConflict
+		}
+		return nil
+	})
+}
+
+// checkNoReserver makes the persistent reservation commands conflict while
+// anyone, their sender included, holds RESERVE(6).
+func (d *Disk) checkNoReserver() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.reserver != nil {
+		return errConflict
+	}
+	return nil
+}

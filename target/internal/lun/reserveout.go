@@ -1,0 +1,291 @@
+package lun
+
+import (
+	"slices"
+
+	"github.com/goiser/goiser/internal/scsi"
+)
+
+// request is a PERSISTENT RESERVE OUT being worked out on a copy of the state.
+// Nothing takes effect unless all of it does.
+type request struct {
+	reservations
+	list           []byte
+	action         scsi.ServiceAction
+	scopeAndType   byte
+	from           port
+	key, actionKey uint64
+	canPersist     bool
+
+	notices   map[port]attention
+	preempted map[port]bool
+}
+
+// Offsets and flags of the parameter list.
+const (
+	actionKeyOffset = 8
+	flagsOffset     = 20
+
+	flagPersist        = 0x01
+	flagAllTargetPorts = 0x04
+	flagSpecifyPorts   = 0x08
+)
+
+func persistentReserveOut(c *Command, apply func(*request) error) error {
+	d := c.disk()
+	r, err := newRequest(c)
+	if err != nil {
+		return err
+	}
+	return c.change(func() error {
+		if err := d.checkNoReserver(); err != nil {
+			return err
+		}
+		old := d.reservations.Load()
+		r.reservations = *old
+		r.Registrations = slices.Clone(old.Registrations)
+		if !r.authorized() {
+			return errConflict
+		}
+		if err := apply(r); err != nil {
+			return err
+		}
+		if r.action != scsi.ActionReserve && r.action != scsi.ActionRelease {
+			r.generation++
+		}
+		if old.Persist || r.Persist {
+			if err := r.save(d.reservationFile); err != nil {
+				return err
+			}
+		}
+		r.publish(c)
+		return nil
+	})
+}
+
+func newRequest(c *Command) (*request, error) {
+	list, action := c.parameters(), c.CDB.ServiceAction()
+	basic := action != scsi.ActionRegisterAndMove
+	switch {
+	case len(list) < scsi.ReserveOutLength:
+		return nil, illegal(scsi.CodeParameterListLength)
+	case basic && list[flagsOffset]&flagSpecifyPorts != 0:
+		return nil, badParameter(flagsOffset)
+	case basic && len(list) != scsi.ReserveOutLength:
+		return nil, illegal(scsi.CodeParameterListLength)
+	}
+	return &request{
+		list: list, action: action, scopeAndType: c.CDB[2], from: c.nexus.port,
+		key: be.Uint64(list), actionKey: be.Uint64(list[actionKeyOffset:]),
+		canPersist: c.disk().reservationFile != "",
+		notices:    map[port]attention{}, preempted: map[port]bool{},
+	}, nil
+}
+
+func (r *request) authorized() bool {
+	registered := r.keyOf(r.from)
+	switch r.action {
+	case scsi.ActionRegisterAndIgnore:
+		return true
+	case scsi.ActionRegister:
+		return r.key == registered
+	}
+	return r.key == registered && registered != 0
+}
+
+// publish makes the new state the disk's. Unlike Command.commit it goes ahead
+// after an abort, since the state may be stored by now.
+func (r *request) publish(c *Command) {
+	d, state := c.disk(), r.reservations
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.reservations.Store(&state)
+	for p := range d.paths {
+		if notice, ok := r.notices[p.nexus.port]; ok && p.nexus != c.nexus {
+			p.raise(notice)
+		}
+		if r.action == scsi.ActionPreemptAndAbort && r.preempted[p.nexus.port] {
+			if p == c.path {
+				c.fate.CompareAndSwap(fateOpen, fateSpared)
+			}
+			p.abort()
+		}
+	}
+	d.setGates()
+}
+
+// tell leaves a unit attention for everyone who is registered, but the sender.
+func (r *request) tell(notice attention) {
+	for _, entry := range r.Registrations {
+		r.notices[entry.Port] = notice
+	}
+}
+
+// requestedType returns the type in the CDB, whose scope must be the whole disk.
+func (r *request) requestedType() (scsi.ReservationType, error) {
+	t := scsi.ReservationType(r.scopeAndType)
+	switch {
+	case t>>4 != 0:
+		return 0, badCDB(2, 7)
+	case !t.Valid():
+		return 0, badCDB(2, 3)
+	}
+	return t, nil
+}
+
+func (r *request) hold(t scsi.ReservationType) {
+	r.Type, r.Holder = t, r.from
+	if t.HeldByAll() {
+		r.Holder = port{}
+	}
+}
+
+func (r *request) endReservation() {
+	if r.Type.AdmitsRegistrants() {
+		r.tell(attentionReservationsReleased)
+	}
+	r.Type, r.Holder = 0, port{}
+}
+
+func (r *request) setPersist(offset int) error {
+	if r.Persist = r.list[offset]&flagPersist != 0; r.Persist && !r.canPersist {
+		return badParameter(offset)
+	}
+	return nil
+}
+
+// enroll registers a port with the service action key, or changes its key.
+func (r *request) enroll(p port, allTargetPorts bool) error {
+	switch i := r.index(p); {
+	case i >= 0:
+		r.Registrations[i].Key = r.actionKey
+	case len(r.Registrations) >= maxRegistrations:
+		return illegal(scsi.CodeInsufficientRegistrationResources)
+	default:
+		r.Registrations = append(r.Registrations, registration{p, r.actionKey, allTargetPorts})
+	}
+	return nil
+}
+
+// remove ends the registrations that match, and the reservation with its last
+// holder. It returns the ports that it removed.
+func (r *request) remove(match func(registration) bool) (removed []port) {
+	r.Registrations = slices.DeleteFunc(r.Registrations, func(entry registration) bool {
+		if !match(entry) {
+			return false
+		}
+		removed = append(removed, entry.Port)
+		return true
+	})
+	if len(r.Registrations) == 0 || slices.Contains(removed, r.Holder) {
+		r.endReservation()
+	}
+	return removed
+}
+
+func (r *request) unregister() {
+	r.remove(func(entry registration) bool { return entry.Port == r.from })
+}
+
+func (r *request) register() error {
+	if r.actionKey == 0 && r.index(r.from) < 0 {
+		return nil
+	}
+	if err := r.setPersist(flagsOffset); err != nil {
+		return err
+	}
+	if r.actionKey == 0 {
+		r.unregister()
+		return nil
+	}
+	return r.enroll(r.from, r.list[flagsOffset]&flagAllTargetPorts != 0)
+}
+
+func (r *request) reserve() error {
+	t, err := r.requestedType()
+	if err != nil {
+		return err
+	}
+	if r.Type != 0 && (r.Type != t || !r.heldBy(r.from)) {
+		return errConflict
+	}
+	r.hold(t)
+	return nil
+}
+
+func (r *request) release() error {
+	if !r.heldBy(r.from) {
+		return nil
+	}
+	if r.scopeAndType != byte(r.Type) {
+		return illegal(scsi.CodeInvalidRelease)
+	}
+	r.endReservation()
+	return nil
+}
+
+func (r *request) clear() error {
+	r.tell(attentionReservationsPreempted)
+	r.Registrations, r.Type, r.Holder = nil, 0, port{}
+	return nil
+}
+
+// preempt removes the registrations that have the service action key. If the key
+// is the holder's, the sender takes the reservation; a key of zero stands for
+// the holders of a reservation that all registrants hold.
+func (r *request) preempt() error {
+	if r.actionKey == 0 && !r.Type.HeldByAll() {
+		return badParameter(actionKeyOffset)
+	}
+	takesOver := r.Type != 0 && r.actionKey == r.keyOf(r.Holder)
+	if takesOver {
+		t, err := r.requestedType()
+		if err != nil {
+			return err
+		}
+		if t != r.Type {
+			r.tell(attentionReservationsReleased)
+		}
+		r.hold(t)
+	}
+	removed := r.remove(func(entry registration) bool {
+		return (entry.Key == r.actionKey || r.actionKey == 0) && (!takesOver || entry.Port != r.from)
+	})
+	if !takesOver && len(removed) == 0 {
+		return errConflict
+	}
+	for _, p := range removed {
+		r.notices[p], r.preempted[p] = attentionRegistrationsPreempted, true
+	}
+	return nil
+}
+
+// move is REGISTER AND MOVE, whose parameter list has a layout of its own.
+func (r *request) move() error {
+	const moveFlagsOffset, portOffset, idLengthOffset, idOffset = 17, 18, 20, 24
+	const flagUnregister = 0x02
+	to, valid := parseTransportID(r.list[idOffset:], r.from.Target)
+	switch {
+	case r.Type.HeldByAll() || !r.heldBy(r.from):
+		return errConflict
+	case r.actionKey == 0:
+		return badParameter(actionKeyOffset)
+	case be.Uint16(r.list[portOffset:]) != relativePort:
+		return badParameter(portOffset)
+	case be.Uint32(r.list[idLengthOffset:]) != uint32(len(r.list)-idOffset):
+		return badParameter(idLengthOffset)
+	case !valid || to == r.from:
+		return badParameter(idOffset)
+	}
+	if err := r.setPersist(moveFlagsOffset); err != nil {
+		return err
+	}
+	r.Holder = to
+	if err := r.enroll(to, false); err != nil {
+		return err
+	}
+	if r.list[moveFlagsOffset]&flagUnregister != 0 {
+		r.unregister()
+	}
+	return nil
+}
