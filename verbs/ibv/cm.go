@@ -38,7 +38,9 @@ type cmEvent struct {
 
 // newCMID takes over request from a listener's channel, or makes a new identifier if that is nil.
 func newCMID(request *C.struct_rdma_cm_id) (*cmID, error) {
-	channel, err := C.rdma_create_event_channel()
+	var channel *C.struct_rdma_event_channel
+	var err error
+	discovering(func() { channel, err = C.rdma_create_event_channel() })
 	if channel == nil {
 		if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOENT) {
 			return nil, fmt.Errorf("%w with a connection manager: check `rdma link`, and run `modprobe rdma_ucm`", verbs.ErrNoDevice)
@@ -55,7 +57,7 @@ func newCMID(request *C.struct_rdma_cm_id) (*cmID, error) {
 	if request != nil {
 		result, err = C.rdma_migrate_id(request, channel)
 	} else {
-		result, err = C.rdma_create_id(channel, &native, nil, C.RDMA_PS_TCP)
+		result, err = C.rdma_create_id(channel, &native, nil, C.RDMA_PS_TCP) //nolint:gocritic // Flags code that cgo generates.
 	}
 	if result != 0 {
 		events.close()
@@ -89,7 +91,10 @@ func (c *cmID) next() (event cmEvent, err error) {
 // take returns an event that is waiting, or EAGAIN.
 func (c *cmID) take() (cmEvent, error) {
 	var native *C.struct_rdma_cm_event
-	if result, err := C.rdma_get_cm_event(c.channel, &native); result != 0 {
+	var result C.int
+	var err error
+	discovering(func() { result, err = C.rdma_get_cm_event(c.channel, &native) }) //nolint:gocritic // Flags code that cgo generates.
+	if result != 0 {
 		return cmEvent{}, reason(err)
 	}
 	defer C.rdma_ack_cm_event(native)

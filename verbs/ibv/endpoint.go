@@ -110,7 +110,7 @@ func (e *endpoint) attach(p *provider) (err error) {
 	if e.device.rxe {
 		timeout := C.uint8_t(softAckTimeout)
 		// Old kernels lack the option, and keep their default.
-		C.rdma_set_option(id, C.RDMA_OPTION_ID, C.RDMA_OPTION_ID_ACK_TIMEOUT, unsafe.Pointer(&timeout), 1)
+		C.rdma_set_option(id, C.RDMA_OPTION_ID, C.RDMA_OPTION_ID_ACK_TIMEOUT, unsafe.Pointer(&timeout), 1) //nolint:gocritic // Flags code that cgo generates.
 	}
 	return nil
 }

@@ -63,14 +63,13 @@ func (e *endpoint) vet(offer verbs.Offer) error {
 // accept does not wait for the handshake's last message: the queue pair can send without it.
 func (e *endpoint) accept(_ context.Context, offer verbs.Offer) error {
 	offer.ReadsOut = min(offer.ReadsOut, e.peer.ReadsIn)
-	err := e.ready(offer)
-	if err == nil {
-		err = e.present(offer, func(id *C.struct_rdma_cm_id, param *C.struct_rdma_conn_param) error {
-			result, err := C.rdma_accept(id, param)
-			return check(result, err)
-		})
+	if err := e.ready(offer); err != nil {
+		return err
 	}
-	return err
+	return e.present(offer, func(id *C.struct_rdma_cm_id, param *C.struct_rdma_conn_param) error {
+		result, err := C.rdma_accept(id, param)
+		return check(result, err)
+	})
 }
 
 func (e *endpoint) connect(ctx context.Context, offer verbs.Offer) error {

@@ -50,7 +50,8 @@ func (p *provider) listen(addr netip.AddrPort) (*listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	result, err := C.rdma_bind_addr(id.native, local)
+	var result C.int
+	discovering(func() { result, err = C.rdma_bind_addr(id.native, local) })
 	if result == 0 {
 		result, err = C.rdma_listen(id.native, backlog)
 	}

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -37,13 +38,31 @@ func newProvider(options Options) (verbs.Provider, error) {
 		return nil, fmt.Errorf("%w for RDMA: the limit is %d KiB; %s", verbs.ErrLockedMemory, limit>>10, lockRemedy)
 	}
 	var count C.int
-	if list := C.ibv_get_device_list(&count); list != nil {
-		C.ibv_free_device_list(list)
-	}
+	discovering(func() {
+		if list := C.ibv_get_device_list(&count); list != nil {
+			C.ibv_free_device_list(list)
+		}
+	})
 	if count == 0 {
 		return nil, fmt.Errorf("%w can be opened: run `apt install ibverbs-providers`, and check access to /dev/infiniband", verbs.ErrNoDevice)
 	}
 	return &provider{options: options, devices: make(map[*C.struct_ibv_device]*device)}, nil
+}
+
+// discovering runs a call in which the libraries may find new devices, on any thread but the first.
+// librdmacm 44 sorts devices by the low 32 bits of the distance between their addresses, and loses
+// a working device for good if the list changes while two are far apart. The first thread's C heap
+// is far from those of the others.
+func discovering(call func()) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if unix.Gettid() != unix.Getpid() {
+		call()
+		return
+	}
+	var elsewhere sync.WaitGroup
+	elsewhere.Go(call)
+	elsewhere.Wait()
 }
 
 // acquire returns the device that id is bound to, for the caller to release.

@@ -104,7 +104,7 @@ func (q *queuePair) build(config verbs.QueueConfig) error {
 			max_send_sge: C.uint32_t(min(2, device.limits.MaxSpans)),
 			max_recv_sge: 1,
 		},
-	})
+	}) //nolint:gocritic // Flags code that cgo generates.
 	if qp == nil {
 		return reason(err)
 	}
@@ -166,7 +166,7 @@ func (q *queuePair) createCQ(size int, timestamps bool) error {
 		}
 		native.cq = C.ibv_cq_ex_to_cq(C.ibv_create_cq_ex(device.context, &C.struct_ibv_cq_init_attr_ex{
 			cqe: C.uint32_t(size), channel: q.channel, comp_vector: C.uint32_t(vector), wc_flags: fields,
-		}))
+		})) //nolint:gocritic // Flags code that cgo generates.
 		return native.cq != nil
 	}
 	// The invalidated key shares its reader with immediate data.
@@ -237,7 +237,7 @@ func (q *queuePair) drain() {
 	}
 	var markers C.uint32_t
 	// Soft-RoCE flushes only those receives that precede the change of state.
-	if C.shim_post(q.native, &C.struct_ibv_recv_wr{wr_id: C.SHIM_MARKER}, nil) == 0 {
+	if C.shim_post(q.native, &C.struct_ibv_recv_wr{wr_id: C.SHIM_MARKER}, nil) == 0 { //nolint:gocritic // Flags code that cgo generates.
 		markers++
 	}
 	stopped := C.ibv_modify_qp(q.native.qp, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE) == 0
@@ -246,7 +246,7 @@ func (q *queuePair) drain() {
 		return // The device is gone.
 	}
 	marker := C.struct_ibv_send_wr{wr_id: C.SHIM_MARKER, opcode: C.IBV_WR_RDMA_WRITE, send_flags: C.IBV_SEND_SIGNALED}
-	if C.shim_post(q.native, nil, &marker) == 0 {
+	if C.shim_post(q.native, nil, &marker) == 0 { //nolint:gocritic // Flags code that cgo generates.
 		markers++
 	}
 	for C.shim_poll(q.native) >= 0 && q.native.markers < markers && time.Now().Before(deadline) {
