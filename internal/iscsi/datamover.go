@@ -1,0 +1,110 @@
+package iscsi
+
+import (
+	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/internal/wait"
+)
+
+// Slot names the datamover's resources for one exchange. Slots are small numbers, fit to index a
+// table. A slot is in use from Reserve, or from the arrival of a request, until it is Released.
+type Slot int
+
+// NoSlot comes with the PDUs that an initiator receives.
+const NoSlot Slot = -1
+
+// An initiator's task tag, and a target's transfer tag, is a slot and a count of its uses, so that a
+// late PDU cannot pass for a later task's.
+const slotBits = 12
+
+// Tag returns the tag for one use of the slot.
+func (s Slot) Tag(use uint32) uint32 { return use<<slotBits | uint32(s) }
+
+// SlotOf returns the slot in a tag, which may be any number if the tag is a peer's invention.
+func SlotOf(tag uint32) Slot { return Slot(tag & (1<<slotBits - 1)) }
+
+const (
+	// MaxCommands is the most commands that a session may have in flight. With its spare slots it
+	// stays short of the slot in NoTag.
+	MaxCommands = 1024
+	// SpareSlots is how many slots a session has beyond its commands, for immediate PDUs.
+	SpareSlots = 8
+)
+
+// Capacity is what a datamover can carry.
+type Capacity struct {
+	// Commands is how many may be in flight, and Spare how many slots there are besides.
+	Commands, Spare int
+	// Transfer is the most data in one command of an initiator's.
+	Transfer int
+}
+
+// Mover carries one connection's PDUs and data (RFC 5047). One goroutine at a time may use it, and
+// only Close may block. Events happen inside Poll and Flush only.
+type Mover interface {
+	Capacity() Capacity
+	// Wish narrows wishes to what the transport allows.
+	Wish(*Wishes)
+	// Enable starts the full feature phase. A target calls it before its last login response, and
+	// an initiator after. The mover keeps params, and may lower its MaxSend.
+	Enable(params *Params) error
+
+	// Reserve takes a slot for a PDU of the given type, if one is free.
+	Reserve(Opcode) (Slot, bool)
+	// SendControl queues a copy of a PDU, and ends its slot.
+	SendControl(slot Slot, h *Header, data []byte)
+	// Release ends a slot with nothing more to send, and abandons its data transfer.
+	Release(Slot)
+
+	// Poll handles a batch of what has arrived, and reports whether there was anything.
+	Poll() (bool, error)
+	// Flush starts sending what is queued, and reports whether that released any slot.
+	Flush() (bool, error)
+	// Arm returns what to sleep on. Poll once more before sleeping.
+	Arm() (wait.Interest, error)
+	// Trim frees what an idle connection does not need.
+	Trim()
+	// Close ends the connection. When it returns no buffer is in use, and no more events come.
+	Close() error
+}
+
+// Events is the layer above a Mover.
+type Events interface {
+	// Received delivers a PDU. A target gets a slot with each, which it must end. An error ends the
+	// connection.
+	Received(slot Slot, pdu PDU) error
+	// Released says that an ended slot is free, and that neither the mover nor the peer can reach
+	// its data buffer any more.
+	Released(Slot)
+}
+
+// TargetMover is a target's datamover.
+type TargetMover interface {
+	Mover
+	// Attach must come before any other call.
+	Attach(TargetEvents, *Sequence)
+	// Buffers returns the arena that data must come from, once a normal session is enabled.
+	Buffers() *arena.Arena
+	// GetData fetches data[have:] for a write command that has sent the bytes before them unasked.
+	GetData(slot Slot, data []byte, have int)
+	// PutData sends a command's data, if any, then its response with a copy of the sense segment,
+	// and ends its slot.
+	PutData(slot Slot, data []byte, response *Header, sense []byte)
+}
+
+// TargetEvents is the layer above a TargetMover.
+type TargetEvents interface {
+	Events
+	// DataReceived says that GetData has finished.
+	DataReceived(Slot)
+}
+
+// InitiatorMover is an initiator's datamover.
+type InitiatorMover interface {
+	Mover
+	// Attach must come before any other call.
+	Attach(Events)
+	// SendCommand queues a command whose task tag is made from slot, and moves its data in the
+	// direction that its flags name. It sets the final flag and the data length. The status comes
+	// as a Response or a Data-In; the caller then ends the slot with Release.
+	SendCommand(slot Slot, h *Header, data []byte) error
+}

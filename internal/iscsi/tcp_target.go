@@ -1,0 +1,171 @@
+package iscsi
+
+import (
+	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/internal/socket"
+)
+
+// tcpTarget is the target's datamover on TCP: it sends Data-In, and fetches writes with R2T.
+type tcpTarget struct {
+	tcpStream
+	target   TargetEvents
+	sequence *Sequence
+	buffers  *arena.Arena
+	tasks    []targetTransfer
+	r2ts     uint64
+}
+
+// targetTransfer is a command's data phase.
+type targetTransfer struct {
+	lun     uint64
+	taskTag uint32
+	r2tSN   uint32
+
+	// The burst that has been asked for, while data is not nil.
+	data           []byte
+	have, burstEnd int
+	transferTag    uint32
+	dataSN         uint32
+}
+
+// NewTCPTarget returns a target's datamover, which owns conn.
+func NewTCPTarget(conn *socket.Conn, commands int, buffers *arena.Arena) TargetMover {
+	t := &tcpTarget{buffers: buffers}
+	t.init(conn, t, commands)
+	return t
+}
+
+func (t *tcpTarget) Attach(events TargetEvents, sequence *Sequence) {
+	t.events, t.target, t.sequence = events, events, sequence
+}
+
+func (t *tcpTarget) Buffers() *arena.Arena { return t.buffers }
+
+func (t *tcpTarget) Wish(w *Wishes) {
+	t.tcpStream.Wish(w)
+	w[HeaderDigest], w[DataDigest] = Yes, Yes
+}
+
+func (t *tcpTarget) deliver(pdu PDU) (bool, error) {
+	slot, ok := t.Reserve(pdu.Opcode())
+	if !ok {
+		return false, nil
+	}
+	*entry(&t.tasks, slot) = targetTransfer{lun: pdu.LUN(), taskTag: pdu.Get(TaskTag)}
+	return true, t.events.Received(slot, pdu)
+}
+
+func (t *tcpTarget) SendControl(slot Slot, h *Header, data []byte) {
+	t.sequence.Stamp(h)
+	t.send(h, data, false)
+	t.end(slot)
+}
+
+func (t *tcpTarget) Release(slot Slot) {
+	t.cancelBurst(slot)
+	t.end(slot)
+}
+
+func (t *tcpTarget) cancelBurst(slot Slot) {
+	if task := entry(&t.tasks, slot); task.data != nil {
+		task.data = nil
+		t.dropIncoming(slot, TransferTag)
+	}
+}
+
+func (t *tcpTarget) PutData(slot Slot, data []byte, response *Header, sense []byte) {
+	t.cancelBurst(slot)
+	task := &t.tasks[slot]
+	// Only a status without an exception may ride on the last Data-In.
+	collapsed := len(data) > 0 && response.Status() == 0
+	var dataSN uint32
+	for offset := 0; offset < len(data); dataSN++ {
+		burstEnd := min(len(data), (offset/t.params.MaxBurst+1)*t.params.MaxBurst)
+		end := min(burstEnd, offset+t.params.MaxSend)
+		h := NewHeader(OpDataIn, 0, task.taskTag)
+		h.Set(TransferTag, NoTag)
+		h.Set(DataSN, dataSN)
+		h.Set(BufferOffset, uint32(offset))
+		if end == burstEnd {
+			h.Raise(Final)
+		}
+		if end == len(data) && collapsed {
+			h.Raise(HasStatus | response.Flags())
+			h.Set(Residual, response.Get(Residual))
+		}
+		t.sequence.Stamp(&h)
+		t.send(&h, data[offset:end], true)
+		offset = end
+	}
+	if collapsed {
+		t.end(slot)
+		return
+	}
+	response.Set(ExpDataSN, dataSN+task.r2tSN)
+	t.SendControl(slot, response, sense)
+}
+
+func (t *tcpTarget) GetData(slot Slot, data []byte, have int) {
+	t.tasks[slot].data, t.tasks[slot].have = data, have
+	t.solicit(slot)
+}
+
+// solicit asks for the next burst.
+func (t *tcpTarget) solicit(slot Slot) {
+	task := &t.tasks[slot]
+	t.r2ts++
+	task.transferTag, task.dataSN = slot.Tag(uint32(t.r2ts)), 0
+	task.burstEnd = min(len(task.data), task.have+t.params.MaxBurst)
+
+	h := NewHeader(OpR2T, Final, task.taskTag)
+	h.SetLUN(task.lun)
+	h.Set(TransferTag, task.transferTag)
+	h.Set(R2TSN, task.r2tSN)
+	h.Set(BufferOffset, uint32(task.have))
+	h.Set(DesiredLength, uint32(task.burstEnd-task.have))
+	task.r2tSN++
+	t.sequence.Stamp(&h)
+	t.send(&h, nil, false)
+}
+
+func (t *tcpTarget) place(h *Header) ([]byte, bool, error) {
+	tag := h.Get(TransferTag)
+	if h.Opcode() != OpDataOut || tag == NoTag {
+		return nil, false, nil
+	}
+	slot := SlotOf(tag)
+	if t.r2ts == 0 || int(slot) >= len(t.tasks) {
+		return nil, false, Violation("Data-Out with a transfer tag that was never given")
+	}
+	task := &t.tasks[slot]
+	if task.data == nil || task.transferTag != tag {
+		return nil, true, nil // Its task was aborted.
+	}
+	end := task.have + h.DataLength()
+	switch {
+	case h.Get(TaskTag) != task.taskTag:
+		return nil, false, Violation("Data-Out with another task's transfer tag")
+	case h.Get(DataSN) != task.dataSN:
+		return nil, false, Violation("Data-Out number %d came in place of %d", h.Get(DataSN), task.dataSN)
+	case h.Get(BufferOffset) != uint32(task.have):
+		return nil, false, Violation("Data-Out for offset %d came in place of %d", h.Get(BufferOffset), task.have)
+	case end > task.burstEnd || h.Has(Final) && end < task.burstEnd:
+		return nil, false, Violation("Data-Out ends at byte %d, but its R2T at %d", end, task.burstEnd)
+	}
+	return task.data[task.have:end], true, nil
+}
+
+func (t *tcpTarget) placed(h *Header) error {
+	slot := SlotOf(h.Get(TransferTag))
+	task := &t.tasks[slot]
+	task.have += h.DataLength()
+	task.dataSN++
+	switch task.have {
+	case len(task.data):
+		task.data = nil
+		t.target.DataReceived(slot)
+	case task.burstEnd:
+		t.solicit(slot)
+	}
+	return nil
+}

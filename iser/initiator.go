@@ -1,0 +1,211 @@
+package iser
+
+import (
+	"context"
+	"errors"
+
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/regpool"
+	"github.com/goiser/goiser/verbs"
+)
+
+// Initiator is the initiator's end of a connection.
+type Initiator = iscsi.InitiatorMover
+
+// DialOptions says what a connection is for.
+type DialOptions struct {
+	// Commands is how many should be in flight at once.
+	Commands int
+	// Strategy is how to open buffers to the target.
+	Strategy regpool.Strategy
+	// Buffers is the mapped memory that all commands' data lies in, or nil if there will be none.
+	Buffers []byte
+}
+
+// Terms is what a connection has settled on.
+type Terms struct {
+	Plan regpool.Plan
+	// RemoteInvalidation says that the target kills each command's key with its response.
+	RemoteInvalidation bool
+}
+
+// receiveShare is the part of the locked memory limit that an initiator's receives may take.
+const receiveShare = 4
+
+type initiator struct {
+	link
+	buffers *regpool.Memory
+	params  *iscsi.Params
+	tasks   []initiatorTask
+}
+
+type initiatorTask struct {
+	tag    uint32
+	ending bool
+}
+
+// Dial connects a resolved endpoint to a target. It owns the endpoint, even when it fails.
+func Dial(ctx context.Context, endpoint verbs.Endpoint, options DialOptions) (Initiator, Terms, error) {
+	i := &initiator{link: link{endpoint: endpoint}}
+	if err := i.connect(ctx, options); err != nil {
+		_ = i.Close() // The cause is the better error.
+		return nil, Terms{}, err
+	}
+	invalidation := i.plan.Strategy == regpool.Window && offersInvalidation(endpoint.Peer().PrivateData)
+	return i, Terms{Plan: i.plan, RemoteInvalidation: invalidation}, nil
+}
+
+func (i *initiator) connect(ctx context.Context, options DialOptions) error {
+	device := i.endpoint.Device()
+	limits := device.Limits()
+	plan, err := regpool.NewPlan(limits, regpool.Needs{
+		Role: regpool.Initiator, Commands: options.Commands, Strategy: options.Strategy,
+		LockedMemory: regpool.LockedMemoryLimit() / receiveShare,
+	})
+	if err != nil {
+		return err
+	}
+	domain, err := device.NewDomain()
+	if err != nil {
+		return err
+	}
+	if err := i.open(i.endpoint, domain, plan); err != nil {
+		return err
+	}
+	if options.Buffers != nil {
+		if i.buffers, err = regpool.Register(domain, options.Buffers, plan); err != nil {
+			return err
+		}
+	}
+	if err := i.pool.Build(plan.Slots(), i.buffers); err != nil {
+		return err
+	}
+	i.tasks = make([]initiatorTask, plan.Slots()+1)
+	i.finished = make([]*regpool.Slot, 0, len(i.tasks))
+	if err := i.growRing(plan.Receives); err != nil {
+		return err
+	}
+	return i.endpoint.Establish(ctx, verbs.Offer{
+		PrivateData: privateData(plan.Strategy == regpool.Window),
+		ReadsIn:     limits.MaxReadsIn,
+		ReadsOut:    min(1, limits.MaxReadsOut),
+	})
+}
+
+func (i *initiator) Attach(events iscsi.Events) { i.events = events }
+
+func (i *initiator) Wish(w *iscsi.Wishes) {
+	i.link.Wish(w)
+	if i.plan.Unsolicited {
+		w[iscsi.InitialR2T] = iscsi.No
+	} else {
+		w[iscsi.ImmediateData] = iscsi.No
+	}
+}
+
+func (i *initiator) Enable(params *iscsi.Params) error {
+	i.params = params
+	return nil
+}
+
+func (i *initiator) Reserve(op iscsi.Opcode) (iscsi.Slot, bool) { return i.take(op.CarriesText()) }
+
+func (i *initiator) SendControl(id iscsi.Slot, h *iscsi.Header, data []byte) {
+	slot := i.pool.Slot(int(id))
+	_, size := compose(slot, h, data)
+	slot.Send(size, nil, 0)
+	i.Release(id)
+}
+
+func (i *initiator) SendCommand(id iscsi.Slot, h *iscsi.Header, data []byte) (err error) {
+	slot := i.pool.Slot(int(id))
+	i.tasks[id].tag = h.Get(iscsi.TaskTag)
+	var keys header
+	var immediate, unsolicited int
+	if h.Has(iscsi.Writes) {
+		// A slot has a request for one Data-Out. Unsolicited data is optional, but all or nothing.
+		if immediate, unsolicited = i.params.Unsolicited(len(data)); unsolicited-immediate > i.params.MaxSend {
+			unsolicited = immediate
+		}
+		if unsolicited < len(data) {
+			keys.write, err = slot.Open(data[unsolicited:], verbs.RemoteRead)
+		}
+	} else if len(data) > 0 {
+		keys.read, err = slot.Open(data, verbs.RemoteWrite)
+	}
+	if err != nil {
+		return err
+	}
+	if immediate == unsolicited {
+		h.Raise(iscsi.Final)
+	}
+	keys.put(slot.Header(), h, immediate)
+	slot.Send(headersSize, data[:immediate], 0)
+
+	if immediate < unsolicited {
+		dataOut := iscsi.NewDataOut(h.LUN(), h.Get(iscsi.TaskTag), iscsi.NoTag, h.Get(iscsi.ExpStatSN))
+		dataOut.Raise(iscsi.Final)
+		dataOut.Set(iscsi.BufferOffset, uint32(immediate))
+		second := slot.Header()[headersSize : 2*headersSize]
+		header{}.put(second, &dataOut, unsolicited-immediate)
+		slot.SendMore(second, data[immediate:unsolicited])
+	}
+	return nil
+}
+
+func (i *initiator) Release(id iscsi.Slot) {
+	i.tasks[id].ending = true
+	i.advance(i.pool.Slot(int(id)))
+}
+
+// advance frees an ended slot once its sends have completed and its key is dead.
+func (i *initiator) advance(slot *regpool.Slot) {
+	if task := &i.tasks[slot.Index()]; task.ending && !slot.Busy() && i.shut(slot) {
+		task.ending = false
+		i.finished = append(i.finished, slot)
+	}
+}
+
+func (i *initiator) Poll() (bool, error) {
+	progress, err := i.harvest()
+	if err != nil {
+		return false, err
+	}
+	for slot := i.pool.Retire(); slot != nil; slot = i.pool.Retire() {
+		i.advance(slot)
+	}
+	for i.arrived.Len() > 0 {
+		a := i.arrived.Pop()
+		if err := i.deliver(a); err != nil {
+			return false, err
+		}
+		i.repost(a.receive)
+	}
+	return i.release() || progress, nil
+}
+
+func (i *initiator) deliver(a arrival) error {
+	_, pdu, err := parse(i.message(a))
+	if err != nil {
+		return err
+	}
+	op, tag := pdu.Opcode(), pdu.Get(iscsi.TaskTag)
+	if op == iscsi.OpDataIn || op == iscsi.OpR2T {
+		return iscsi.Violation("the target sent Data-In or R2T, which iSER does not use")
+	}
+	if a.invalidated != 0 {
+		slot := i.pool.Slot(int(iscsi.SlotOf(tag)))
+		if op != iscsi.OpResponse || slot == nil || i.tasks[slot.Index()].tag != tag || !slot.Invalidated(a.invalidated) {
+			return iscsi.Violation("the target invalidated a key that is not its command's")
+		}
+	}
+	return i.events.Received(iscsi.NoSlot, pdu)
+}
+
+func (i *initiator) Close() error {
+	err := errors.Join(i.close(), i.buffers.Close())
+	if i.domain != nil {
+		err = errors.Join(err, i.domain.Close())
+	}
+	return errors.Join(err, i.endpoint.Close())
+}

@@ -1,0 +1,185 @@
+// Package iser is the iSER datamover (RFC 7145) of both ends. Every PDU is one Send. The target
+// moves a read's data with RDMA Write and fetches a write's with RDMA Read, through a key that the
+// initiator opens for that command alone.
+//
+// Most programs want packages target and initiator, which drive these datamovers.
+package iser
+
+import (
+	"errors"
+
+	"github.com/goiser/goiser/internal/fifo"
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/regpool"
+	"github.com/goiser/goiser/verbs"
+)
+
+// receiveStride keeps each receive buffer on its own cache lines.
+const receiveStride = (regpool.MessageSize + 63) &^ 63
+
+// link is what both ends have: a queue pair, its pool and its ring of receives.
+type link struct {
+	endpoint verbs.Endpoint
+	domain   verbs.Domain
+	plan     regpool.Plan
+	node     int
+	qp       verbs.QueuePair
+	pool     *regpool.Pool
+	events   iscsi.Events
+
+	ring     []verbs.Span // Indexed by receive ID.
+	mappings []*regpool.Memory
+	arrived  fifo.Queue[arrival] // Messages that hold their receive until they are delivered.
+	finished []*regpool.Slot     // Slots to release at the next Flush.
+	failure  error               // From a call that cannot return one; the next Flush does.
+}
+
+type arrival struct {
+	receive     int
+	length      int
+	invalidated verbs.Key
+}
+
+// open makes the queue pair, and the pool with its login slot.
+func (l *link) open(endpoint verbs.Endpoint, domain verbs.Domain, plan regpool.Plan) (err error) {
+	l.domain, l.plan, l.node = domain, plan, endpoint.Device().Limits().NUMANode
+	qp, err := endpoint.NewQueuePair(domain, plan.QueueConfig())
+	if err != nil {
+		return err
+	}
+	l.qp = qp
+	l.pool, err = regpool.New(qp, domain, plan, l.node)
+	return err
+}
+
+// growRing posts receives until there are count. All have the same size, the login's too, so it
+// does not matter which one a message lands in.
+func (l *link) growRing(count int) error {
+	if missing := count - len(l.ring); missing > 0 {
+		memory, err := regpool.Map(l.domain, missing*receiveStride, l.node)
+		if err != nil {
+			return err
+		}
+		l.mappings = append(l.mappings, memory)
+		for i := range missing {
+			l.ring = append(l.ring, memory.Span(memory.Bytes()[i*receiveStride:][:regpool.MessageSize]))
+			l.repost(len(l.ring) - 1)
+		}
+	}
+	l.arrived.Reserve(count)
+	return l.pool.Flush()
+}
+
+// repost gives a receive back. It is posted ahead of the reply that lets the peer send again.
+func (l *link) repost(receive int) {
+	l.pool.Receive(verbs.Receive{ID: regpool.FirstReceiveID + uint64(receive), To: l.ring[receive]})
+}
+
+func (l *link) message(a arrival) []byte { return l.ring[a.receive].Bytes[:a.length] }
+
+// harvest sorts a batch of completions into the pool and the arrivals.
+func (l *link) harvest() (progress bool, err error) {
+	for c, err := range verbs.Completions(l.qp) {
+		if err != nil {
+			return false, err
+		}
+		if c.ID < regpool.FirstReceiveID {
+			l.pool.Complete(c.ID)
+		} else {
+			l.arrived.Push(arrival{int(c.ID - regpool.FirstReceiveID), int(c.Length), c.Invalidated})
+		}
+		progress = true
+	}
+	return progress, nil
+}
+
+func (l *link) Capacity() iscsi.Capacity {
+	return iscsi.Capacity{Commands: l.plan.Commands, Spare: l.plan.Spare, Transfer: l.plan.Chunk}
+}
+
+// Wish keeps unsolicited data within one receive.
+func (l *link) Wish(w *iscsi.Wishes) {
+	w[iscsi.RDMAExtensions] = iscsi.Yes
+	w[iscsi.HeaderDigest], w[iscsi.DataDigest] = iscsi.No, iscsi.No
+	w[iscsi.FirstBurstLength] = iscsi.LoginSegment
+	w[iscsi.InitiatorRecvDataSegmentLength] = iscsi.LoginSegment
+	w[iscsi.TargetRecvDataSegmentLength] = iscsi.LoginSegment
+}
+
+func (l *link) take(large bool) (iscsi.Slot, bool) {
+	var slot *regpool.Slot
+	if large {
+		slot = l.pool.GetLarge()
+	} else {
+		slot = l.pool.Get()
+	}
+	if slot == nil {
+		return iscsi.NoSlot, false
+	}
+	return iscsi.Slot(slot.Index()), true
+}
+
+// compose copies a PDU into a slot's header, and returns its iSCSI header there and its size. Only
+// the echo of a ping can be too long, and that may be cut.
+func compose(slot *regpool.Slot, h *iscsi.Header, data []byte) (*iscsi.Header, int) {
+	message := slot.Header()
+	n := copy(message[headersSize:], data)
+	return header{}.put(message, h, n), headersSize + n
+}
+
+// shut kills an idle slot's key, and reports whether it is dead already.
+func (l *link) shut(slot *regpool.Slot) bool {
+	if err := slot.Shut(); err != nil {
+		l.fail(err)
+		return false
+	}
+	return !slot.Busy()
+}
+
+func (l *link) fail(err error) {
+	if l.failure == nil {
+		l.failure = err
+	}
+}
+
+func (l *link) Flush() (released bool, err error) {
+	if l.failure != nil {
+		return false, l.failure
+	}
+	if err := l.pool.Flush(); err != nil {
+		return false, err
+	}
+	return l.release(), nil
+}
+
+// release hands back the finished slots, and reports whether there were any.
+func (l *link) release() bool {
+	released := len(l.finished) > 0
+	for i := 0; i < len(l.finished); i++ { // An event may add more.
+		slot := l.finished[i]
+		l.pool.Put(slot)
+		l.events.Released(iscsi.Slot(slot.Index()))
+	}
+	l.finished = l.finished[:0]
+	return released
+}
+
+func (l *link) Arm() (wait.Interest, error) {
+	wakeup, err := l.qp.Arm()
+	return wait.Interest{FD: wakeup.FD, Readable: true, Writable: wakeup.Writable}, err
+}
+
+func (l *link) Trim() {}
+
+// close frees what open and growRing made, once the device has let go of it.
+func (l *link) close() error {
+	if l.qp == nil {
+		return nil
+	}
+	err := errors.Join(l.qp.Close(), l.pool.Close())
+	for _, memory := range l.mappings {
+		err = errors.Join(err, memory.Close())
+	}
+	return err
+}

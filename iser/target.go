@@ -1,0 +1,279 @@
+package iser
+
+import (
+	"errors"
+
+	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/internal/fifo"
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/regpool"
+	"github.com/goiser/goiser/verbs"
+)
+
+// Target is the target's end of a connection.
+type Target = iscsi.TargetMover
+
+const (
+	loginReceives = 2
+	// smallSegment is all the data that the receives of Linux and libiscsi hold after login,
+	// whatever they negotiated.
+	smallSegment = 128
+	// turnBytes of replies end a Poll: the peer then works on those while we work on the rest.
+	turnBytes = 64 << 10
+)
+
+type target struct {
+	link
+	site        *site
+	target      iscsi.TargetEvents
+	sequence    *iscsi.Sequence
+	invalidates bool
+
+	tasks     []targetTask
+	freeReads int // What is left of the peer's RDMA Read depth.
+	toRead    fifo.Queue[*regpool.Slot]
+	written   int // Bytes queued by this Poll.
+}
+
+// phase is what a slot does each time its requests have completed.
+type phase byte
+
+const (
+	held       phase = iota // Nothing: the layer above has it.
+	fetching                // Read the next chunk, or report the data.
+	responding              // Write the next chunk, with the response after the last.
+	ending                  // Shut the key, and release the slot.
+)
+
+type targetTask struct {
+	phase           phase
+	queued, reading bool // Waiting for, or holding, a part of the Read depth.
+	keys            header
+	data            []byte       // What is left to move.
+	remote          verbs.Remote // Where that is in the initiator.
+	size            int          // Of the response in the slot's header.
+	invalidate      verbs.Key    // What the response kills.
+}
+
+// take splits off the next chunk of the transfer.
+func (task *targetTask) take(limit int) ([]byte, verbs.Remote) {
+	chunk, remote := task.data[:min(len(task.data), limit)], task.remote
+	task.data = task.data[len(chunk):]
+	task.remote.Address += uint64(len(chunk))
+	return chunk, remote
+}
+
+func (t *target) Attach(events iscsi.TargetEvents, sequence *iscsi.Sequence) {
+	t.events, t.target, t.sequence = events, events, sequence
+}
+
+func (t *target) Buffers() *arena.Arena { return t.site.arena }
+
+// Wish allows unsolicited Data-Out only where immediate data is refused, as it costs a receive per
+// command. That also keeps it from libiscsi, which sends its Data-Outs empty.
+func (t *target) Wish(w *iscsi.Wishes) {
+	t.link.Wish(w)
+	if t.plan.Unsolicited && w[iscsi.ImmediateData] == iscsi.No {
+		w[iscsi.InitialR2T] = iscsi.No
+	}
+}
+
+func (t *target) Enable(params *iscsi.Params) (err error) {
+	slots, receives := t.plan.Spare, loginReceives
+	var buffers *regpool.Memory
+	if !params.Discovery {
+		if buffers, err = t.site.register(t.plan); err != nil {
+			return err
+		}
+		slots, receives = t.plan.Slots(), t.plan.Slots()
+		if !params.InitialR2T {
+			receives = t.plan.Receives
+		}
+		params.MaxSend = min(params.MaxSend, smallSegment)
+	}
+	if err := t.pool.Build(slots, buffers); err != nil {
+		return err
+	}
+	t.tasks = append(t.tasks, make([]targetTask, slots)...)
+	t.finished = append(make([]*regpool.Slot, 0, len(t.tasks)), t.finished...)
+	t.toRead.Reserve(slots)
+	return t.growRing(receives)
+}
+
+func (t *target) Reserve(op iscsi.Opcode) (iscsi.Slot, bool) {
+	return t.take(op.CarriesText() || len(t.tasks) == 1)
+}
+
+func (t *target) Poll() (bool, error) {
+	// Arrivals that the last Poll left come first, but one that lacks a slot needs completions.
+	t.written = 0
+	delivered, err := t.deliver()
+	if delivered || err != nil {
+		return true, err
+	}
+	progress, err := t.harvest()
+	if err != nil {
+		return false, err
+	}
+	for slot := t.pool.Retire(); slot != nil; slot = t.pool.Retire() {
+		t.advance(slot)
+	}
+	t.startReads()
+	released := t.release()
+	delivered, err = t.deliver()
+	return progress || released || delivered, err
+}
+
+// deliver hands up arrivals in order, each with a slot. An initiator may see a response before we
+// see that its Send has completed, so an arrival may have to wait for one.
+func (t *target) deliver() (delivered bool, err error) {
+	for t.arrived.Len() > 0 && t.written < turnBytes {
+		a := t.arrived.Front()
+		if a.invalidated != 0 {
+			return false, iscsi.Violation("the initiator invalidated a key of the target's")
+		}
+		if ok, err := t.deliverOne(t.message(a)); !ok || err != nil {
+			return delivered, err
+		}
+		t.repost(t.arrived.Pop().receive)
+		delivered = true
+	}
+	return delivered, nil
+}
+
+func (t *target) deliverOne(message []byte) (bool, error) {
+	if isHello(message) {
+		return t.answerHello(), nil
+	}
+	keys, pdu, err := parse(message)
+	if err != nil {
+		return false, err
+	}
+	id, ok := t.Reserve(pdu.Opcode())
+	if !ok {
+		return false, nil
+	}
+	t.tasks[id] = targetTask{keys: keys}
+	return true, t.events.Received(id, pdu)
+}
+
+func (t *target) answerHello() bool {
+	id, ok := t.Reserve(iscsi.OpNOPIn)
+	if ok {
+		slot := t.pool.Slot(int(id))
+		putHelloReply(slot.Header(), t.freeReads)
+		slot.Send(headerSize, nil, 0)
+		t.tasks[id] = targetTask{phase: ending}
+	}
+	return ok
+}
+
+func (t *target) SendControl(id iscsi.Slot, h *iscsi.Header, data []byte) {
+	slot, task := t.enter(id, responding)
+	_, task.size = compose(slot, h, data)
+	task.data, task.invalidate = nil, 0
+	t.advance(slot)
+}
+
+func (t *target) PutData(id iscsi.Slot, data []byte, response *iscsi.Header, sense []byte) {
+	slot, task := t.enter(id, responding)
+	if len(data) > 0 && task.keys.read.Key == 0 {
+		t.fail(iscsi.Violation("a read came without a key for its data"))
+		return
+	}
+	_, task.size = compose(slot, response, sense)
+	task.data, task.remote = data, task.keys.read
+	if t.invalidates {
+		if task.invalidate = task.keys.read.Key; task.invalidate == 0 {
+			task.invalidate = task.keys.write.Key
+		}
+	}
+	t.written += len(data)
+	t.advance(slot)
+}
+
+func (t *target) GetData(id iscsi.Slot, data []byte, have int) {
+	slot, task := t.enter(id, fetching)
+	if task.keys.write.Key == 0 {
+		t.fail(iscsi.Violation("a write came without a key for its data"))
+		return
+	}
+	task.data, task.remote = data[have:], task.keys.write
+	t.advance(slot)
+	t.startReads()
+}
+
+func (t *target) Release(id iscsi.Slot) {
+	slot, _ := t.enter(id, ending)
+	t.advance(slot)
+}
+
+// enter moves a slot to a new phase, giving up its place in the queue for Reads.
+func (t *target) enter(id iscsi.Slot, next phase) (*regpool.Slot, *targetTask) {
+	slot, task := t.pool.Slot(int(id)), &t.tasks[id]
+	if task.phase = next; task.queued {
+		task.queued = false
+		t.toRead.DeleteFunc(func(other *regpool.Slot) bool { return other == slot })
+	}
+	return slot, task
+}
+
+// advance takes a slot's next step, unless its last is still under way.
+func (t *target) advance(slot *regpool.Slot) {
+	if slot.Busy() {
+		return
+	}
+	task := &t.tasks[slot.Index()]
+	if task.reading {
+		task.reading = false
+		t.freeReads++
+	}
+	switch task.phase {
+	case held:
+	case fetching:
+		if len(task.data) == 0 {
+			task.phase = held
+			t.target.DataReceived(iscsi.Slot(slot.Index()))
+		} else if t.shut(slot) {
+			task.queued = true
+			t.toRead.Push(slot)
+		}
+	case responding:
+		t.respond(slot, task)
+	case ending:
+		if t.shut(slot) {
+			task.phase = held
+			t.finished = append(t.finished, slot)
+		}
+	}
+}
+
+// startReads stays within the peer's depth: a Read beyond it would hold up every Send behind it.
+func (t *target) startReads() {
+	for t.freeReads > 0 && t.toRead.Len() > 0 {
+		slot := t.toRead.Pop()
+		task := &t.tasks[slot.Index()]
+		task.queued, task.reading = false, true
+		t.freeReads--
+		slot.Read(task.take(t.plan.Chunk))
+	}
+}
+
+func (t *target) respond(slot *regpool.Slot, task *targetTask) {
+	chunk, remote := task.take(t.plan.Chunk)
+	if len(task.data) > 0 {
+		slot.Write(chunk, remote)
+		return
+	}
+	task.phase = ending
+	t.sequence.Stamp((*iscsi.Header)(slot.Header()[headerSize:]))
+	if len(chunk) > 0 {
+		slot.WriteAndSend(chunk, remote, task.size, task.invalidate)
+	} else {
+		slot.Send(task.size, nil, task.invalidate)
+	}
+}
+
+func (t *target) Close() error {
+	return errors.Join(t.close(), t.site.leave(), t.endpoint.Close())
+}
