@@ -102,7 +102,7 @@ func Open(config Config) (*Disk, error) {
 		d.properties = describer.Properties()
 	}
 	d.properties.ReadOnly = d.properties.ReadOnly || config.ReadOnly
-	d.medium.init(config.Backend, d.properties)
+	d.attach(config.Backend, d.properties)
 	d.claims.init()
 	d.workers.init()
 	for i := range operations {

@@ -29,7 +29,7 @@ const scratchSize = 128 << 10
 
 type scratch [scratchSize]byte
 
-func (m *medium) init(b backend.Backend, properties backend.Properties) {
+func (m *medium) attach(b backend.Backend, properties backend.Properties) {
 	m.backend = b
 	m.tryReader, _ = b.(backend.TryReader)
 	m.tryWriter, _ = b.(backend.TryWriter)

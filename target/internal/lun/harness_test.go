@@ -1,0 +1,310 @@
+package lun
+
+import (
+	"bytes"
+	"encoding/hex"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/backend"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+const (
+	diskSize   = 64 << 20
+	diskBlocks = diskSize / 512
+	targetName = "iqn.2026-01.test:target"
+	stale      = 0xee // fills buffers, as another session's data would
+	patience   = 30 * time.Second
+)
+
+func newMemory(t testing.TB) *backend.Memory {
+	m, err := backend.NewMemory(diskSize)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { m.Close() })
+	return m
+}
+
+// newDisk fills in what config leaves out.
+func newDisk(t testing.TB, config Config) *Disk {
+	t.Helper()
+	if config.Backend == nil {
+		config.Backend = newMemory(t)
+	}
+	if config.Identity.Serial == "" {
+		config.Identity = newIdentity()
+	}
+	d, err := Open(config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { d.Close() })
+	return d
+}
+
+// host plays a transport with one session.
+type host struct {
+	*Nexus
+	t     testing.TB
+	woken chan struct{}
+	done  map[*Command]bool
+	lun   uint16
+	// sawAborts says that Collect has reported aborts.
+	sawAborts bool
+}
+
+// connect numbers the disks from LUN 0.
+func connect(t testing.TB, name string, disks ...*Disk) *host {
+	luns := map[uint16]*Disk{}
+	for i, d := range disks {
+		luns[uint16(i)] = d
+	}
+	return connectMap(t, name, luns)
+}
+
+func connectMap(t testing.TB, name string, luns map[uint16]*Disk) *host {
+	h := &host{t: t, woken: make(chan struct{}, 1), done: map[*Command]bool{}}
+	h.Nexus = NewNexus(NexusConfig{
+		InitiatorName: "iqn.2026-01.test:" + name, ISID: [6]byte{0x80, 5: 1}, TargetName: targetName, Disks: luns,
+		Wake: func() {
+			select {
+			case h.woken <- struct{}{}:
+			default:
+			}
+		},
+	})
+	t.Cleanup(h.Close)
+	return h
+}
+
+func (h *host) command(cdb scsi.CDB, out []byte) *Command {
+	c := &Command{LUN: scsi.EncodeLUN(h.lun), CDB: cdb, Attribute: scsi.TaskSimple, OfferedOut: len(out), Data: out}
+	if out == nil {
+		c.OfferedIn = MaxTransfer
+	}
+	return c
+}
+
+// admit admits a command, and gives it its buffer.
+func (h *host) admit(c *Command) *Command {
+	if h.Admit(c) {
+		h.done[c] = true
+	}
+	if c.Direction == scsi.DataIn {
+		c.Data = bytes.Repeat([]byte{stale}, c.Length)
+	}
+	c.Data = c.Data[:min(len(c.Data), c.Length)]
+	return c
+}
+
+func (h *host) start(c *Command) *Command {
+	if !h.done[c] && h.Start(c) {
+		h.done[c] = true
+	}
+	h.Submit()
+	return c
+}
+
+func (h *host) send(cdb scsi.CDB, out []byte) *Command { return h.start(h.admit(h.command(cdb, out))) }
+
+func (h *host) poll() {
+	done, aborts := h.Collect()
+	h.sawAborts = h.sawAborts || aborts
+	for _, c := range done {
+		h.done[c] = true
+	}
+	h.Submit()
+}
+
+func (h *host) wait(c *Command) *Command {
+	for !h.done[c] {
+		select {
+		case <-h.woken:
+			h.poll()
+		case <-time.After(patience):
+			panic(fmt.Sprintf("% x never came back", c.CDB))
+		}
+	}
+	delete(h.done, c)
+	return c
+}
+
+// pending checks that a command is still not done after a moment.
+func (h *host) pending(c *Command) {
+	h.t.Helper()
+	time.Sleep(10 * time.Millisecond)
+	if h.poll(); h.done[c] {
+		h.t.Fatalf("% x is done too soon: %s", c.CDB, outcome(c))
+	}
+}
+
+func (h *host) do(cdb scsi.CDB, out []byte) *Command { return h.wait(h.send(cdb, out)) }
+
+// manage returns the function's command, to wait for.
+func (h *host) manage(f Function) *Command {
+	c := h.command(scsi.CDB{}, nil)
+	done, exists := h.Manage(c, f)
+	if !exists {
+		h.t.Fatal("no such LUN")
+	}
+	h.done[c] = done
+	return c
+}
+
+// Outcomes are a status, or the numbers of the sense key, ASC and ASCQ.
+const (
+	good         = "GOOD"
+	conflict     = "RESERVATION CONFLICT"
+	aborted      = "TASK ABORTED"
+	silent       = "silent"
+	badOpcode    = "5/2000"
+	outOfRange   = "5/2100"
+	invalidCDB   = "5/2400"
+	invalidList  = "5/2600"
+	badLength    = "5/1a00"
+	miscompared  = "e/1d00"
+	noSuchLUN    = "5/2500"
+	wasReset     = "6/2903"
+	wasPreempted = "6/2a05"
+	wasReleased  = "6/2a04"
+)
+
+func senseOf(c *Command) scsi.Sense {
+	sense, _ := scsi.ParseSense(c.AppendSense(nil))
+	return sense
+}
+
+func outcome(c *Command) string {
+	switch {
+	case c.Silent:
+		return silent
+	case c.Status != scsi.StatusCheckCondition:
+		return c.Status.String()
+	}
+	return fmt.Sprintf("%x/%04x", byte(senseOf(c).Key), uint16(senseOf(c).Code))
+}
+
+func (h *host) ends(c *Command, want string) *Command {
+	h.t.Helper()
+	if got := outcome(h.wait(c)); got != want {
+		h.t.Fatalf("% x: got %s, want %s", c.CDB, got, want)
+	}
+	return c
+}
+
+func (h *host) want(want string, cdb scsi.CDB, out []byte) *Command {
+	h.t.Helper()
+	return h.ends(h.send(cdb, out), want)
+}
+
+// get returns the data of a command that must succeed.
+func (h *host) get(cdb scsi.CDB) []byte {
+	h.t.Helper()
+	c := h.want(good, cdb, nil)
+	return c.Data[:c.Length]
+}
+
+func (h *host) replies(cdb scsi.CDB, want string) {
+	h.t.Helper()
+	if got := h.get(cdb); !bytes.Equal(got, unhex("%s", want)) {
+		h.t.Errorf("% x:\n got %x\nwant %x", cdb, got, unhex("%s", want))
+	}
+}
+
+// holds checks the blocks from lba on; each is full of one of the given bytes.
+func (h *host) holds(lba uint64, fills ...byte) {
+	h.t.Helper()
+	if !bytes.Equal(h.get(scsi.Read(lba, uint32(len(fills)))), filled(fills...)) {
+		h.t.Fatalf("the blocks from %d on do not hold %v", lba, fills)
+	}
+}
+
+func (h *host) put(lba uint64, fills ...byte) {
+	h.t.Helper()
+	h.want(good, scsi.Write(lba, uint32(len(fills)), false), filled(fills...))
+}
+
+// filled returns a block of each byte.
+func filled(fills ...byte) (b []byte) {
+	for _, fill := range fills {
+		b = append(b, bytes.Repeat([]byte{fill}, 512)...)
+	}
+	return b
+}
+
+func unhex(format string, args ...any) []byte {
+	b, err := hex.DecodeString(strings.ReplaceAll(fmt.Sprintf(format, args...), " ", ""))
+	if err != nil {
+		panic(err)
+	}
+	return b
+}
+
+func cdb(format string, args ...any) (c scsi.CDB) {
+	copy(c[:], unhex(format, args...))
+	return c
+}
+
+// hooked is a backend with no optional abilities, whose calls ask a hook first.
+type hooked struct {
+	backend.Backend
+	hook func(call string, offset int64) error
+}
+
+func (b hooked) ReadAt(p []byte, offset int64) (int, error) {
+	if err := b.hook("read", offset); err != nil {
+		return 0, err
+	}
+	return b.Backend.ReadAt(p, offset)
+}
+
+func (b hooked) WriteAt(p []byte, offset int64) (int, error) {
+	if err := b.hook("write", offset); err != nil {
+		return 0, err
+	}
+	return b.Backend.WriteAt(p, offset)
+}
+
+func (b hooked) Sync() error { return b.hook("sync", 0) }
+
+func plain(b backend.Backend) hooked { return hooked{b, func(string, int64) error { return nil }} }
+
+// stall holds up the calls of one kind until it ends.
+type stall struct {
+	arrivals chan int64
+	over     chan struct{}
+	end      func()
+}
+
+// stalledDisk returns a disk that stalls. The test must defer the stall's end.
+func stalledDisk(t *testing.T, stalled string) (*Disk, *stall) {
+	s := &stall{arrivals: make(chan int64, 1000), over: make(chan struct{})}
+	s.end = sync.OnceFunc(func() { close(s.over) })
+	return newDisk(t, Config{Backend: hooked{newMemory(t), func(call string, offset int64) error {
+		if call == stalled {
+			s.arrivals <- offset
+			<-s.over
+		}
+		return nil
+	}}}), s
+}
+
+// await waits until so many more calls have stalled.
+func (s *stall) await(calls int) {
+	for range calls {
+		select {
+		case <-s.arrivals:
+		case <-time.After(patience):
+			panic("too few calls reached the backend")
+		}
+	}
+}
