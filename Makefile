@@ -1,0 +1,56 @@
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+export PATH := $(PATH):/usr/sbin:/sbin
+
+# Build tags for `make build`: rdma adds RDMA devices, and needs libibverbs-dev and librdmacm-dev.
+TAGS ?=
+FUZZTIME ?= 10s
+
+# Each word is a set of tags under which the code must be clean. The tests run under the last.
+tag_sets := none rdma
+lint_version := v2.15.0
+tools := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/goiser
+linter := $(tools)/golangci-lint-$(lint_version)/golangci-lint
+
+.PHONY: build demo test deps lint fuzz clean help
+
+build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
+	$(if $(TAGS),,CGO_ENABLED=0 )go build -tags '$(TAGS)' -o bin/ ./cmd/...
+
+demo: build ## Serve a temporary disk, copy a file in and out over iSER, and measure; needs only Go
+	@PATH="$$PWD/bin:$$PATH" test/demo
+
+# The second run is for tests of what a build without the tags says.
+test: lint ## Install what is missing, lint, and run every test, the guest's included (Debian 12, root)
+	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -timeout 20m -tags $(lastword $(tag_sets)) ./...
+	GOISER_REQUIRE_PEERS=1 go test -race -count=1 \
+		$$(grep -rl --include='*_test.go' '^//go:build !\(rdma\|ceph\)' . | xargs dirname | sort -u)
+
+deps: $(linter) ## Install the linter, the peers and the guest's kernel; starts no service
+	test/guest/run --install
+
+$(linter):
+	GOBIN='$(@D)' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(lint_version)
+
+# go vet compiles the tests too.
+lint: deps ## Compile, vet and lint all code and tests, under every build tag and without cgo
+	CGO_ENABLED=0 go build ./...
+	CGO_ENABLED=0 go vet ./...
+	for tags in $(tag_sets); do \
+		go build -tags $$tags ./...; go vet -tags $$tags ./...; '$(linter)' run --build-tags $$tags; \
+	done
+
+fuzz: ## Run every fuzz target for FUZZTIME (10s) each
+	@go test -list '^Fuzz' ./... | awk '/^Fuzz/ {names[n++] = $$1} /^ok/ {while (n) print $$2, names[--n]}' | \
+		while read -r package name; do \
+			echo "$$package: $$name"; \
+			go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) "$$package"; \
+		done
+
+clean: ## Remove what was built
+	rm -rf bin dist
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
