@@ -1,6 +1,7 @@
 package socket
 
 import (
+	"bytes"
 	"fmt"
 	"unsafe"
 
@@ -59,6 +60,14 @@ func (o *output) Lend(data []byte) {
 	o.pieces = append(o.pieces, data)
 	o.growing = false
 	o.queued += Mark(len(data))
+}
+
+// ReturnLoans replaces what is unsent with a copy, so that nothing lent is read again.
+func (o *output) ReturnLoans() {
+	if o.Unsent() > 0 {
+		unsent := bytes.Join(o.pieces[o.next:], nil)
+		o.pieces, o.next, o.growing = append(o.pieces[:0], unsent), 0, false
+	}
 }
 
 // Queued returns the end of everything queued so far.

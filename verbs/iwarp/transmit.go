@@ -1,0 +1,291 @@
+package iwarp
+
+import (
+	"encoding/binary"
+	"math"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/socket"
+	"github.com/goiser/goiser/verbs"
+)
+
+const (
+	// A batch is what one system call sends. The next is framed only when the kernel has taken it
+	// all, which bounds the memory for headers however much is posted or asked for.
+	batchBytes    = 1 << 20
+	batchSegments = 448
+
+	minFPDU = 128
+	maxFPDU = 1<<16 - 4
+	// measureEvery is how many long messages go by between looks at TCP's segment size, which grows
+	// with the peer's window and shrinks with the path.
+	measureEvery = 64
+
+	// unframed is the end of a message whose last segment is yet to be queued.
+	unframed socket.Mark = math.MaxUint64
+)
+
+// transmitter is the sending half of a queue pair.
+type transmitter struct {
+	// Positions in requests, each at or behind the one before it.
+	posted, started, done uint32
+	signalled             uint32 // Past the last request that gave a completion.
+	freed                 uint32 // Past the last whose completion was polled.
+	requests              ring[work]
+	reads                 int // Outstanding.
+
+	// Positions in responses, likewise.
+	asked, answering, answered uint32
+	responses                  ring[response]
+
+	message      message
+	numbers      [queueCount]uint32 // Of the last message sent on each queue.
+	fpduSize     int                // Without the CRC field.
+	longMessages uint
+	readRequest  [readRequestSize]byte
+	err          error // Of a write. It is reported once the peer's last words have been read.
+}
+
+// response is the answer to one of the peer's Reads.
+type response struct {
+	source *grant
+	data   []byte
+	sink   verbs.Remote
+	end    socket.Mark
+}
+
+// message is what remains to be framed of a request or a response.
+type message struct {
+	header
+	head, tail []byte
+	end        *socket.Mark // Set once it is framed; nil between messages.
+}
+
+// transmit sends until nothing can start or the socket is full.
+func (q *queuePair) transmit() {
+	if q.conn.Unsent() > 0 {
+		q.flush()
+	}
+	for q.err == nil && q.conn.Unsent() == 0 && q.frameBatch() {
+		q.flush()
+	}
+}
+
+// flush hands queued bytes to the kernel, and completes what has gone.
+func (q *queuePair) flush() {
+	if q.out.err == nil {
+		q.out.err = q.conn.Flush()
+	}
+	if q.err == nil {
+		q.retire()
+	}
+}
+
+func (q *queuePair) retire() {
+	out, sent := &q.out, q.conn.Sent()
+	for out.answered != out.answering && out.responses.at(out.answered).end <= sent {
+		out.answered++
+	}
+	for out.done != out.started {
+		w := out.requests.at(out.done)
+		if w.kind == readWork || w.end > sent {
+			return
+		}
+		q.finish(w)
+	}
+}
+
+// finish completes the oldest request.
+func (q *queuePair) finish(w *work) {
+	q.out.done++
+	if w.Signal {
+		q.out.signalled = q.out.done
+		q.complete(verbs.Completion{ID: w.ID})
+	}
+}
+
+// frameBatch starts requests and responses and queues their segments. It reports whether it did any.
+func (q *queuePair) frameBatch() (worked bool) {
+	m := &q.out.message
+	for segments := 0; segments < batchSegments && q.conn.Unsent() < batchBytes; {
+		if m.end == nil && !q.startNext() {
+			break
+		}
+		worked = true
+		if m.end != nil { // Binds and invalidations put nothing on the wire.
+			q.frameSegment(m)
+			segments++
+		}
+	}
+	return worked
+}
+
+// startNext takes requests and responses in turn, so that neither starves the other.
+func (q *queuePair) startNext() bool {
+	if q.out.message.op == opReadResponse {
+		return q.startRequest() || q.startResponse()
+	}
+	return q.startResponse() || q.startRequest()
+}
+
+func (q *queuePair) startResponse() bool {
+	out := &q.out
+	if out.answering == out.asked || q.err != nil {
+		return false
+	}
+	r := out.responses.at(out.answering)
+	out.answering++
+	q.startMessage(header{op: opReadResponse, key: r.sink.Key, offset: r.sink.Address}, r.data, nil, &r.end)
+	return true
+}
+
+func (q *queuePair) startRequest() bool {
+	out := &q.out
+	if out.started == out.posted {
+		return false
+	}
+	w := out.requests.at(out.started)
+	if q.mustWait(w) {
+		return false
+	}
+	switch size := len(w.head.Bytes) + len(w.tail.Bytes); {
+	case w.kind == bindWork:
+		q.bind(w)
+	case w.kind == invalidateWork:
+		q.invalidate(w.key)
+	case !q.maySend:
+		q.fail(verbs.RemoteOperation, "the accepting side may not send before it has received")
+	case size > q.maxTransfer:
+		q.fail(verbs.LocalLength, "a message of %d bytes exceeds the device's %d", size, q.maxTransfer)
+	case len(w.tail.Bytes) > 0 && q.maxSpans < 2:
+		q.fail(verbs.LocalLength, "a Send has two spans, and the device takes %d", q.maxSpans)
+	case w.kind == readWork:
+		q.startRead(w)
+	default:
+		q.startData(w)
+	}
+	if q.err != nil {
+		return false
+	}
+	out.started++
+	return true
+}
+
+// mustWait reports whether a request, and so all behind it, has to wait for the peer.
+func (q *queuePair) mustWait(w *work) bool {
+	switch w.kind {
+	case bindWork:
+		return false
+	case invalidateWork: // Requests run in order, so earlier Reads get to fill their sink.
+		sink := q.boundWindow(w.key)
+		return sink != nil && sink.reads > 0
+	default:
+		return !q.maySend && q.mode&peerToPeer != 0 || w.kind == readWork && q.out.reads >= max(q.readsOut, 1)
+	}
+}
+
+// startData starts a Send or a Write.
+func (q *queuePair) startData(w *work) {
+	w.sources[0], w.sources[1] = q.checkSpan(&w.head, 0), q.checkSpan(&w.tail, 0)
+	h := header{op: opSend, key: w.key}
+	if w.kind == writeWork {
+		h = header{op: opWrite, key: w.remote.Key, offset: w.remote.Address}
+	} else if w.key != 0 {
+		h.op = opSendInvalidate
+	}
+	q.startMessage(h, w.head.Bytes, w.tail.Bytes, &w.end)
+}
+
+func (q *queuePair) startRead(w *work) {
+	if q.readsOut == 0 {
+		q.fail(verbs.RemoteInvalid, "the connection was made with a depth of 0 for RDMA Reads")
+		return
+	}
+	sink, size := verbs.Remote{Key: w.head.Key, Address: verbs.Address(w.head.Bytes)}, len(w.head.Bytes)
+	if _, cause := q.remoteGrant(sink.Key).reach(sink.Address, size, verbs.RemoteWrite); cause != noFault && size > 0 {
+		q.fail(verbs.LocalProtection, "the sink of a Read needs a remote key with RemoteWrite; %d bytes with key %#x: %v", size, sink.Key, cause)
+		return
+	}
+	if w.window = q.boundWindow(sink.Key); w.window != nil {
+		w.window.reads++
+	}
+	q.out.reads++
+	// One buffer serves all Reads: it is framed at once, and the socket copies what is this short.
+	payload := q.out.readRequest[:]
+	readRequest{sink: sink, source: w.remote, size: uint32(size)}.encode(payload)
+	q.startMessage(header{op: opReadRequest}, payload, nil, &w.end)
+}
+
+func (q *queuePair) startMessage(h header, head, tail []byte, end *socket.Mark) {
+	out := &q.out
+	if !h.op.tagged() {
+		h.queue = h.op.queue()
+		out.numbers[h.queue]++
+		h.number = out.numbers[h.queue]
+	}
+	if h.op.headerSize()+len(head)+len(tail) > out.fpduSize {
+		if out.longMessages++; out.longMessages%measureEvery == 0 {
+			q.measureSegment()
+		}
+	}
+	*end = unframed
+	m := &out.message
+	m.header, m.head, m.tail, m.end = h, head, tail, end
+}
+
+// measureSegment sizes FPDUs to fit TCP's segments.
+func (q *queuePair) measureSegment() {
+	size, _ := unix.GetsockoptInt(q.conn.FD(), unix.IPPROTO_TCP, unix.TCP_MAXSEG) // Any size is correct.
+	q.out.fpduSize = min(max(size, minFPDU), maxFPDU)&^3 - crcSize
+}
+
+func (q *queuePair) frameSegment(m *message) {
+	room := q.out.fpduSize - m.op.headerSize()
+	head := m.head[:min(len(m.head), room)]
+	tail := m.tail[:min(len(m.tail), room-len(head))]
+	m.head, m.tail = m.head[len(head):], m.tail[len(tail):]
+	m.last = len(m.head)+len(m.tail) == 0
+	q.queueSegment(&m.header, head, tail)
+	m.offset += uint64(len(head) + len(tail))
+	if m.last {
+		*m.end, m.end = q.conn.Queued(), nil
+	}
+}
+
+// queueSegment queues one FPDU, whose payload is head and then tail.
+func (q *queuePair) queueSegment(h *header, head, tail []byte) {
+	size := len(head) + len(tail)
+	start := q.conn.Append(h.op.headerSize())
+	h.encode(start, size)
+	q.conn.Lend(head)
+	if len(tail) > 0 {
+		q.conn.Lend(tail)
+	}
+	trailer := q.conn.Append(trailerSize(size))
+	if q.crc {
+		padding := trailer[:len(trailer)-crcSize]
+		sum := checksum(checksum(checksum(checksum(0, start), head), tail), padding)
+		binary.LittleEndian.PutUint32(trailer[len(padding):], sum)
+	}
+}
+
+// sendsFrom reports whether a Send or Write that has started has yet to read from g.
+func (q *queuePair) sendsFrom(g *grant) bool {
+	for i := q.out.done; i != q.out.started; i++ {
+		if w := q.out.requests.at(i); (w.sources[0] == g || w.sources[1] == g) && w.end > q.conn.Sent() {
+			return true
+		}
+	}
+	return false
+}
+
+// servesPeerFrom reports whether a segment is half placed in g, or a response has yet to read from it.
+func (q *queuePair) servesPeerFrom(g *grant) bool {
+	for i := q.out.answered; i != q.out.asked; i++ {
+		if q.out.responses.at(i).source == g {
+			return true
+		}
+	}
+	return len(q.in.place) > 0 && q.in.target == g
+}
