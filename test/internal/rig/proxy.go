@@ -1,0 +1,184 @@
+package rig
+
+import (
+	"net"
+	"sync"
+	"testing"
+)
+
+// Direction is one of the two ways through a [Proxy].
+type Direction int
+
+// The directions.
+const (
+	ToTarget Direction = iota
+	ToInitiator
+)
+
+// Proxy forwards TCP connections, and has the faults of a network on request.
+type Proxy struct {
+	// Address is where to connect instead of the target.
+	Address string
+
+	mu         sync.Mutex
+	changed    sync.Cond
+	links      []*link
+	blackHoled bool
+	faults     [2]*fault
+	arrived    [2]int
+}
+
+type link struct {
+	ends      [2]net.Conn // By the direction that leads there.
+	held, cut bool
+}
+
+// fault strikes a direction after so many more bytes.
+type fault struct {
+	after int
+	flip  bool
+}
+
+// NewProxy starts a proxy in front of a host:port.
+func NewProxy(t testing.TB, target string) *Proxy {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	Check(t, err)
+	p := &Proxy{Address: listener.Addr().String()}
+	p.changed.L = &p.mu
+	var accepting, forwarding sync.WaitGroup
+	accepting.Go(func() {
+		for {
+			initiator, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			upstream, err := net.Dial("tcp", target)
+			if err != nil {
+				initiator.Close()
+				continue
+			}
+			l := &link{ends: [2]net.Conn{ToTarget: upstream, ToInitiator: initiator}}
+			p.change(func() { l.held, p.links = p.blackHoled, append(p.links, l) })
+			for _, d := range []Direction{ToTarget, ToInitiator} {
+				chunks := make(chan []byte, 4096)
+				forwarding.Go(func() { p.take(l, d, chunks) })
+				forwarding.Go(func() { p.deliver(l, d, chunks) })
+			}
+		}
+	})
+	t.Cleanup(func() {
+		listener.Close()
+		accepting.Wait()
+		p.Cut()
+		forwarding.Wait()
+	})
+	return p
+}
+
+// Hold stops the present connections without a sign to either end. What they send is kept, even if
+// they then close. New connections work.
+func (p *Proxy) Hold() { p.each(func(l *link) { l.held = true }) }
+
+// BlackHole is Hold for new connections too.
+func (p *Proxy) BlackHole() {
+	p.change(func() { p.blackHoled = true })
+	p.Hold()
+}
+
+// Release ends Hold and BlackHole, and delivers what was kept.
+func (p *Proxy) Release() {
+	p.change(func() { p.blackHoled = false })
+	p.each(func(l *link) { l.held = false })
+}
+
+// Cut closes the present connections, and drops what was kept.
+func (p *Proxy) Cut() { p.each((*link).close) }
+
+// CutAfter closes the connection that would carry more than n further bytes in a direction.
+func (p *Proxy) CutAfter(d Direction, n int) { p.change(func() { p.faults[d] = &fault{after: n} }) }
+
+// FlipAfter corrupts the one byte that follows n further bytes in a direction.
+func (p *Proxy) FlipAfter(d Direction, n int) {
+	p.change(func() { p.faults[d] = &fault{after: n, flip: true} })
+}
+
+// Connections returns how many connections there have been.
+func (p *Proxy) Connections() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.links)
+}
+
+// Bytes returns how many bytes have entered the proxy in a direction, delivered or not.
+func (p *Proxy) Bytes(d Direction) int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.arrived[d]
+}
+
+func (p *Proxy) change(f func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	f()
+	p.changed.Broadcast()
+}
+
+func (p *Proxy) each(f func(*link)) {
+	p.change(func() {
+		for _, l := range p.links {
+			f(l)
+		}
+	})
+}
+
+func (l *link) close() {
+	l.cut = true
+	l.ends[ToTarget].Close()
+	l.ends[ToInitiator].Close()
+}
+
+func (p *Proxy) take(l *link, d Direction, chunks chan<- []byte) {
+	defer close(chunks)
+	buffer := make([]byte, 64<<10)
+	for {
+		n, err := l.ends[1-d].Read(buffer)
+		if err != nil {
+			return
+		}
+		p.change(func() { p.arrived[d] += n })
+		chunks <- append([]byte(nil), buffer[:n]...)
+	}
+}
+
+func (p *Proxy) deliver(l *link, d Direction, chunks <-chan []byte) {
+	for chunk := range chunks {
+		passing := p.pass(l, d, chunk)
+		_, _ = l.ends[d].Write(passing) // A closed end also ends the other direction, which tells the sender.
+		if len(passing) < len(chunk) {
+			p.change(l.close)
+		}
+	}
+	p.pass(l, d, nil)
+	_ = l.ends[d].(*net.TCPConn).CloseWrite()
+}
+
+// pass waits while the link is held, and returns what the faults leave of a chunk.
+func (p *Proxy) pass(l *link, d Direction, chunk []byte) []byte {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for l.held && !l.cut {
+		p.changed.Wait()
+	}
+	switch f := p.faults[d]; {
+	case f == nil || l.cut:
+	case f.after >= len(chunk):
+		f.after -= len(chunk)
+	case f.flip:
+		chunk[f.after] ^= 0x10
+		p.faults[d] = nil
+	default:
+		chunk, p.faults[d] = chunk[:f.after], nil
+	}
+	return chunk
+}
