@@ -17,6 +17,8 @@ const (
 	attentionRegistrationsPreempted
 	attentionReservationsReleased
 	attentionModeChanged
+	attentionCapacityChanged
+	attentionLUNsChanged
 )
 
 var attentionCodes = [...]scsi.Code{
@@ -26,10 +28,21 @@ var attentionCodes = [...]scsi.Code{
 	attentionRegistrationsPreempted: scsi.CodeRegistrationsPreempted,
 	attentionReservationsReleased:   scsi.CodeReservationsReleased,
 	attentionModeChanged:            scsi.CodeModeParametersChanged,
+	attentionCapacityChanged:        scsi.CodeCapacityChanged,
+	attentionLUNsChanged:            scsi.CodeReportedLUNsChanged,
 }
 
 // raise may be called from any goroutine.
 func (p *path) raise(a attention) { p.attentions.Or(1 << a) }
+
+// raiseAll tells every nexus but one, which may be nil. The caller holds mu.
+func (d *Disk) raiseAll(a attention, except *Nexus) {
+	for p := range d.paths {
+		if p.nexus != except {
+			p.raise(a)
+		}
+	}
+}
 
 // takeAttention clears and returns the first condition, if there is any. Only
 // the owner of the nexus calls it.

@@ -5,6 +5,8 @@ import (
 	"math/bits"
 	"slices"
 	"sync"
+
+	"github.com/goiser/goiser/internal/scsi"
 )
 
 // claim is a command's right to some bytes of a disk. Readers share bytes, and
@@ -32,7 +34,13 @@ func (cl *claim) check() error {
 	if cl.owner.Aborted() {
 		return errAborted
 	}
-	return cl.path.pass(cl.gates)
+	if err := cl.path.pass(cl.gates); err != nil {
+		return err
+	}
+	if cl.end() > cl.path.disk.Size() { // it has shrunk
+		return illegal(scsi.CodeLBAOutOfRange)
+	}
+	return nil
 }
 
 // during waits for the claim, and holds it while use runs.

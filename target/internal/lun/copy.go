@@ -3,6 +3,7 @@ package lun
 import (
 	"cmp"
 	"errors"
+	"slices"
 
 	"github.com/goiser/goiser/internal/scsi"
 )
@@ -27,7 +28,15 @@ func extendedCopy(c *Command) error {
 	if c.Length == 0 {
 		return nil
 	}
-	list, err := c.nexus.parseCopyList(c.parameters())
+	paths := c.nexus.holdPaths()
+	list, err := parseCopyList(c.parameters(), paths)
+	for _, p := range paths {
+		if slices.ContainsFunc(list.segments, func(s segment) bool { return s.from == p || s.to == p }) {
+			defer p.release()
+		} else {
+			p.release()
+		}
+	}
 	if err != nil {
 		return err
 	}

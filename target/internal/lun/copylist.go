@@ -38,7 +38,7 @@ func copyAborted(code scsi.Code, segment int) error {
 	return check{Key: scsi.KeyCopyAborted, Code: code, CommandSpecific: uint32(segment)}
 }
 
-func (n *Nexus) parseCopyList(list []byte) (copyList, error) {
+func parseCopyList(list []byte, paths []*path) (copyList, error) {
 	const reservedUsage, noListID = 1, 3
 	if len(list) < copyHeaderLength {
 		return copyList{}, illegal(scsi.CodeParameterListLength)
@@ -56,7 +56,7 @@ func (n *Nexus) parseCopyList(list []byte) (copyList, error) {
 		return copyList{}, illegal(scsi.CodeInlineDataExceeded)
 	}
 	segmentsAt := copyHeaderLength + int(targetBytes)
-	targets, err := n.parseCopyTargets(list[:segmentsAt])
+	targets, err := parseCopyTargets(list[:segmentsAt], paths)
 	if err != nil {
 		return copyList{}, err
 	}
@@ -66,7 +66,7 @@ func (n *Nexus) parseCopyList(list []byte) (copyList, error) {
 
 // parseCopyTargets returns a path for each descriptor, or nil if the nexus has
 // none to that disk. Initiators cannot tell another's disk from no disk.
-func (n *Nexus) parseCopyTargets(list []byte) (targets []*path, err error) {
+func parseCopyTargets(list []byte, paths []*path) (targets []*path, err error) {
 	const idTypeMask, nullDevice, deviceTypeMask = 0xc0, 0x20, 0x1f
 	for at := copyHeaderLength; at < len(list); at += targetLength {
 		b := list[at:]
@@ -87,7 +87,7 @@ func (n *Nexus) parseCopyTargets(list []byte) (targets []*path, err error) {
 		case b[7] > 20:
 			return nil, badParameter(at + 7)
 		}
-		p := n.designated(designator{b[4] & 0x0f, b[5] & 0x3f, string(b[8 : 8+b[7]])})
+		p := designated(paths, designator{b[4] & 0x0f, b[5] & 0x3f, string(b[8 : 8+b[7]])})
 		if size := int(be.Uint32(b[28:]) & 0xffffff); p != nil && size != 0 && size != p.disk.blockSize() {
 			return nil, badParameter(at + 29)
 		}
@@ -96,8 +96,8 @@ func (n *Nexus) parseCopyTargets(list []byte) (targets []*path, err error) {
 	return targets, nil
 }
 
-func (n *Nexus) designated(name designator) *path {
-	for _, p := range n.paths {
+func designated(paths []*path, name designator) *path {
+	for _, p := range paths {
 		if slices.Contains(p.disk.designators(), name) {
 			return p
 		}

@@ -111,7 +111,7 @@ func takes(index, width int, most uint64) func(*Command) error {
 
 // locate turns blocks into bytes, if they are all on the disk.
 func (d *Disk) locate(lba, blocks uint64) (extent, error) {
-	if lba > d.blocks || blocks > d.blocks-lba {
+	if end := d.blocks.Load(); lba > end || blocks > end-lba {
 		return extent{}, illegal(scsi.CodeLBAOutOfRange)
 	}
 	return extent{int64(lba << d.blockShift), int64(blocks << d.blockShift)}, nil
@@ -129,7 +129,7 @@ func decodeExtentToEnd(c *Command) error {
 		return err
 	}
 	d := c.disk()
-	if c.extent.length = int64(d.blocks<<d.blockShift) - c.extent.offset; c.extent.length == 0 {
+	if c.extent.length = d.Size() - c.extent.offset; c.extent.length <= 0 {
 		return illegal(scsi.CodeLBAOutOfRange)
 	}
 	return nil

@@ -170,7 +170,6 @@ func TestIdentityIsGeneratedOnce(t *testing.T) {
 func TestOpenRefusals(t *testing.T) {
 	null, id := backend.NewNull(2048), newIdentity()
 	for want, config := range map[string]Config{
-		"no backend":     {Identity: id},
 		"512 or 4096":    {Backend: null, Identity: id, BlockSize: 1024},
 		"than one block": {Backend: null, Identity: id, BlockSize: 4096},
 		"printable":      {Backend: null, Identity: Identity{"a\nb", id.NAA}},

@@ -3,7 +3,6 @@ package lun
 import (
 	"bytes"
 	"cmp"
-	"errors"
 	"fmt"
 	"math/bits"
 	"sync"
@@ -17,12 +16,16 @@ import (
 
 // Config describes a disk.
 type Config struct {
+	// Backend is nil for a disk that says who it is, but is not ready.
 	Backend backend.Backend
 	// BlockSize is 512, the default, or 4096. Bytes past the backend's last whole
 	// block are not served.
 	BlockSize int
 	ReadOnly  bool
 	Identity  Identity
+	// IdentitySet says that the user chose Identity, so that it overrides one that
+	// the backend has.
+	IdentitySet bool
 	// ReservationFile keeps the persistent reservations that an initiator wants
 	// to outlive a power loss. Without it, such a request is refused.
 	ReservationFile string
@@ -33,12 +36,12 @@ type Config struct {
 type Disk struct {
 	medium
 	blockShift      int
-	blocks          uint64
 	properties      backend.Properties
 	identity        Identity
 	operations      []*operation // those of the table that this disk has
 	reservationFile string
 
+	blocks       atomic.Uint64
 	settings     atomic.Uint32
 	reservations atomic.Pointer[reservations] // replaced, never changed
 
@@ -53,6 +56,7 @@ type Disk struct {
 	// and epochs. It is never held for long.
 	mu       sync.Mutex
 	paths    map[*path]struct{}
+	pathGone sync.Cond
 	reserver *Nexus // holds the reservation of RESERVE(6)
 
 	log        *zap.Logger
@@ -75,11 +79,9 @@ func (d *Disk) has(s setting) bool { return setting(d.settings.Load())&s != 0 }
 func Open(config Config) (*Disk, error) {
 	blockSize := cmp.Or(config.BlockSize, 512)
 	switch {
-	case config.Backend == nil:
-		return nil, errors.New("a disk has no backend: give it one")
 	case blockSize != 512 && blockSize != 4096:
 		return nil, fmt.Errorf("block size %d is not supported: use 512 or 4096", blockSize)
-	case config.Backend.Size() < int64(blockSize):
+	case config.Backend != nil && config.Backend.Size() < int64(blockSize):
 		return nil, fmt.Errorf("a disk of %d bytes is smaller than one block: make it at least %d", config.Backend.Size(), blockSize)
 	}
 	if err := config.Identity.validate(); err != nil {
@@ -91,12 +93,12 @@ func Open(config Config) (*Disk, error) {
 	}
 	d := &Disk{
 		blockShift:      bits.TrailingZeros(uint(blockSize)),
-		blocks:          uint64(config.Backend.Size() / int64(blockSize)),
 		identity:        Identity{Serial: config.Identity.Serial, NAA: bytes.Clone(config.Identity.NAA)},
 		reservationFile: config.ReservationFile,
 		paths:           map[*path]struct{}{},
 		log:             cmp.Or(config.Logger, zap.NewNop()),
 	}
+	d.pathGone.L = &d.mu
 	d.reservations.Store(stored)
 	if describer, ok := config.Backend.(backend.Describer); ok {
 		d.properties = describer.Properties()
@@ -105,6 +107,9 @@ func Open(config Config) (*Disk, error) {
 	d.attach(config.Backend, d.properties)
 	d.claims.init()
 	d.workers.init()
+	if config.Backend != nil {
+		d.Resize(config.Backend.Size())
+	}
 	for i := range operations {
 		if d.offers(&operations[i]) {
 			d.operations = append(d.operations, &operations[i])
@@ -113,9 +118,42 @@ func Open(config Config) (*Disk, error) {
 	return d, nil
 }
 
-// Close stops the workers and flushes the backend, which it leaves open. The
-// disk's nexuses must be closed first.
+// Identity returns the identity that initiators see.
+func (d *Disk) Identity() Identity {
+	return Identity{Serial: d.identity.Serial, NAA: bytes.Clone(d.identity.NAA)}
+}
+
+// Size returns the bytes that are served.
+func (d *Disk) Size() int64 { return int64(d.blocks.Load() << d.blockShift) }
+
+// Resize changes the size of a disk that has a backend, and tells the initiators.
+// When it returns, no command is at work beyond the new end. Without one whole
+// block the disk is not ready.
+func (d *Disk) Resize(bytes int64) {
+	if d.backend == nil {
+		return
+	}
+	blocks := uint64(max(0, bytes)) >> d.blockShift
+	d.mu.Lock()
+	old := d.blocks.Swap(blocks)
+	if blocks != old {
+		d.raiseAll(attentionCapacityChanged, nil)
+		d.setGates()
+	}
+	d.mu.Unlock()
+	if blocks < old {
+		d.claims.fence()
+	}
+}
+
+// Close waits until every nexus has let go of the disk, by SetDisks or Close.
+// Then it stops the workers and flushes the backend, which it leaves open.
 func (d *Disk) Close() error {
+	d.mu.Lock()
+	for len(d.paths) > 0 {
+		d.pathGone.Wait()
+	}
+	d.mu.Unlock()
 	d.workers.stop()
 	if err := d.flusher.flush(); err != nil {
 		return fmt.Errorf("cannot flush the disk with serial %q, so recent writes may be lost: check its storage: %w", d.identity.Serial, err)

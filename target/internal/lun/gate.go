@@ -11,6 +11,7 @@ const (
 	gateReserved        gate = 1 << iota // another nexus holds RESERVE(6)
 	gateExclusiveAccess                  // a persistent reservation forbids reading
 	gateWriteExclusive                   // a persistent reservation forbids writing
+	gateNoMedium                         // the disk has no backend, or the nexus no longer has the disk
 	gateStopped
 	gateReadOnly
 	gateSoftwareProtect
@@ -20,8 +21,9 @@ const (
 const (
 	inspects   = gateReserved | gateExclusiveAccess
 	configures = gateReserved | gateWriteExclusive
-	reads      = inspects | gateStopped
-	flushes    = configures | gateStopped
+	unready    = gateNoMedium | gateStopped
+	reads      = inspects | unready
+	flushes    = configures | unready
 	writes     = flushes | gateReadOnly | gateSoftwareProtect
 )
 
@@ -37,6 +39,8 @@ func (g gate) refusal() error {
 	switch {
 	case g&(inspects|configures) != 0:
 		return errConflict
+	case g&gateNoMedium != 0:
+		return check{Key: scsi.KeyNotReady, Code: scsi.CodeInterventionRequired}
 	case g&gateStopped != 0:
 		return check{Key: scsi.KeyNotReady, Code: scsi.CodeStartRequired}
 	case g&gateReadOnly != 0:
@@ -64,6 +68,7 @@ func (d *Disk) setGatesOf(p *path) {
 	closeIf(d.reserver != nil && d.reserver != p.nexus, gateReserved)
 	closeIf(excluded && !r.Type.AllowsReads(), gateExclusiveAccess)
 	closeIf(excluded, gateWriteExclusive)
+	closeIf(d.blocks.Load() == 0 || p.removed, gateNoMedium)
 	closeIf(d.has(stopped), gateStopped)
 	closeIf(d.properties.ReadOnly, gateReadOnly)
 	closeIf(d.has(softwareProtect), gateSoftwareProtect)

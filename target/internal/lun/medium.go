@@ -41,9 +41,9 @@ func (m *medium) attach(b backend.Backend, properties backend.Properties) {
 	if m.discarder != nil {
 		m.mapper, _ = b.(backend.Mapper)
 	}
-	m.flusher.init(b.Sync)
-	if properties.ReadOnly {
-		m.flusher.sync = func() error { return nil }
+	m.flusher.init(func() error { return nil })
+	if b != nil && !properties.ReadOnly {
+		m.flusher.sync = b.Sync
 	}
 	m.scratch.New = func() any { return new(scratch) }
 }

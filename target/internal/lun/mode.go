@@ -67,9 +67,9 @@ const (
 
 func (d *Disk) blockDescriptor(long bool) []byte {
 	if long {
-		return be.AppendUint64(be.AppendUint64(nil, d.blocks), uint64(d.blockSize()))
+		return be.AppendUint64(be.AppendUint64(nil, d.blocks.Load()), uint64(d.blockSize()))
 	}
-	return be.AppendUint32(be.AppendUint32(nil, uint32(min(d.blocks, math.MaxUint32))), uint32(d.blockSize()))
+	return be.AppendUint32(be.AppendUint32(nil, uint32(min(d.blocks.Load(), math.MaxUint32))), uint32(d.blockSize()))
 }
 
 func modeSense(c *Command) error {
@@ -143,11 +143,7 @@ func modeSelect(c *Command) error {
 		}
 		return c.commit(func() {
 			d.settings.Store(uint32(after))
-			for p := range d.paths {
-				if p.nexus != c.nexus {
-					p.raise(attentionModeChanged)
-				}
-			}
+			d.raiseAll(attentionModeChanged, c.nexus)
 		})
 	})
 	if err == nil && after&^before&(writeThrough|softwareProtect) != 0 {

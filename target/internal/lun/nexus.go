@@ -1,10 +1,8 @@
 package lun
 
 import (
-	"cmp"
 	"encoding/hex"
 	"errors"
-	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -28,8 +26,9 @@ type NexusConfig struct {
 // Nexus is an I_T nexus: one session's view of its disks. One goroutine owns it
 // and calls its methods, none of which blocks but Close.
 type Nexus struct {
-	port  port
-	paths []*path // by LUN, ascending
+	port    port
+	paths   []*path // by LUN, ascending; replaced under mu, never changed
+	leaving []*path // out of the map, but with commands yet to come back
 
 	batches   []*path // those with something to submit
 	away      int     // commands that Collect is yet to return, but for dormant ones
@@ -49,32 +48,8 @@ func NewNexus(config NexusConfig) *Nexus {
 		ISID:      hex.EncodeToString(config.ISID[:]),
 		Target:    strings.ToLower(config.TargetName),
 	}}
-	for _, lun := range slices.Sorted(maps.Keys(config.Disks)) {
-		d := config.Disks[lun]
-		p := &path{nexus: n, disk: d, lun: lun}
-		n.paths = append(n.paths, p)
-		d.mu.Lock()
-		d.paths[p] = struct{}{}
-		d.setGatesOf(p)
-		d.mu.Unlock()
-	}
+	n.SetDisks(config.Disks)
 	return n
-}
-
-// find returns the path to a LUN, or nil.
-func (n *Nexus) find(address uint64) *path {
-	lun, ok := scsi.DecodeLUN(address)
-	if !ok {
-		return nil
-	}
-	if int(lun) < len(n.paths) && n.paths[lun].lun == lun {
-		return n.paths[lun]
-	}
-	i, ok := slices.BinarySearchFunc(n.paths, lun, func(p *path, lun uint16) int { return cmp.Compare(p.lun, lun) })
-	if !ok {
-		return nil
-	}
-	return n.paths[i]
 }
 
 // Admit takes in a command; commands come in the order that the initiator gave
@@ -189,7 +164,7 @@ func (n *Nexus) Collect() (done []*Command, aborts bool) {
 // recallAborted gets back every aborted command that is only waiting.
 func (n *Nexus) recallAborted() {
 	n.Submit()
-	for _, p := range n.paths {
+	for _, p := range slices.Concat(n.paths, n.leaving) {
 		if p.oldest != nil {
 			p.advance()
 			p.disk.workers.sweep()
@@ -247,15 +222,8 @@ func (n *Nexus) Close() {
 	for n.Collect(); n.away > 0; n.Collect() {
 		<-woken
 	}
-	for _, p := range n.paths {
-		d := p.disk
-		d.mu.Lock()
-		delete(d.paths, p)
-		if d.reserver == n {
-			d.reserver = nil
-			d.setGates()
-		}
-		d.mu.Unlock()
+	for _, p := range slices.Concat(n.paths, n.leaving) {
+		p.release()
 	}
-	n.paths = nil
+	n.paths, n.leaving = nil, nil
 }

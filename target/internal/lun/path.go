@@ -23,7 +23,10 @@ type path struct {
 	dormant        int32
 	batch          queue // for the next Submit
 
-	copies map[byte]copyStatus // by list identifier; guarded by the disk's mu
+	// The disk's mu guards these.
+	copies  map[byte]copyStatus // by list identifier
+	holds   int                 // one for the nexus, and one for each copy that may use the path
+	removed bool                // only the owner sets it
 }
 
 func (c *Command) isBarrier() bool {
@@ -60,6 +63,9 @@ func (p *path) leave(c *Command) {
 	}
 	if p.dormant > 0 {
 		p.advance()
+	}
+	if p.removed && p.oldest == nil {
+		p.depart()
 	}
 }
 

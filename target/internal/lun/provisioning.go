@@ -114,12 +114,12 @@ func getLBAStatus(c *Command) error {
 	const deallocated = 1
 	d := c.disk()
 	b := make([]byte, listHeaderLength)
-	for lba := uint64(c.extent.offset >> d.blockShift); lba < d.blocks; {
+	for lba, end := uint64(c.extent.offset>>d.blockShift), d.blocks.Load(); lba < end; {
 		mapped, blocks, err := d.provisioning(lba)
 		if err != nil {
 			return err
 		}
-		blocks = min(blocks, d.blocks-lba, math.MaxUint32)
+		blocks = min(blocks, end-lba, math.MaxUint32)
 		b = be.AppendUint64(b, lba)
 		b = be.AppendUint32(b, uint32(blocks))
 		b = append(b, bit(!mapped, deallocated), 0, 0, 0)
@@ -135,7 +135,7 @@ func getLBAStatus(c *Command) error {
 // if any byte of it is.
 func (d *Disk) provisioning(lba uint64) (mapped bool, blocks uint64, err error) {
 	if d.mapper == nil {
-		return true, d.blocks - lba, nil
+		return true, math.MaxUint32, nil
 	}
 	offset := int64(lba << d.blockShift)
 	mapped, length, err := d.mapper.Allocation(offset)

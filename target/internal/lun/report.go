@@ -30,6 +30,9 @@ func reportLUNs(c *Command) error {
 	default:
 		return badCDB(2, 7)
 	}
+	for _, p := range c.nexus.paths {
+		p.attentions.And(^uint32(1 << attentionLUNsChanged))
+	}
 	be.PutUint32(b, uint32(len(b)-8))
 	return c.reply(b)
 }

@@ -2,6 +2,7 @@ package lun
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"slices"
 
@@ -95,6 +96,43 @@ func (r *reservations) excludes(p port) bool {
 		return r.index(p) < 0
 	}
 	return r.Type != 0 && r.Holder != p
+}
+
+// ReservationSummary is a disk's reservations, for people and their tools.
+type ReservationSummary struct {
+	Registrations []Registrant `json:"registrations,omitempty"`
+	// Type is empty if nothing is reserved, and "reserve-6" for the old kind.
+	Type string `json:"type,omitempty"`
+	// Holder is an initiator's name. It is empty if all registrants hold.
+	Holder string `json:"holder,omitempty"`
+	// Persistent says that the registrations outlive a restart.
+	Persistent bool `json:"persistent,omitempty"`
+}
+
+// Registrant is an initiator port and its reservation key, both numbers in hex.
+type Registrant struct {
+	Initiator string `json:"initiator"`
+	ISID      string `json:"isid"`
+	Key       string `json:"key"`
+	Holds     bool   `json:"holds,omitempty"`
+}
+
+// Reservations describes the disk's reservations.
+func (d *Disk) Reservations() ReservationSummary {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	r := d.reservations.Load()
+	s := ReservationSummary{Persistent: r.Persist}
+	for _, e := range r.Registrations {
+		s.Registrations = append(s.Registrations, Registrant{e.Port.Initiator, e.Port.ISID, fmt.Sprintf("%#x", e.Key), r.heldBy(e.Port)})
+	}
+	switch {
+	case d.reserver != nil:
+		s.Type, s.Holder = "reserve-6", d.reserver.port.Initiator
+	case r.Type != 0:
+		s.Type, s.Holder = r.Type.String(), r.Holder.Initiator
+	}
+	return s
 }
 
 // reserve is RESERVE(6) and RESERVE(10).

@@ -28,7 +28,7 @@ func readCapacity10(c *Command) error {
 		return err
 	}
 	d := c.disk()
-	b := be.AppendUint32(nil, uint32(min(d.blocks-1, math.MaxUint32)))
+	b := be.AppendUint32(nil, uint32(min(d.blocks.Load()-1, math.MaxUint32)))
 	return c.reply(be.AppendUint32(b, uint32(d.blockSize())))
 }
 
@@ -39,7 +39,7 @@ func readCapacity16(c *Command) error {
 	const lbpme, lbprz = 0x80, 0x40
 	d := c.disk()
 	var b [32]byte
-	be.PutUint64(b[0:], d.blocks-1)
+	be.PutUint64(b[0:], d.blocks.Load()-1)
 	be.PutUint32(b[8:], uint32(d.blockSize()))
 	b[13], b[14] = byte(d.physicalExponent()), bit(d.thin(), lbpme|lbprz)
 	return c.reply(b[:])
@@ -52,7 +52,7 @@ func requestSense(c *Command) error {
 	if c.path == nil {
 		condition = illegal(scsi.CodeLUNNotSupported)
 	} else if condition = c.path.takeAttention(); condition == nil {
-		condition = c.path.pass(gateStopped)
+		condition = c.path.pass(unready)
 	}
 	sense, _ := errors.AsType[check](condition)
 	format := scsi.FixedSense
@@ -102,7 +102,7 @@ func sendDiagnostic(c *Command) error {
 		return nil
 	}
 	d := c.disk()
-	last := extent{int64((d.blocks - 1) << d.blockShift), int64(d.blockSize())}
+	last := extent{int64((d.blocks.Load() - 1) << d.blockShift), int64(d.blockSize())}
 	return c.claim(last).during(func() error {
 		if d.probe(last) != nil {
 			return check{Key: scsi.KeyHardwareError, Code: scsi.CodeSelfTestFailed}
