@@ -7,7 +7,7 @@ package backend
 
 import "io"
 
-// Backend is a fixed number of bytes. Its methods, and those of the optional
+// Backend is a run of bytes. Its methods, and those of the optional
 // interfaces, are called from many goroutines at once, but the target never
 // runs a write beside another call on the same bytes, and stays within Size.
 //
@@ -20,7 +20,8 @@ type Backend interface {
 	io.ReaderAt
 	io.WriterAt
 
-	// Size returns the length in bytes.
+	// Size returns the length in bytes. The target asks when it opens the disk,
+	// and again at each reload.
 	Size() int64
 
 	// Sync makes durable every change that returned before Sync was called.

@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/goiser/goiser/target/backend"
@@ -40,6 +42,7 @@ func TestBehaviour(t *testing.T) {
 		"memory": func(*testing.T) backend.Backend { return must(backend.NewMemory(size)) },
 		"file":   func(t *testing.T) backend.Backend { return fileIn(t.TempDir()) },
 		"tmpfs":  func(t *testing.T) backend.Backend { return fileIn(tmpfsDir(t)) },
+		"direct": func(t *testing.T) backend.Backend { return directFile(t, filepath.Join(t.TempDir(), "disk")) },
 		"device": func(t *testing.T) backend.Backend {
 			return must(backend.OpenFile(loopDevice(t), backend.FileOptions{}))
 		},
@@ -152,7 +155,7 @@ func testInline(t *testing.T, b backend.Backend) {
 	if n := testing.AllocsPerRun(100, func() { wrote, read = writer.TryWriteAt(p, 0), reader.TryReadAt(p, 0) }); n != 0 {
 		t.Errorf("%v allocations", n)
 	}
-	mayWait := t.Name() == "TestBehaviour/file/inline" || t.Name() == "TestBehaviour/device/inline"
+	mayWait := slices.Contains([]string{"file", "direct", "device"}, strings.Split(t.Name(), "/")[1])
 	if !mayWait && (!read || !wrote) {
 		t.Errorf("read inline: %v; wrote inline: %v", read, wrote)
 	}

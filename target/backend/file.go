@@ -3,6 +3,7 @@ package backend
 import (
 	"errors"
 	"io"
+	"math"
 	"os"
 	"sync/atomic"
 	"unsafe"
@@ -10,23 +11,29 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// File is a Backend on a regular file or a block device, through the page cache.
+// File is a Backend on a regular file or a block device.
 type File struct {
 	file *os.File
 	// durable is the same file, opened again with O_DSYNC. Linux reports lost
 	// writes once per opening, so a durable write cannot use up Sync's report.
 	durable    *os.File
 	fd         uintptr
-	size       int64
 	sectorSize int64 // of a block device; 0 for a regular file
 	properties Properties
+	direct     *direct // nil if I/O goes through the page cache
 
-	tryFlags                  uintptr // RWF_NOWAIT, or nothing where no call ever waits
+	inMemory                  bool    // on tmpfs, where no call waits
+	tryFlags                  uintptr // RWF_NOWAIT, which tmpfs refuses
 	refusesRead, refusesWrite atomic.Bool
 }
 
 // ReadAt implements Backend. It fails if the file has been cut short.
-func (f *File) ReadAt(p []byte, off int64) (int, error) { return f.file.ReadAt(p, off) }
+func (f *File) ReadAt(p []byte, off int64) (int, error) {
+	if f.direct != nil && !f.direct.takes(p, off) {
+		return f.direct.read(p, off)
+	}
+	return f.file.ReadAt(p, off)
+}
 
 // WriteAt implements Backend.
 func (f *File) WriteAt(p []byte, off int64) (int, error) { return f.writeAt(f.file, p, off) }
@@ -38,35 +45,39 @@ func (f *File) writeAt(file *os.File, p []byte, off int64) (int, error) {
 	if err := f.checkChange(off, int64(len(p))); err != nil {
 		return 0, err
 	}
+	if f.direct != nil && !f.direct.takes(p, off) {
+		return f.direct.write(file, p, off)
+	}
 	return file.WriteAt(p, off)
 }
 
+// checkChange asks for the size every time. A write past the end of a file that
+// was cut short would extend it, and all that was lost would then read as zeros.
 func (f *File) checkChange(off, length int64) error {
-	switch {
-	case f.properties.ReadOnly:
+	if f.properties.ReadOnly {
 		return f.wrap("write", unix.EROFS)
-	case !within(off, length, f.size):
-		return outside(off, length, f.size)
+	}
+	if size := f.knownSize(); !within(off, length, size) {
+		return outside(off, length, size)
 	}
 	return nil
 }
 
 // TryReadAt implements TryReader. It succeeds for what the page cache holds.
 func (f *File) TryReadAt(p []byte, off int64) bool {
-	return f.try(unix.SYS_PREADV2, &f.refusesRead, p, off)
+	return !f.refusesRead.Load() && within(off, int64(len(p)), math.MaxInt64) &&
+		f.try(unix.SYS_PREADV2, &f.refusesRead, p, off)
 }
 
 // TryWriteAt implements TryWriter. It succeeds on tmpfs, and on the few
 // filesystems that can promise not to wait.
 func (f *File) TryWriteAt(p []byte, off int64) bool {
-	return f.try(unix.SYS_PWRITEV2, &f.refusesWrite, p, off)
+	return !f.refusesWrite.Load() && within(off, int64(len(p)), f.knownSize()) &&
+		f.try(unix.SYS_PWRITEV2, &f.refusesWrite, p, off)
 }
 
 // try makes a call that cannot block, and so need not tell Go's scheduler.
 func (f *File) try(call uintptr, refused *atomic.Bool, p []byte, off int64) bool {
-	if refused.Load() || !within(off, int64(len(p)), f.size) {
-		return false
-	}
 	vector := unix.Iovec{Base: unsafe.SliceData(p)}
 	vector.SetLen(len(p))
 	n, _, errno := unix.RawSyscall6(call, f.fd, uintptr(unsafe.Pointer(&vector)), 1, uintptr(off), uintptr(off>>32), f.tryFlags)
@@ -91,11 +102,8 @@ func (f *File) zero(mode uint32, off, length int64) error {
 		return err
 	}
 	// Filesystems zero partial blocks themselves; devices take whole sectors only.
-	start, end := aligned(off, length, max(f.sectorSize, 1))
-	if _, err := f.file.WriteAt(make([]byte, start-off), off); err != nil {
-		return err
-	}
-	if _, err := f.file.WriteAt(make([]byte, off+length-end), end); err != nil || start == end {
+	start, end := aligned(off, length, max(f.sectorSize, f.unit()))
+	if err := errors.Join(f.writeZeros(off, start), f.writeZeros(end, off+length)); err != nil || start == end {
 		return err
 	}
 	return f.call("fallocate", func(fd int) error {
@@ -103,21 +111,28 @@ func (f *File) zero(mode uint32, off, length int64) error {
 	})
 }
 
+func (f *File) writeZeros(start, end int64) (err error) {
+	if start < end {
+		_, err = f.WriteAt(make([]byte, end-start), start)
+	}
+	return err
+}
+
 // Allocation implements Mapper. A block device is allocated throughout.
 func (f *File) Allocation(off int64) (allocated bool, length int64, err error) {
-	if !within(off, 1, f.size) {
-		return false, 0, outside(off, 1, f.size)
+	size := f.knownSize()
+	if !within(off, 1, size) {
+		return false, 0, outside(off, 1, size)
 	}
 	if f.sectorSize != 0 {
-		return true, f.size - off, nil
+		return true, size - off, nil
 	}
-	// This fails past the end of a file that was cut short, which is no hole.
 	end, err := f.file.Seek(off, unix.SEEK_HOLE)
 	if err != nil {
 		return false, 0, err
 	}
 	if end > off {
-		return true, min(end, f.size) - off, nil
+		return true, min(end, size) - off, nil
 	}
 	end, err = f.file.Seek(off, unix.SEEK_DATA)
 	if errors.Is(err, unix.ENXIO) {
@@ -129,14 +144,11 @@ func (f *File) Allocation(off int64) (allocated bool, length int64, err error) {
 	if end <= off { // written since the first look
 		return true, 1, nil
 	}
-	return false, min(end, f.size) - off, nil
+	return false, min(end, size) - off, nil
 }
 
 // Properties implements Describer.
 func (f *File) Properties() Properties { return f.properties }
-
-// Size implements Backend. It is the size that the file had when it was opened.
-func (f *File) Size() int64 { return f.size }
 
 // Sync implements Backend.
 func (f *File) Sync() error { return f.call("fdatasync", unix.Fdatasync) }

@@ -2,11 +2,13 @@ package backend_test
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -80,6 +82,9 @@ func TestHeldFileIsRefused(t *testing.T) {
 	writer := fileIn(dir)
 	wantRefusal(t, path, backend.FileOptions{}, "in use")
 	wantRefusal(t, path, readOnly, "in use")
+	if _, err := backend.OpenFile(path, readOnly); !errors.Is(err, backend.ErrInUse) {
+		t.Errorf("got %v, want ErrInUse", err)
+	}
 	writer.Close()
 
 	defer must(backend.OpenFile(path, readOnly)).Close()
@@ -109,7 +114,7 @@ func TestCreateSizeNeverResizes(t *testing.T) {
 	}
 }
 
-func TestTruncatedFileFailsReads(t *testing.T) {
+func TestTruncatedFileStaysShort(t *testing.T) {
 	dir := tmpfsDir(t)
 	f := fileIn(dir)
 	defer f.Close()
@@ -123,6 +128,11 @@ func TestTruncatedFileFailsReads(t *testing.T) {
 	if _, _, err := f.Allocation(8192); err == nil {
 		t.Error("what was cut off counts as a hole")
 	}
+	for how := range 5 {
+		if change(f, how, p, 1<<20) == nil || f.Size() != 6000 {
+			t.Errorf("change %d past the end succeeded, and the size is %d", how, f.Size())
+		}
+	}
 }
 
 func TestDiscardFreesSpace(t *testing.T) {
@@ -133,5 +143,70 @@ func TestDiscardFreesSpace(t *testing.T) {
 	var stat unix.Stat_t
 	if err := errors.Join(f.Discard(0, size), unix.Stat(filepath.Join(dir, "disk"), &stat)); err != nil || stat.Blocks != 0 {
 		t.Errorf("%d sectors left, %v", stat.Blocks, err)
+	}
+}
+
+func TestSizeFollowsTheFile(t *testing.T) {
+	for _, dir := range []string{t.TempDir(), tmpfsDir(t)} {
+		f, last := fileIn(dir), []byte("last")
+		defer f.Close()
+		if err := os.Truncate(filepath.Join(dir, "disk"), 2*size); err != nil || f.Size() != 2*size {
+			t.Fatalf("size is %d after growing from outside, %v", f.Size(), err)
+		}
+		for _, want := range []int64{3 * size, size / 2} {
+			if err := f.Resize(want); err != nil || f.Size() != want {
+				t.Fatalf("size is %d, want %d, %v", f.Size(), want, err)
+			}
+			must(f.WriteAt(last, want-4))
+			if _, err := f.WriteAt(last, want-3); err == nil {
+				t.Errorf("wrote past %d", want)
+			}
+		}
+		if f.Resize(0) == nil || f.Size() != size/2 {
+			t.Errorf("resized to %d", f.Size())
+		}
+	}
+}
+
+func TestResizeRefusals(t *testing.T) {
+	dir := t.TempDir()
+	fileIn(dir).Close()
+	reader := must(backend.OpenFile(filepath.Join(dir, "disk"), backend.FileOptions{ReadOnly: true}))
+	defer reader.Close()
+	if err := reader.Resize(2 * size); !errors.Is(err, unix.EROFS) {
+		t.Errorf("a read-only file gives %v", err)
+	}
+	device := must(backend.OpenFile(loopDevice(t), backend.FileOptions{}))
+	defer device.Close()
+	if err := device.Resize(2 * size); !errors.Is(err, errors.ErrUnsupported) || device.Resize(size) != nil {
+		t.Errorf("a device gives %v", err)
+	}
+}
+
+func directFile(t *testing.T, path string) *backend.File {
+	f, err := backend.OpenFile(path, backend.FileOptions{CreateSize: size, Direct: true})
+	if err != nil && strings.Contains(err.Error(), "no direct I/O") {
+		t.Skip(err)
+	}
+	return must(f, err)
+}
+
+// Writers that share sectors, and one longer than the bounce buffer.
+func TestDirectWritesKeepTheirNeighbours(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "disk")
+	f := directFile(t, path)
+	defer f.Close()
+	var want []byte
+	var writers sync.WaitGroup
+	for i, length := range append(bytes.Repeat([]byte{100}, 64), 0) {
+		data, off := bytes.Repeat([]byte{byte(i + 1)}, cmp.Or(int(length), 600001)), int64(len(want))
+		want = append(want, data...)
+		writers.Go(func() { must(f.WriteAt(data, off)) })
+	}
+	writers.Wait()
+	got := make([]byte, len(want))
+	must(f.ReadAt(got[1:], 1))
+	if !bytes.Equal(got[1:], want[1:]) || !bytes.HasPrefix(must(os.ReadFile(path)), append(want, 0)) {
+		t.Error("wrong bytes")
 	}
 }

@@ -3,7 +3,6 @@ package backend
 import (
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -21,23 +20,35 @@ type FileOptions struct {
 	// CreateSize, if not zero, creates a missing file as a sparse one of so many
 	// bytes. A file that exists keeps its size.
 	CreateSize int64
+	// Direct bypasses the page cache (O_DIRECT). Bytes past the last whole sector
+	// of the file are then not served.
+	Direct bool
 }
+
+// ErrInUse is why OpenFile refuses what another server or LUN holds, or a device
+// that is mounted.
+var ErrInUse = errors.New("it is in use")
 
 // cacheBlockSize is the usual page: a smaller write makes the cache read first.
 // It is fixed so that a disk keeps its geometry when it moves to another machine.
 const cacheBlockSize = 4096
 
-// OpenFile opens a regular file or a block device. It refuses one that another
-// server holds, or a device that is mounted.
+// OpenFile opens a regular file or a block device. It locks out other servers
+// until Close, and fails with ErrInUse if one was there first.
 func OpenFile(path string, options FileOptions) (*File, error) {
 	f, err := openFile(path, options)
 	if err != nil {
-		if pathError, ok := errors.AsType[*fs.PathError](err); ok {
-			err = pathError.Err // the path is given once, and quoted
-		}
-		return nil, fmt.Errorf("cannot serve %q: %w%s", path, err, remedy(err))
+		return nil, fmt.Errorf("cannot serve %q: %w%s", path, withoutPath(err), remedy(err))
 	}
 	return f, nil
+}
+
+// withoutPath is for messages that give the path themselves, once and quoted.
+func withoutPath(err error) error {
+	if pathError, ok := errors.AsType[*fs.PathError](err); ok {
+		return pathError.Err
+	}
+	return err
 }
 
 func remedy(err error) string {
@@ -46,8 +57,8 @@ func remedy(err error) string {
 		return ": check the path, or give a size to create the file in a directory that exists"
 	case errors.Is(err, fs.ErrPermission), errors.Is(err, unix.EROFS):
 		return ": give this user access to it, or serve it read-only"
-	case errors.Is(err, unix.EBUSY):
-		return ": it is mounted or in use by another server or LUN; stop that first"
+	case errors.Is(err, ErrInUse):
+		return ": unmount it, or stop the other server or LUN that has it"
 	case errors.Is(err, unix.EFBIG):
 		return ": give a size that its filesystem can hold"
 	}
@@ -77,14 +88,24 @@ func openFile(path string, options FileOptions) (*File, error) {
 	case kind != fs.ModeDevice && !kind.IsRegular():
 		return nil, errors.New("it is a pipe, a socket or a character device: name a file or a block device")
 	}
+	if options.Direct {
+		flags |= unix.O_DIRECT
+	}
 	file, err := os.OpenFile(path, flags, 0)
-	if err != nil {
+	switch {
+	case errors.Is(err, unix.EBUSY):
+		return nil, ErrInUse
+	case errors.Is(err, unix.EINVAL) && options.Direct:
+		return nil, errNoDirect
+	case err != nil:
 		return nil, err
 	}
 	f := &File{file: file, fd: file.Fd(), tryFlags: unix.RWF_NOWAIT}
 	f.properties = Properties{ReadOnly: options.ReadOnly, PhysicalBlockSize: cacheBlockSize}
-	f.refusesWrite.Store(options.ReadOnly)
-	if err := f.prepare(); err != nil {
+	// A direct call waits for the device even with RWF_NOWAIT.
+	f.refusesRead.Store(options.Direct)
+	f.refusesWrite.Store(options.Direct || options.ReadOnly)
+	if err := f.prepare(flags & unix.O_DIRECT); err != nil {
 		f.Close()
 		return nil, err
 	}
@@ -113,26 +134,26 @@ func create(path string, size int64) error {
 	return errors.Join(file.Sync(), dir.Sync())
 }
 
-func (f *File) prepare() error {
+func (f *File) prepare(directFlag int) error {
 	info, err := f.file.Stat()
 	if err != nil {
 		return err
-	}
-	if f.size, err = f.file.Seek(0, io.SeekEnd); err != nil {
-		return err
-	}
-	if f.size == 0 {
-		return errors.New("it is empty: give it a size with truncate -s, or remove it and have it created")
 	}
 	if info.Mode().IsRegular() {
 		err = f.prepareRegular()
 	} else {
 		err = f.prepareDevice()
 	}
+	if err == nil && directFlag != 0 {
+		f.direct, err = newDirect(f.file, f.sectorSize)
+	}
+	if err == nil && f.Size() == 0 {
+		return errors.New("it is empty: give it a size with truncate -s, or remove it and have it created")
+	}
 	if err != nil || f.properties.ReadOnly {
 		return err
 	}
-	if f.durable, err = os.OpenFile(f.file.Name(), os.O_WRONLY|unix.O_DSYNC, 0); err != nil {
+	if f.durable, err = os.OpenFile(f.file.Name(), os.O_WRONLY|unix.O_DSYNC|directFlag, 0); err != nil {
 		return err
 	}
 	again, err := f.durable.Stat()
@@ -148,7 +169,7 @@ func (f *File) prepareRegular() error {
 		lock = unix.LOCK_SH
 	}
 	if err := unix.Flock(fd, lock|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		return unix.EBUSY
+		return ErrInUse
 	} else if err != nil {
 		return fmt.Errorf("cannot lock it (%w): put it on a filesystem that has locks", err)
 	}
@@ -157,12 +178,12 @@ func (f *File) prepareRegular() error {
 		return err
 	}
 	if kind := uint32(filesystem.Type); kind == unix.TMPFS_MAGIC || kind == unix.RAMFS_MAGIC {
-		f.tryFlags, f.properties.SolidState = 0, true
+		f.inMemory, f.tryFlags, f.properties.SolidState = true, 0, true
 	}
 	f.properties.AllocationUnit = int(filesystem.Bsize)
 	if !f.properties.ReadOnly {
 		// A hole past the end asks the filesystem, and touches no data.
-		err := unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, f.size, 1)
+		err := unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, f.Size(), 1)
 		f.properties.FullyProvisioned = errors.Is(err, errors.ErrUnsupported)
 	}
 	return nil
