@@ -58,7 +58,8 @@ type DurableWriter interface {
 // Discarder is a Backend that can give space back. Its disk is thin provisioned.
 type Discarder interface {
 	// Discard frees what it can of a range. All of the range then reads as zeros,
-	// however it is aligned. After errors.ErrUnsupported the target writes zeros.
+	// however it is aligned, unless Properties say otherwise. After
+	// errors.ErrUnsupported the target writes zeros.
 	Discard(off, length int64) error
 }
 
@@ -88,6 +89,12 @@ type Properties struct {
 	ReadOnly bool
 	// FullyProvisioned says that this Discarder cannot free space after all.
 	FullyProvisioned bool
+	// DiscardKeepsData says that a discarded range may read as anything. The disk
+	// then promises no zeros, and never discards in order to zero.
+	DiscardKeepsData bool
+	// Uncached says that every write waits for a device, so that writes are worth
+	// running side by side however quick each is.
+	Uncached bool
 	// SolidState says that seeks are known to be free.
 	SolidState bool
 	// PhysicalBlockSize is the smallest write that needs no read first, a power

@@ -101,7 +101,7 @@ func openFile(path string, options FileOptions) (*File, error) {
 		return nil, err
 	}
 	f := &File{file: file, fd: file.Fd(), tryFlags: unix.RWF_NOWAIT}
-	f.properties = Properties{ReadOnly: options.ReadOnly, PhysicalBlockSize: cacheBlockSize}
+	f.properties = Properties{ReadOnly: options.ReadOnly, Uncached: options.Direct, PhysicalBlockSize: cacheBlockSize}
 	// A direct call waits for the device even with RWF_NOWAIT.
 	f.refusesRead.Store(options.Direct)
 	f.refusesWrite.Store(options.Direct || options.ReadOnly)
