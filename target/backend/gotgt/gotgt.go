@@ -1,12 +1,11 @@
 // Package gotgt serves the backing stores of gotgt (github.com/gostor/gotgt).
 //
 // Wrap takes a RemoteBackingStore, which reads straight into the target's
-// buffers. Open takes a store from gotgt's registry, which costs a copy per read.
+// buffers. Open takes a store from gotgt's registry, which costs a copy per I/O.
 // Only the stores are used: SCSI and the transports are the target's own.
 package gotgt
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -29,9 +28,8 @@ type Options struct {
 	// Concurrent says that the store is safe for concurrent use. Otherwise it gets
 	// one call at a time.
 	Concurrent bool
-	// Unmap passes discards on, and makes the disk thin provisioned. A store does
-	// not promise that an unmapped range reads as zeros, so the range is read back,
-	// and whatever is not zero is overwritten.
+	// Unmap passes discards on, and makes the disk thin provisioned. The disk
+	// does not promise that unmapped blocks read as zeros, since no store does.
 	Unmap bool
 }
 
@@ -89,37 +87,18 @@ func (a *adapter) Sync() error {
 	return err
 }
 
-// discardStep is how much of an unmapped range is checked at a time.
-const discardStep = 1 << 20
-
 func (a *adapter) Discard(off, length int64) error {
 	if !a.options.Unmap || a.options.ReadOnly {
 		return errors.ErrUnsupported
 	}
-	if _, err := a.call(off, length, func() (int, error) { return a.store.Unmap(off, length) }); err != nil {
-		return err
-	}
-	buffer := make([]byte, min(length, discardStep))
-	for end := off + length; off < end; off += discardStep {
-		piece := buffer[:min(discardStep, end-off)]
-		if n, err := a.ReadAt(piece, off); n != len(piece) || err != nil && !errors.Is(err, io.EOF) {
-			return err
-		}
-		if bytes.Count(piece, []byte{0}) == len(piece) {
-			continue
-		}
-		clear(piece)
-		if _, err := a.WriteAt(piece, off); err != nil {
-			return err
-		}
-	}
-	return nil
+	_, err := a.call(off, length, func() (int, error) { return a.store.Unmap(off, length) })
+	return err
 }
 
 func (a *adapter) Size() int64 { return a.options.Size }
 
 func (a *adapter) Properties() backend.Properties {
-	return backend.Properties{ReadOnly: a.options.ReadOnly, FullyProvisioned: !a.options.Unmap}
+	return backend.Properties{ReadOnly: a.options.ReadOnly, FullyProvisioned: !a.options.Unmap, DiscardKeepsData: true}
 }
 
 func (a *adapter) Close() error {

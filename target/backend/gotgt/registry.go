@@ -1,6 +1,7 @@
 package gotgt
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -28,7 +29,7 @@ func Open(storeName, path string, options Options) (backend.Backend, error) {
 func open(storeName, path string, options Options) (backend.Backend, error) {
 	store, err := scsi.NewBackingStore(storeName)
 	if store == nil || err != nil {
-		return nil, fmt.Errorf(`name a store that this program has, such as "file" (%w)`, cmp.Or(err, errors.New("none is named")))
+		return nil, fmt.Errorf(`%w: name a store that this program has, such as "file"`, cmp.Or(err, errors.New("none is named")))
 	}
 	r := &registered{store: store, unit: &api.SCSILu{Path: path, Storage: store, BlockShift: api.DefaultBlockShift}}
 	if err := store.Open(r.unit, path); err != nil {
@@ -59,7 +60,8 @@ func (r *registered) ReadAt(p []byte, off int64) (int, error) {
 }
 
 func (r *registered) WriteAt(p []byte, off int64) (int, error) {
-	if err := r.store.Write(p, off); err != nil {
+	// Under gotgt a store may keep what it is given.
+	if err := r.store.Write(bytes.Clone(p), off); err != nil {
 		return 0, err
 	}
 	return len(p), nil
