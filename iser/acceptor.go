@@ -25,6 +25,9 @@ const (
 // Acceptor makes the target's ends of connections, and holds the data buffers that they share. It is
 // safe for concurrent use.
 type Acceptor struct {
+	// HugePages asks for huge pages under the data buffers. Set it before the first Accept.
+	HugePages bool
+
 	commands     int
 	lockedMemory int
 
@@ -181,6 +184,9 @@ func (a *Acceptor) arenaFor(s *site) (*arena.Arena, error) {
 	memory, err := arena.Map(size, limits.NUMANode)
 	if err != nil {
 		return nil, err
+	}
+	if a.HugePages {
+		arena.UseHugePages(memory)
 	}
 	buffers := arena.New(memory)
 	if !s.private {

@@ -34,6 +34,9 @@ func prefer(memory []byte, node int) {
 		unix.MPOL_PREFERRED, uintptr(unsafe.Pointer(&mask[0])), uintptr(len(mask)*wordBits+1), 0)
 }
 
+// UseHugePages asks for transparent huge pages under memory from Map. The kernel may decline.
+func UseHugePages(memory []byte) { _ = unix.Madvise(memory, unix.MADV_HUGEPAGE) }
+
 // Unmap frees memory from Map.
 func Unmap(memory []byte) error {
 	if err := unix.Munmap(memory); err != nil {

@@ -37,7 +37,7 @@ type Conn struct {
 // Adopt takes over a connection, and closes conn even when it fails.
 func Adopt(conn *net.TCPConn) (*Conn, error) {
 	defer conn.Close()
-	c := &Conn{local: addrPort(conn.LocalAddr()), remote: addrPort(conn.RemoteAddr())}
+	c := &Conn{local: AddrPort(conn.LocalAddr()), remote: AddrPort(conn.RemoteAddr())}
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return nil, fmt.Errorf("take over a socket: %w", err)
@@ -57,7 +57,8 @@ func Adopt(conn *net.TCPConn) (*Conn, error) {
 	return c, nil
 }
 
-func addrPort(addr net.Addr) netip.AddrPort {
+// AddrPort converts a TCP address, and gives one of IPv4 its short form.
+func AddrPort(addr net.Addr) netip.AddrPort {
 	tcp, _ := addr.(*net.TCPAddr)
 	full := tcp.AddrPort()
 	return netip.AddrPortFrom(full.Addr().Unmap(), full.Port())

@@ -158,7 +158,7 @@ func (e *endpoint) connect(ctx context.Context, offer verbs.Offer) error {
 		return err
 	}
 	defer conn.Close()
-	e.local = addrPort(conn.LocalAddr())
+	e.local = socket.AddrPort(conn.LocalAddr())
 
 	request := frame{
 		revision: enhancedRevision, crc: e.provider.crc, private: offer.PrivateData,

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/goiser/goiser/internal/socket"
 	"github.com/goiser/goiser/verbs"
 )
 
@@ -83,7 +84,7 @@ func (l *listener) Accept() (verbs.Endpoint, error) {
 	}
 }
 
-func (l *listener) Addr() netip.AddrPort { return addrPort(l.tcp.Addr()) }
+func (l *listener) Addr() netip.AddrPort { return socket.AddrPort(l.tcp.Addr()) }
 
 func (l *listener) Close() error {
 	l.cancel()

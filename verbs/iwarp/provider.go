@@ -22,6 +22,7 @@ import (
 	"net"
 	"net/netip"
 
+	"github.com/goiser/goiser/internal/socket"
 	"github.com/goiser/goiser/verbs"
 )
 
@@ -82,16 +83,10 @@ func (p *Provider) Resolve(ctx context.Context, addr netip.AddrPort) (verbs.Endp
 // Adopt reads the MPA request from a connection that the caller has accepted and not read from,
 // and returns what [verbs.Listener.Accept] would. It takes over conn, and closes it on failure.
 func (p *Provider) Adopt(ctx context.Context, conn *net.TCPConn) (verbs.Endpoint, error) {
-	e := &endpoint{provider: p, conn: conn, local: addrPort(conn.LocalAddr()), remote: addrPort(conn.RemoteAddr())}
+	e := &endpoint{provider: p, conn: conn, local: socket.AddrPort(conn.LocalAddr()), remote: socket.AddrPort(conn.RemoteAddr())}
 	if err := e.readRequest(ctx); err != nil {
 		_ = conn.Close()
 		return nil, fmt.Errorf("read the MPA request of %v: %w", e.remote, err)
 	}
 	return e, nil
-}
-
-func addrPort(addr net.Addr) netip.AddrPort {
-	tcp, _ := addr.(*net.TCPAddr)
-	full := tcp.AddrPort()
-	return netip.AddrPortFrom(full.Addr().Unmap(), full.Port())
 }

@@ -1,0 +1,105 @@
+package target
+
+import (
+	"net/netip"
+
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/target/internal/lun"
+)
+
+// catalog is a Config with its portals and disks open. It never changes: a reload replaces it.
+type catalog struct {
+	config    Config
+	portals   []*portal
+	targets   []*servedTarget
+	byName    map[string]*servedTarget // By folded name.
+	disks     map[string]*disk         // By name.
+	discovery []*grant
+}
+
+type servedTarget struct {
+	Target
+	disks  map[uint16]*disk
+	grants []*grant
+}
+
+// grant is a rule, with the disks that it shows.
+type grant struct {
+	Rule
+	disks map[uint16]*lun.Disk // By the initiator's numbers.
+}
+
+// caller is who is at the other end of a connection.
+type caller struct {
+	name     string
+	address  netip.Addr
+	loopback bool        // Whether it came to a loopback address.
+	proved   Credentials // By CHAP.
+}
+
+func newServedTarget(config Target, disks map[uint16]*disk) *servedTarget {
+	t := &servedTarget{Target: config, disks: disks}
+	all := map[uint16]*lun.Disk{}
+	for number, d := range disks {
+		all[number] = d.Disk
+	}
+	rules := config.Access
+	if len(rules) == 0 {
+		rules = []Rule{{}}
+	}
+	for _, rule := range rules {
+		g := &grant{Rule: rule, disks: all}
+		if rule.LUNs != nil {
+			g.disks = map[uint16]*lun.Disk{}
+			for seen, number := range rule.LUNs {
+				g.disks[seen] = all[number]
+			}
+		}
+		t.grants = append(t.grants, g)
+	}
+	return t
+}
+
+// grantsFor returns what a caller may log in under: nothing, one grant without CHAP, or any number
+// with it. It accepts a nil target.
+func (t *servedTarget) grantsFor(who caller) (grants []*grant) {
+	if t == nil || len(t.Access) == 0 && !who.loopback {
+		return nil
+	}
+	for _, g := range t.grants {
+		switch {
+		case !g.matches(who):
+		case g.needsCHAP():
+			grants = append(grants, g)
+		case len(grants) == 0:
+			return []*grant{g}
+		}
+	}
+	return grants
+}
+
+// admit returns the grant of a caller that has authenticated, or nil.
+func (t *servedTarget) admit(who caller) *grant {
+	for _, g := range t.grantsFor(who) {
+		if !g.needsCHAP() || g.CHAP == who.proved {
+			return g
+		}
+	}
+	return nil
+}
+
+func (g *grant) needsCHAP() bool { return g.CHAP.User != "" }
+
+func (g *grant) matches(who caller) bool {
+	address := who.address.WithZone("")
+	return (g.Initiator == "" || iscsi.FoldName(g.Initiator) == iscsi.FoldName(who.name)) &&
+		(!g.Network.IsValid() || g.Network.Contains(address) || g.Network.Addr().Is4In6() && g.Network.Contains(netip.AddrFrom16(address.As16())))
+}
+
+// number returns the target's number for a LUN of the initiator's.
+func (g *grant) number(seen uint16) (number uint16, exists bool) {
+	if _, exists = g.disks[seen]; g.LUNs != nil {
+		return g.LUNs[seen], exists
+	}
+	return seen, exists
+}

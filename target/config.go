@@ -1,0 +1,115 @@
+// Package target serves disks over iSCSI and iSER.
+//
+// [Start] turns a [Config] into a running [Server]. Servers share nothing, so a process may have
+// several.
+//
+// One goroutine owns each connection, from its login to its end. It works in turns: take a batch of
+// PDUs from the datamover, run what cannot block, collect what the disks' workers have finished, and
+// send all the replies at once. connection.go has that loop, and task.go the path of a command.
+package target
+
+import (
+	"net/netip"
+
+	"go.uber.org/zap"
+
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/iwarp"
+)
+
+// Transport is a way to carry SCSI commands, named as in a URL.
+type Transport = iscsi.Transport
+
+// The transports.
+const (
+	TCP     = iscsi.TCP     // iscsi://
+	ISER    = iscsi.ISER    // iser://, on an RDMA device.
+	ISERTCP = iscsi.ISERTCP // iser+tcp://, on the built-in provider.
+)
+
+// Credentials are a CHAP user name and its secret. The zero value means none.
+type Credentials = iscsi.Credentials
+
+// Config is all that a server does. The server keeps its slices and maps, so leave them unchanged.
+type Config struct {
+	// Portals is where to listen. Without any, it is 127.0.0.1:3260.
+	Portals []Portal
+	Targets []Target
+
+	// DiscoveryCHAP is what an initiator must prove before it may list targets, and
+	// DiscoveryMutualCHAP what the server then proves if asked.
+	DiscoveryCHAP, DiscoveryMutualCHAP Credentials
+
+	// StateDir keeps the disks' identities and persistent reservations, and belongs to one server at
+	// a time. Without it, identities last until the server stops, and APTPL is refused.
+	StateDir string
+	// Logger defaults to silence. A reload does not change it.
+	Logger *zap.Logger
+
+	// CPUs, if set, pins each new connection to the next of these processors.
+	CPUs []int
+	// HugePages asks for transparent huge pages under the data buffers.
+	HugePages bool
+}
+
+// Portal is an address to listen on. All of a server's portals form one portal group.
+type Portal struct {
+	// Address is host:port. An empty host is every address, a missing port is 3260, and port 0
+	// picks a free one.
+	Address string
+	// Transports defaults to all that the address and the machine allow.
+	Transports []Transport
+	// Advertise is the host or host:port that discovery gives out, where that is not Address.
+	Advertise string
+
+	// Builtin configures the provider behind iser+tcp.
+	Builtin iwarp.Options
+	// Provider, if set, serves iser in place of the machine's RDMA devices.
+	Provider verbs.Provider
+}
+
+// Target is a named set of disks.
+type Target struct {
+	Name  string
+	Disks []Disk
+	// Access says who may log in. The first rule that matches an initiator decides; if that one has
+	// CHAP, any later matching rule's CHAP user may log in too, under that rule. Without rules the
+	// target is open to all, which is allowed only if every portal is on a loopback address.
+	Access []Rule
+	// Redirect, if set, is the host:port to which initiators are sent once they have authenticated.
+	Redirect string
+}
+
+// Disk is a logical unit.
+type Disk struct {
+	// LUN is 0 to 16383.
+	LUN uint16
+	// Name is what the disk's identity and reservations are stored under. It defaults to the
+	// target's name and the LUN. Entries with the same Name are one disk, and may differ only in LUN.
+	Name string
+	// Backend stays the caller's, to close once the server has let go of it. With none, the disk is
+	// listed and reports that it is not ready.
+	Backend backend.Backend
+	// BlockSize is 512, the default, or 4096.
+	BlockSize int
+	ReadOnly  bool
+	// AllowShrink lets a reload find the backend smaller than it was.
+	AllowShrink bool
+	// Serial and NAA each replace that part of the generated identity.
+	Serial string
+	NAA    []byte
+}
+
+// Rule admits initiators to a target. The zero Rule admits anyone to every disk.
+type Rule struct {
+	// Initiator and Network, where set, must both match.
+	Initiator string
+	Network   netip.Prefix
+	// CHAP is what the initiator must prove, and MutualCHAP what the target then proves if asked.
+	CHAP, MutualCHAP Credentials
+	// LUNs, if not nil, is the only disks that the initiator sees: from its number for each to the
+	// target's.
+	LUNs map[uint16]uint16
+}

@@ -1,0 +1,253 @@
+package target
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"runtime"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/iser"
+)
+
+var (
+	errLoggedOut    = errors.New("the initiator logged out")
+	errRevoked      = errors.New("a reload took away the initiator's access, or its portal")
+	errLoginTimeout = fmt.Errorf("no login within %v", loginTimeout)
+)
+
+// connection is one initiator's link to the server. Its own goroutine does all its work; others may
+// only call end, wake the waiter, and read session under the server's lock.
+type connection struct {
+	server        *Server
+	transport     Transport
+	local, remote netip.AddrPort
+	since         time.Time
+
+	ctx    context.Context
+	end    context.CancelCauseFunc
+	gone   chan struct{} // Closed once none of its commands can touch a disk.
+	waiter *wait.Waiter
+
+	mover    iscsi.TargetMover
+	terms    iser.Terms
+	capacity iscsi.Capacity
+	sequence iscsi.Sequence
+	params   iscsi.Params
+	catalog  *catalog // The latest that it has been checked against.
+
+	login   *login   // Nil once login has ended.
+	session *session // Nil until then, and for discovery.
+	caller  caller
+	key     sessionKey
+	cid     uint16
+	text    textExchange
+
+	immediates int          // Requests outside the window that are not yet answered.
+	reply      iscsi.Header // Scratch: a local would escape to the heap.
+
+	now      time.Time // The start of this turn.
+	deadline time.Time // When chores are next due.
+
+	// Once lastWord is on the wire, the connection ends with parting.
+	lastWord iscsi.Slot
+	parting  error
+}
+
+// serve runs a connection from its handshake to its end. The caller has taken a login place for it.
+func (s *Server) serve(a arrival) {
+	c := &connection{server: s, remote: a.RemoteAddr(), since: time.Now(), gone: make(chan struct{}), lastWord: iscsi.NoSlot}
+	c.ctx, c.end = context.WithCancelCause(s.ctx)
+	defer c.end(nil)
+	var err error
+	if c.waiter, err = wait.New(); err != nil {
+		_ = a.Close()
+		s.remove(c, err)
+		return
+	}
+	context.AfterFunc(c.ctx, c.waiter.Wake)
+	s.add(c)
+	if err = c.open(a); err == nil {
+		err = c.run()
+		c.close()
+	}
+	c.waiter.Close()
+	s.remove(c, err)
+}
+
+func (c *connection) open(a arrival) error {
+	c.deadline = c.since.Add(loginTimeout)
+	ctx, cancel := context.WithDeadlineCause(c.ctx, c.deadline, errLoginTimeout)
+	defer cancel()
+	if err := a.handshake(ctx, c); err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	c.caller = caller{address: c.remote.Addr(), loopback: c.local.Addr().IsLoopback()}
+	c.capacity, c.params, c.catalog = c.mover.Capacity(), iscsi.LoginParams(), c.server.catalog.Load()
+	c.login = &login{connection: c, negotiation: iscsi.NewNegotiation(iscsi.BaseWishes())}
+	c.mover.Attach(c, &c.sequence)
+	c.waiter.Wake() // The server may have begun to drain before it knew of this connection.
+	return nil
+}
+
+// close frees what the connection holds. The disks let go of the buffers first, then the datamover.
+func (c *connection) close() {
+	if c.session != nil {
+		c.session.nexus.Close()
+	}
+	if err := c.mover.Close(); err != nil {
+		c.log(zap.ErrorLevel, "a connection did not close cleanly", zap.Error(err))
+	}
+	if c.session != nil {
+		c.session.dropTasks()
+		c.session.account.Close()
+	}
+}
+
+// run takes turns until the connection ends. With no work it spins a little, arms, looks once more,
+// and sleeps.
+func (c *connection) run() error {
+	spinner := c.server.crowd.Join()
+	defer spinner.Leave()
+	for armed := false; ; {
+		worked, err := c.turn()
+		switch {
+		case err != nil:
+			return err
+		case worked:
+			armed = false
+			spinner.Worked()
+		case armed:
+			armed = false
+			if c.session != nil {
+				c.session.account.Trim()
+			}
+			spinner.Park(c.waiter, c.deadline)
+		case !spinner.Spin(c.now):
+			interest, err := c.mover.Arm()
+			if err == nil {
+				err = c.waiter.Watch(interest)
+			}
+			if armed = true; err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// turn does all that can be done without waiting, and reports whether there was anything.
+func (c *connection) turn() (worked bool, err error) {
+	c.now = time.Now()
+	if c.waiter.Woken() {
+		err = c.heed()
+	}
+	if err == nil && !c.now.Before(c.deadline) {
+		err = c.chores()
+	}
+	if err == nil {
+		worked, err = c.mover.Poll()
+	}
+	if err != nil {
+		return false, err
+	}
+	if c.session != nil {
+		worked = c.session.advance() || worked
+	}
+	released, err := c.mover.Flush()
+	return worked || released, err
+}
+
+// heed looks at what other goroutines may have changed.
+func (c *connection) heed() error {
+	if c.ctx.Err() != nil {
+		return context.Cause(c.ctx)
+	}
+	if c.server.draining.Load() {
+		if c.session == nil {
+			return errStopped
+		}
+		c.session.askForLogout()
+	}
+	return c.followCatalog()
+}
+
+// followCatalog applies the latest reload, if there was one.
+func (c *connection) followCatalog() error {
+	current := c.server.catalog.Load()
+	if current == c.catalog {
+		return nil
+	}
+	c.catalog = current
+	if current.serving(c.transport, c.local) == nil {
+		return errRevoked
+	}
+	if c.session != nil {
+		return c.session.regrant(current.byName[c.key.target].admit(c.caller))
+	}
+	if wanted := current.config.DiscoveryCHAP; c.login == nil && wanted.User != "" && wanted != c.caller.proved {
+		return errRevoked
+	}
+	return nil
+}
+
+func (c *connection) chores() error {
+	switch {
+	case c.login != nil:
+		return cmp.Or(c.parting, errLoginTimeout)
+	case c.session == nil:
+		return fmt.Errorf("a discovery session may last %v", discoveryTimeout)
+	}
+	return c.session.chores()
+}
+
+// partWith makes the PDU that is about to be sent in slot the connection's last.
+func (c *connection) partWith(slot iscsi.Slot, cause error) { c.lastWord, c.parting = slot, cause }
+
+// Released implements [iscsi.Events].
+func (c *connection) Released(slot iscsi.Slot) {
+	if slot == c.lastWord {
+		c.end(c.parting)
+		if errors.Is(c.parting, errColdReset) {
+			c.server.endEach(errColdReset, func(other *connection) bool { return other.session != nil && other.key.target == c.key.target })
+		}
+	}
+	if c.session != nil {
+		c.session.released(slot)
+	}
+}
+
+// DataReceived implements [iscsi.TargetEvents].
+func (c *connection) DataReceived(slot iscsi.Slot) { c.session.start(c.session.tasks[slot]) }
+
+// pin moves the connection to the next of the configured processors, if there are any. Its thread
+// stays locked, and so ends with it.
+func (c *connection) pin() {
+	cpus := c.catalog.config.CPUs
+	if len(cpus) == 0 {
+		return
+	}
+	cpu := cpus[int(c.server.pinned.Add(1)-1)%len(cpus)]
+	set := cpuSet(cpu)
+	runtime.LockOSThread()
+	if err := unix.SchedSetaffinity(0, &set); err != nil {
+		c.log(zap.WarnLevel, "cannot pin a connection; choose a CPU that this process may use", zap.Int("cpu", cpu), zap.Error(err))
+	}
+}
+
+func (c *connection) log(level zapcore.Level, message string, fields ...zap.Field) {
+	about := []zap.Field{zap.Stringer("peer", c.remote)}
+	for _, known := range [][2]string{{"transport", string(c.transport)}, {"initiator", c.caller.name}, {"target", c.key.target}} {
+		if known[1] != "" {
+			about = append(about, zap.String(known[0], known[1]))
+		}
+	}
+	c.server.peerLog.Log(level, message, append(about, fields...)...)
+}

@@ -1,0 +1,173 @@
+package target
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/iser"
+	"github.com/goiser/goiser/target/internal/lun"
+	"github.com/goiser/goiser/verbs"
+)
+
+var errStopped = errors.New("the server is stopping")
+
+// Server is a running set of portals and targets. It is safe for concurrent use.
+type Server struct {
+	log      *zap.Logger
+	peerLog  *zap.Logger // For what peers can cause at will, so it is rate limited.
+	stateDir *os.File
+	buffers  *arena.Arena
+	acceptor *iser.Acceptor
+	crowd    *wait.Crowd
+
+	ctx     context.Context // Its end is that of every connection.
+	cancel  context.CancelCauseFunc
+	running sync.WaitGroup // Listeners and connections.
+	logins  chan struct{}  // Holds a token for each connection that has no session with a target.
+
+	catalog  atomic.Pointer[catalog] // Replaced under mu, so that no session starts on a dropped disk.
+	draining atomic.Bool
+	spilled  atomic.Int64
+	pinned   atomic.Uint32 // Connections so far.
+
+	// changing makes reloads and Close take turns, and guards what follows.
+	changing   sync.Mutex
+	devices    verbs.Provider
+	identities map[string]lun.Identity // Generated ones, by disk name.
+	closed     bool
+
+	mu            sync.Mutex
+	connections   map[*connection]struct{}
+	sessions      map[sessionKey]*connection
+	lastTSIH      uint16
+	pastTraffic   meters // Of sessions that have ended.
+	loginFailures map[string]uint64
+	rdmaErrors    uint64
+}
+
+// Start opens the disks, and returns once the portals listen.
+func Start(config Config) (*Server, error) {
+	if err := config.Check(); err != nil {
+		return nil, err
+	}
+	memory, err := arena.Map(tcpBuffers, arena.AnyNode)
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{
+		log: cmp.Or(config.Logger, zap.NewNop()), buffers: arena.New(memory), acceptor: iser.NewAcceptor(commandWindow),
+		crowd: wait.NewCrowd(), logins: make(chan struct{}, maxLogins), identities: map[string]lun.Identity{},
+		connections: map[*connection]struct{}{}, sessions: map[sessionKey]*connection{},
+		pastTraffic: meters{}, loginFailures: map[string]uint64{},
+	}
+	s.peerLog = s.log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
+		return zapcore.NewSamplerWithOptions(core, time.Second, logBurst, 0)
+	}))
+	s.ctx, s.cancel = context.WithCancelCause(context.Background())
+	s.catalog.Store(&catalog{config: Config{StateDir: config.StateDir, HugePages: config.HugePages}})
+	if s.acceptor.HugePages = config.HugePages; config.HugePages {
+		arena.UseHugePages(memory)
+	}
+	if config.StateDir != "" {
+		s.stateDir, err = lockStateDir(config.StateDir)
+		err = at(err, "StateDir")
+	}
+	if err == nil {
+		_, err = s.Reload(config)
+	}
+	if err != nil {
+		_ = s.Close() // The cause is the better error.
+		return nil, err
+	}
+	return s, nil
+}
+
+// Addrs returns the address of each portal, in the order of the configuration.
+func (s *Server) Addrs() (addrs []netip.AddrPort) {
+	for _, p := range s.catalog.Load().portals {
+		addrs = append(addrs, p.addr)
+	}
+	return addrs
+}
+
+// URLs returns a URL for each portal, transport and disk.
+func (s *Server) URLs() (urls []string) {
+	escape := strings.NewReplacer("%", "%25", "/", "%2F", "?", "%3F", "@", "%40")
+	c := s.catalog.Load()
+	for _, p := range c.portals {
+		address := p.advertised(p.typicalHost())
+		for _, transport := range p.transports {
+			for _, t := range c.targets {
+				for _, number := range slices.Sorted(maps.Keys(t.disks)) {
+					urls = append(urls, string(transport)+"://"+address+"/"+escape.Replace(t.Name)+"/"+strconv.Itoa(int(number)))
+				}
+			}
+		}
+	}
+	return urls
+}
+
+// Shutdown stops listening, asks every initiator to log out, and lets commands in flight finish.
+// When that is over, or ctx is done, it calls Close.
+func (s *Server) Shutdown(ctx context.Context) error {
+	s.changing.Lock()
+	s.stopListening()
+	s.changing.Unlock()
+	s.wakeAll()
+	defer context.AfterFunc(ctx, func() { s.cancel(errStopped) })()
+	s.running.Wait()
+	return s.Close()
+}
+
+// Close ends every connection at once, waits until the backends have let go of their commands, and
+// flushes the disks. The caller may then close the backends.
+func (s *Server) Close() error {
+	s.cancel(errStopped)
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	if s.closed {
+		return nil
+	}
+	s.closed = true
+	s.stopListening()
+	s.running.Wait()
+	var err error
+	for _, d := range s.catalog.Load().disks {
+		err = errors.Join(err, d.Close())
+	}
+	if s.stateDir != nil {
+		err = errors.Join(err, s.stateDir.Close())
+	}
+	return errors.Join(err, s.acceptor.Close(), arena.Unmap(s.buffers.Memory()))
+}
+
+func (s *Server) stopListening() {
+	s.draining.Store(true)
+	for _, l := range s.catalog.Load().listeners() {
+		l.close()
+	}
+}
+
+// wakeAll makes every connection look at the catalog, and at whether the server is draining.
+func (s *Server) wakeAll() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.connections {
+		c.waiter.Wake()
+	}
+}

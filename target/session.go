@@ -1,0 +1,129 @@
+package target
+
+import (
+	"maps"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/internal/fifo"
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/target/internal/lun"
+)
+
+// session is a connection that has logged in to a target.
+type session struct {
+	*connection
+	targetName string
+	grant      *grant
+	nexus      *lun.Nexus
+
+	tasks     []*task // By slot, made as they are needed.
+	inFlight  int
+	gathering []*task    // Those with unsolicited data still to come.
+	managers  []*manager // Requests that wait for other tasks to end.
+	sense     [maxSenseSegment]byte
+
+	account *arena.Account
+	quota   int               // Of each unit.
+	starved fifo.Queue[*task] // Within their unit's quota, and waiting for the arena.
+
+	units    map[uint16]*unit // By the target's numbers, made as they are needed.
+	lastLUN  uint64
+	lastUnit *unit
+	noUnit   unit // For LUNs that have no disk.
+	timed    bool // Whether this turn has its sample of latency.
+
+	heard, resting bool
+	lastHeard      time.Time
+	lastPing       time.Time
+	leaveBy        time.Time // Zero until a logout has been asked for.
+
+	// Status reads these.
+	shownInFlight atomic.Int32
+	metersMu      sync.Mutex
+	meters        meters
+}
+
+func newSession(c *connection, targetName string, granted *grant) *session {
+	buffers := c.mover.Buffers()
+	s := &session{
+		connection: c, targetName: targetName, grant: granted, lastHeard: c.now,
+		quota: min(unitQuota, max(len(buffers.Memory())/2, lun.MaxTransfer)), units: map[uint16]*unit{}, meters: meters{},
+	}
+	s.account = buffers.Open(2*s.quota, c.waiter.Wake)
+	s.nexus = lun.NewNexus(lun.NexusConfig{
+		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks, Wake: c.waiter.Wake,
+	})
+	return s
+}
+
+// regrant moves the session to what a reload has left it.
+func (s *session) regrant(granted *grant) error {
+	if granted == nil {
+		return errRevoked
+	}
+	if !maps.Equal(granted.disks, s.grant.disks) {
+		s.nexus.SetDisks(granted.disks)
+	}
+	s.grant, s.lastUnit = granted, nil
+	return nil
+}
+
+// advance is the part of a turn between taking requests and sending replies. It reports whether it
+// did anything.
+func (s *session) advance() (worked bool) {
+	if s.starved.Len() > 0 {
+		worked = s.feedStarved()
+	}
+	done, aborts := s.nexus.Collect()
+	for _, c := range done {
+		if t := s.tasks[c.Slot]; t.stage == managing {
+			t.stage = managed
+		} else {
+			s.finish(t)
+		}
+	}
+	if aborts {
+		s.withdrawAborted()
+	}
+	if len(s.managers) > 0 {
+		worked = s.answerManagers() || worked
+	}
+	s.nexus.Submit()
+	s.timed = false
+	if int(s.shownInFlight.Load()) != s.inFlight {
+		s.shownInFlight.Store(int32(s.inFlight))
+	}
+	return worked || aborts || len(done) > 0
+}
+
+// newTask returns a slot's task, for a request that has just arrived.
+func (s *session) newTask(slot iscsi.Slot, pdu iscsi.PDU) *task {
+	for len(s.tasks) <= int(slot) {
+		s.tasks = append(s.tasks, &task{Command: lun.Command{Slot: len(s.tasks)}})
+	}
+	s.inFlight++
+	t := s.tasks[slot]
+	t.LUN, t.tag, t.immediate, t.unit = pdu.LUN(), pdu.Get(iscsi.TaskTag), pdu.Immediate(), s.unitOf(pdu.LUN())
+	return t
+}
+
+// released frees the task of a slot that the datamover has finished with, if it had one.
+func (s *session) released(slot iscsi.Slot) {
+	if int(slot) >= len(s.tasks) || s.tasks[slot].stage == idle {
+		return
+	}
+	t := s.tasks[slot]
+	s.inFlight--
+	t.uses++
+	t.enter(idle)
+	s.returnBuffer(t)
+}
+
+func (s *session) addTrafficTo(total meters) {
+	s.metersMu.Lock()
+	defer s.metersMu.Unlock()
+	total.add(s.meters)
+}

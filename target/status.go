@@ -1,0 +1,131 @@
+package target
+
+import (
+	"cmp"
+	"encoding/hex"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/goiser/goiser/regpool"
+	"github.com/goiser/goiser/target/internal/lun"
+)
+
+// Status is a server's state at one moment. Its counters run from Start.
+type Status struct {
+	// Connections includes those that have not logged in.
+	Connections int `json:"connections"`
+	// BuffersLent is the bytes of shared data buffers that sessions hold.
+	BuffersLent   int               `json:"buffers_lent"`
+	LoginFailures map[string]uint64 `json:"login_failures"`
+	RDMAErrors    uint64            `json:"rdma_errors"`
+	Sessions      []SessionStatus   `json:"sessions"`
+	Disks         []DiskStatus      `json:"disks"`
+	Traffic       []Traffic         `json:"traffic"`
+}
+
+// SessionStatus describes a session with a target.
+type SessionStatus struct {
+	Initiator string         `json:"initiator"`
+	ISID      string         `json:"isid"`
+	Target    string         `json:"target"`
+	Transport Transport      `json:"transport"`
+	Remote    netip.AddrPort `json:"remote"`
+	Local     netip.AddrPort `json:"local"`
+	Since     time.Time      `json:"since"`
+	// Registration is how the target opens its own buffers, which only iWARP calls for.
+	Registration       regpool.Strategy `json:"registration,omitempty"`
+	RemoteInvalidation bool             `json:"remote_invalidation"`
+	// Depth is how many commands may be in flight, and InFlight how many are.
+	Depth    int `json:"depth"`
+	InFlight int `json:"in_flight"`
+}
+
+// Reservations is who has registered with a disk, and who holds it.
+type Reservations = lun.ReservationSummary
+
+// DiskStatus describes one LUN of a target.
+type DiskStatus struct {
+	Target       string       `json:"target"`
+	LUN          uint16       `json:"lun"`
+	Name         string       `json:"name"`
+	Size         int64        `json:"size"`
+	BlockSize    int          `json:"block_size"`
+	Serial       string       `json:"serial"`
+	NAA          string       `json:"naa"`
+	Ready        bool         `json:"ready"`
+	Reservations Reservations `json:"reservations"`
+}
+
+// Traffic counts the commands of one kind that have been answered.
+type Traffic struct {
+	Target    string    `json:"target"`
+	LUN       uint16    `json:"lun"`
+	Transport Transport `json:"transport"`
+	// Operation is read, write, flush or other.
+	Operation string `json:"operation"`
+	Commands  uint64 `json:"commands"`
+	Bytes     uint64 `json:"bytes"`
+	// Errors counts the answers other than GOOD, unit attentions among them.
+	Errors  uint64  `json:"errors"`
+	Latency Latency `json:"latency"`
+}
+
+// Latency is the time from arrival to answer, of a sample of commands: the first of each batch.
+type Latency struct {
+	Samples uint64        `json:"samples"`
+	Sum     time.Duration `json:"sum_ns"`
+	Buckets []Bucket      `json:"buckets"`
+}
+
+// Bucket counts all the samples that took at most UpTo.
+type Bucket struct {
+	UpTo    time.Duration `json:"up_to_ns"`
+	Samples uint64        `json:"samples"`
+}
+
+// Status returns the server's present state. It does not disturb the data path.
+func (s *Server) Status() Status {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	status := Status{
+		Connections: len(s.connections), BuffersLent: s.buffers.Lent() + s.acceptor.Lent(),
+		LoginFailures: maps.Clone(s.loginFailures), RDMAErrors: s.rdmaErrors,
+		Sessions: []SessionStatus{}, Disks: s.catalog.Load().status(),
+	}
+	total := meters{}
+	total.add(s.pastTraffic)
+	for _, c := range s.sessions {
+		status.Sessions = append(status.Sessions, c.session.status())
+		c.session.addTrafficTo(total)
+	}
+	slices.SortFunc(status.Sessions, func(a, b SessionStatus) int { return cmp.Or(a.Since.Compare(b.Since), a.Remote.Compare(b.Remote)) })
+	status.Traffic = total.traffic()
+	return status
+}
+
+func (s *session) status() SessionStatus {
+	return SessionStatus{
+		Initiator: s.caller.name, ISID: hex.EncodeToString(s.key.isid[:]), Target: s.targetName,
+		Transport: s.transport, Remote: s.remote, Local: s.local, Since: s.since,
+		Registration: s.terms.Plan.Strategy, RemoteInvalidation: s.terms.RemoteInvalidation,
+		Depth: s.capacity.Commands, InFlight: int(s.shownInFlight.Load()),
+	}
+}
+
+func (c *catalog) status() []DiskStatus {
+	disks := []DiskStatus{}
+	for _, t := range c.targets {
+		for _, number := range slices.Sorted(maps.Keys(t.disks)) {
+			d := t.disks[number]
+			identity := d.Identity()
+			disks = append(disks, DiskStatus{
+				Target: t.Name, LUN: number, Name: d.config.Name, Size: d.Size(), BlockSize: d.config.BlockSize,
+				Serial: identity.Serial, NAA: hex.EncodeToString(identity.NAA),
+				Ready: d.config.Backend != nil, Reservations: d.Reservations(),
+			})
+		}
+	}
+	return disks
+}
