@@ -68,6 +68,7 @@ const (
 	CodeOverlappedCommands                Code = 0x4e00
 	CodeInsufficientResources             Code = 0x5503
 	CodeInsufficientRegistrationResources Code = 0x5504
+	CodeSetPortGroupsFailed               Code = 0x670a
 )
 
 var codeNames = map[Code]string{
@@ -132,6 +133,7 @@ var codeNames = map[Code]string{
 	CodeOverlappedCommands:                "overlapped commands attempted",
 	CodeInsufficientResources:             "insufficient resources",
 	CodeInsufficientRegistrationResources: "insufficient registration resources",
+	CodeSetPortGroupsFailed:               "set target port groups command failed",
 }
 
 // String returns the code's usual name, if it is known here, and its number.

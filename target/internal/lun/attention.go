@@ -7,7 +7,7 @@ import (
 )
 
 // attention is a unit attention condition. A path keeps a set of them, and
-// reports them in this order.
+// reports them in this order. Servers that share a disk exchange these numbers.
 type attention uint
 
 const (
@@ -16,6 +16,7 @@ const (
 	attentionReservationsPreempted
 	attentionRegistrationsPreempted
 	attentionReservationsReleased
+	attentionAccessChanged
 	attentionModeChanged
 	attentionCapacityChanged
 	attentionLUNsChanged
@@ -28,6 +29,7 @@ var attentionCodes = [...]scsi.Code{
 	attentionRegistrationsPreempted: scsi.CodeRegistrationsPreempted,
 	attentionReservationsReleased:   scsi.CodeReservationsReleased,
 	attentionModeChanged:            scsi.CodeModeParametersChanged,
+	attentionAccessChanged:          scsi.CodeAccessStateChanged,
 	attentionCapacityChanged:        scsi.CodeCapacityChanged,
 	attentionLUNsChanged:            scsi.CodeReportedLUNsChanged,
 }
@@ -54,4 +56,34 @@ func (p *path) takeAttention() error {
 	first := bits.TrailingZeros32(pending)
 	p.attentions.And(^(1 << first))
 	return check{Key: scsi.KeyUnitAttention, Code: attentionCodes[first]}
+}
+
+// effect is what a change of reservations does to a port's sessions.
+type effect struct {
+	Port   port      `json:"port"`
+	Notice attention `json:"notice"`
+	Abort  bool      `json:"abort,omitzero"`
+}
+
+type effects []effect
+
+// notify applies effects. Their cause, if it is a command of this server, is
+// spared them. The caller holds mu.
+func (d *Disk) notify(all effects, cause *Command) {
+	for p := range d.paths {
+		for _, e := range all {
+			if e.Port != p.nexus.port {
+				continue
+			}
+			if (cause == nil || p.nexus != cause.nexus) && e.Notice < attention(len(attentionCodes)) {
+				p.raise(e.Notice)
+			}
+			if e.Abort {
+				if cause != nil && p == cause.path {
+					cause.fate.CompareAndSwap(fateOpen, fateSpared)
+				}
+				p.abort()
+			}
+		}
+	}
 }

@@ -261,3 +261,20 @@ func TestReadOnlyDisk(t *testing.T) {
 		t.Errorf("the mode header is %x", header)
 	}
 }
+
+// forgetful is a backend whose discards do nothing.
+type forgetful struct{ backend.Backend }
+
+func (forgetful) Discard(int64, int64) error     { return nil }
+func (forgetful) Properties() backend.Properties { return backend.Properties{DiscardKeepsData: true} }
+
+func TestDiscardThatKeepsDataPromisesNoZeros(t *testing.T) {
+	h := connect(t, "a", newDisk(t, Config{Backend: forgetful{newMemory(t)}}))
+	h.replies(scsi.InquiryVPD(scsi.VPDProvisioning, 8), "00 b2 0004 00 e0 02 00")
+	if flags := h.get(scsi.ReadCapacity16(32))[14]; flags != 0x80 {
+		t.Errorf("READ CAPACITY has the flags %#x", flags)
+	}
+	h.put(0, 1)
+	h.want(good, scsi.WriteSame16(0, 1, true), filled(0))
+	h.holds(0, 0)
+}

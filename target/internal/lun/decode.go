@@ -13,7 +13,7 @@ const smallReply = 4096
 // decode finds the command's operation, and refuses what can be refused before
 // any data moves.
 func (c *Command) decode() error {
-	o, unknown := lookUp(&c.CDB)
+	o := lookUp(&c.CDB)
 	p := c.path
 	if o == nil || o.traits&anyLUN == 0 {
 		if p == nil {
@@ -23,11 +23,11 @@ func (c *Command) decode() error {
 			return err
 		}
 	}
-	switch {
-	case o == nil:
-		return unknown
-	case p != nil && !p.disk.offers(o):
+	switch rows := rowsOf[c.CDB.Opcode()]; {
+	case len(rows) == 0 || p != nil && !p.disk.offers(&rows[0]):
 		return illegal(scsi.CodeInvalidOpcode)
+	case o == nil:
+		return badCDB(1, 4) // the service action
 	case c.Attribute >= scsi.TaskACA:
 		return illegal(scsi.CodeInvalidMessage)
 	}
@@ -53,17 +53,14 @@ func (c *Command) decode() error {
 	return nil
 }
 
-func lookUp(cdb *scsi.CDB) (*operation, error) {
+func lookUp(cdb *scsi.CDB) *operation {
 	rows := rowsOf[cdb.Opcode()]
-	if len(rows) == 0 {
-		return nil, illegal(scsi.CodeInvalidOpcode)
-	}
 	for i := range rows {
 		if o := &rows[i]; !o.hasAction || o.bits.ServiceAction() == cdb.ServiceAction() {
-			return o, nil
+			return o
 		}
 	}
-	return nil, badCDB(1, 4)
+	return nil
 }
 
 // checkBits refuses a CDB that sets a bit which is reserved, or stands for

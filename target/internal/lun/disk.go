@@ -44,6 +44,11 @@ type Disk struct {
 	blocks       atomic.Uint64
 	settings     atomic.Uint32
 	reservations atomic.Pointer[reservations] // replaced, never changed
+	ports        atomic.Pointer[ports]        // likewise
+
+	// These are for a shared backend.
+	leave    func()
+	observed []byte // its record, as last seen
 
 	claims  claims
 	workers workers
@@ -54,10 +59,11 @@ type Disk struct {
 
 	// mu guards what follows, and orders changes to settings, reservations, gates
 	// and epochs. It is never held for long.
-	mu       sync.Mutex
-	paths    map[*path]struct{}
-	pathGone sync.Cond
-	reserver *Nexus // holds the reservation of RESERVE(6)
+	mu         sync.Mutex
+	paths      map[*path]struct{}
+	unreadable bool // the shared reservations are, so nobody may pass
+	pathGone   sync.Cond
+	reserver   *Nexus // holds the reservation of RESERVE(6)
 
 	log        *zap.Logger
 	lastLogged atomic.Int64 // Unix time
@@ -75,14 +81,28 @@ const (
 
 func (d *Disk) has(s setting) bool { return setting(d.settings.Load())&s != 0 }
 
+// DefaultBlockSize is the size of a block unless the configuration says otherwise.
+const DefaultBlockSize = 512
+
+// CheckBlockSize refuses a size of block that a disk cannot have.
+func CheckBlockSize(size int) error {
+	if size != 512 && size != 4096 {
+		return fmt.Errorf("block size %d is not supported: use 512 or 4096", size)
+	}
+	return nil
+}
+
 // Open returns the disk that config describes.
 func Open(config Config) (*Disk, error) {
-	blockSize := cmp.Or(config.BlockSize, 512)
-	switch {
-	case blockSize != 512 && blockSize != 4096:
-		return nil, fmt.Errorf("block size %d is not supported: use 512 or 4096", blockSize)
-	case config.Backend != nil && config.Backend.Size() < int64(blockSize):
+	blockSize := cmp.Or(config.BlockSize, DefaultBlockSize)
+	if err := CheckBlockSize(blockSize); err != nil {
+		return nil, err
+	}
+	if config.Backend != nil && config.Backend.Size() < int64(blockSize) {
 		return nil, fmt.Errorf("a disk of %d bytes is smaller than one block: make it at least %d", config.Backend.Size(), blockSize)
+	}
+	if named, ok := config.Backend.(backend.Identifier); ok && !config.IdentitySet {
+		config.Identity = identityOf(named.ID())
 	}
 	if err := config.Identity.validate(); err != nil {
 		return nil, err
@@ -100,6 +120,7 @@ func Open(config Config) (*Disk, error) {
 	}
 	d.pathGone.L = &d.mu
 	d.reservations.Store(stored)
+	d.ports.Store(&onlyPort)
 	if describer, ok := config.Backend.(backend.Describer); ok {
 		d.properties = describer.Properties()
 	}
@@ -113,6 +134,11 @@ func Open(config Config) (*Disk, error) {
 	for i := range operations {
 		if d.offers(&operations[i]) {
 			d.operations = append(d.operations, &operations[i])
+		}
+	}
+	if d.shared != nil {
+		if err := d.share(); err != nil {
+			return nil, err
 		}
 	}
 	return d, nil
@@ -155,6 +181,9 @@ func (d *Disk) Close() error {
 	}
 	d.mu.Unlock()
 	d.workers.stop()
+	if d.leave != nil {
+		d.leave()
+	}
 	if err := d.flusher.flush(); err != nil {
 		return fmt.Errorf("cannot flush the disk with serial %q, so recent writes may be lost: check its storage: %w", d.identity.Serial, err)
 	}
@@ -172,6 +201,8 @@ func (d *Disk) physicalExponent() int {
 }
 
 func (d *Disk) thin() bool { return d.discarder != nil }
+
+func (d *Disk) unmapsToZeros() bool { return d.thin() && !d.properties.DiscardKeepsData }
 
 // logFailure logs at most once a second: a dying disk fails every command.
 func (d *Disk) logFailure(err error) {

@@ -5,6 +5,7 @@ import (
 	"syscall"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/backend"
 )
 
 // Commands fail by returning an error: a check, or one of these.
@@ -20,6 +21,8 @@ var errWouldBlock = errors.New("command would block")
 type check scsi.Sense
 
 func (c check) Error() string { return scsi.Sense(c).String() }
+
+var errStandby = check{Key: scsi.KeyNotReady, Code: scsi.CodePortInStandby}
 
 func illegal(code scsi.Code) error { return check{Key: scsi.KeyIllegalRequest, Code: code} }
 
@@ -37,6 +40,8 @@ func badParameter(index int) error {
 // medium error that it falls back on tells a failed read from a failed write.
 func backendSense(err error, medium scsi.Code) check {
 	switch {
+	case errors.Is(err, backend.ErrStandby):
+		return errStandby
 	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
 		return check{Key: scsi.KeyDataProtect, Code: scsi.CodeSpaceAllocationFailed}
 	case errors.Is(err, syscall.EROFS):
@@ -58,6 +63,8 @@ func (c *Command) finish(err error) {
 		c.endWith(scsi.StatusReservationConflict)
 	case errors.Is(err, errAborted):
 		c.endWith(scsi.StatusTaskAborted)
+	case errors.Is(err, backend.ErrStandby): // the server is rejoining the others
+		c.endWith(scsi.StatusBusy)
 	default:
 		c.disk().logFailure(err)
 		c.Fail(scsi.Sense{Key: scsi.KeyHardwareError, Code: scsi.CodeInternalTargetFailure})

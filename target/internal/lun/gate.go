@@ -12,6 +12,7 @@ const (
 	gateExclusiveAccess                  // a persistent reservation forbids reading
 	gateWriteExclusive                   // a persistent reservation forbids writing
 	gateNoMedium                         // the disk has no backend, or the nexus no longer has the disk
+	gateStandby                          // another server, or none, is the active one
 	gateStopped
 	gateReadOnly
 	gateSoftwareProtect
@@ -21,7 +22,7 @@ const (
 const (
 	inspects   = gateReserved | gateExclusiveAccess
 	configures = gateReserved | gateWriteExclusive
-	unready    = gateNoMedium | gateStopped
+	unready    = gateNoMedium | gateStandby | gateStopped
 	reads      = inspects | unready
 	flushes    = configures | unready
 	writes     = flushes | gateReadOnly | gateSoftwareProtect
@@ -37,6 +38,8 @@ func (p *path) pass(gates gate) error {
 
 func (g gate) refusal() error {
 	switch {
+	case g&gateStandby != 0:
+		return errStandby
 	case g&(inspects|configures) != 0:
 		return errConflict
 	case g&gateNoMedium != 0:
@@ -63,12 +66,13 @@ func (d *Disk) setGatesOf(p *path) {
 			closed |= g
 		}
 	}
-	r := d.reservations.Load()
+	r, ports := d.reservations.Load(), d.ports.Load()
 	excluded := r.excludes(p.nexus.port)
 	closeIf(d.reserver != nil && d.reserver != p.nexus, gateReserved)
 	closeIf(excluded && !r.Type.AllowsReads(), gateExclusiveAccess)
 	closeIf(excluded, gateWriteExclusive)
-	closeIf(d.blocks.Load() == 0 || p.removed, gateNoMedium)
+	closeIf(d.blocks.Load() == 0 || d.unreadable || p.removed, gateNoMedium)
+	closeIf(ports.active != ports.self, gateStandby)
 	closeIf(d.has(stopped), gateStopped)
 	closeIf(d.properties.ReadOnly, gateReadOnly)
 	closeIf(d.has(softwareProtect), gateSoftwareProtect)

@@ -1,7 +1,9 @@
 package lun
 
 import (
+	"cmp"
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -22,23 +24,33 @@ type Identity struct {
 // maxSerial is what fits, after the vendor, in a designator of 255 bytes.
 const maxSerial = 255 - len(vendor)
 
-func (id Identity) validate() error {
+func (id Identity) validate() error { return cmp.Or(CheckSerial(id.Serial), CheckNAA(id.NAA)) }
+
+// CheckSerial refuses what cannot be a unit serial number.
+func CheckSerial(serial string) error {
 	unprintable := func(r rune) bool { return r < ' ' || r > '~' }
-	if strings.TrimSpace(id.Serial) == "" || len(id.Serial) > maxSerial || strings.ContainsFunc(id.Serial, unprintable) {
-		return fmt.Errorf("serial number %q is not valid: use 1 to %d printable ASCII characters", id.Serial, maxSerial)
-	}
-	lengthOfFormat := [16]int{2: 8, 3: 8, 5: 8, 6: 16}
-	if len(id.NAA) == 0 || len(id.NAA) != lengthOfFormat[id.NAA[0]>>4] {
-		return fmt.Errorf("NAA \"%x\" is not valid: use 16 hex digits that start with 2, 3 or 5, or 32 that start with 6", id.NAA)
+	if strings.TrimSpace(serial) == "" || len(serial) > maxSerial || strings.ContainsFunc(serial, unprintable) {
+		return fmt.Errorf("serial number %q is not valid: use 1 to %d printable ASCII characters", serial, maxSerial)
 	}
 	return nil
 }
 
-// newIdentity returns a random name of format 6, which initiators prefer. Its
-// company ID starts with 02, marking it as locally assigned and so nobody's.
-func newIdentity() Identity {
-	naa := make([]byte, 16)
-	rand.Read(naa)
+// CheckNAA refuses what cannot be a world wide name.
+func CheckNAA(naa []byte) error {
+	lengthOfFormat := [16]int{2: 8, 3: 8, 5: 8, 6: 16}
+	if len(naa) == 0 || len(naa) != lengthOfFormat[naa[0]>>4] {
+		return fmt.Errorf("NAA \"%x\" is not valid: use 16 hex digits that start with 2, 3 or 5, or 32 that start with 6", naa)
+	}
+	return nil
+}
+
+func newIdentity() Identity { return identityOf(rand.Text()) }
+
+// identityOf derives a name of format 6, which initiators prefer. Its company ID
+// starts with 02, marking it as locally assigned and so nobody's.
+func identityOf(id string) Identity {
+	sum := sha256.Sum256([]byte(id))
+	naa := sum[:16]
 	naa[0], naa[1] = 0x60, 0x20|naa[1]&0x0f
 	return Identity{Serial: hex.EncodeToString(naa[6:]), NAA: naa}
 }

@@ -26,7 +26,7 @@ func inquiry(c *Command) error {
 	case c.CDB[1]&scsi.FlagEVPD == 0 && page != 0:
 		return badCDB(2, 7)
 	case c.CDB[1]&scsi.FlagEVPD == 0:
-		return c.reply(standardInquiry(c.path != nil))
+		return c.reply(standardInquiry(c.path != nil, c.path != nil && c.disk().shared != nil))
 	case c.path == nil && page == scsi.VPDSupportedPages:
 		return c.reply([]byte{noDevice, byte(page), 0, 1, byte(page)})
 	case c.path == nil:
@@ -51,17 +51,19 @@ func inquiry(c *Command) error {
 	return c.reply(b)
 }
 
-func standardInquiry(present bool) []byte {
+func standardInquiry(present, shared bool) []byte {
 	const (
 		versionSPC4                  = 0x06
 		hierarchical, responseFormat = 0x10, 0x02
 		implicitALUA, thirdPartyCopy = 0x10, 0x08
+		explicitALUA, multiplePorts  = 0x20, 0x10
 		commandQueuing               = 0x02
 		sam5, iSCSI, spc4, sbc3      = 0x00a0, 0x0960, 0x0460, 0x04c0
 	)
 	b := make([]byte, 96)
 	b[0], b[2], b[3], b[4] = bit(!present, noDevice), versionSPC4, hierarchical|responseFormat, byte(len(b)-5)
-	b[5], b[7] = bit(present, implicitALUA|thirdPartyCopy), commandQueuing
+	b[5] = bit(present, implicitALUA|thirdPartyCopy) | bit(shared, explicitALUA)
+	b[6], b[7] = bit(shared, multiplePorts), commandQueuing
 	copy(b[8:], vendor+product+revision)
 	for i, standard := range []uint16{sam5, iSCSI, spc4, sbc3} {
 		be.PutUint16(b[58+2*i:], standard)
@@ -119,9 +121,10 @@ func (d *Disk) designators() []designator {
 
 func deviceIdentification(p *path, b []byte) []byte {
 	target := p.nexus.port.Target
+	self := string(be.AppendUint32(nil, uint32(p.disk.ports.Load().self)))
 	for _, d := range append(p.disk.designators(),
-		designator{overISCSI | codeSetBinary, ofTargetPort | designatorRelativePort, string([]byte{0, 0, 0, relativePort})},
-		designator{overISCSI | codeSetBinary, ofTargetPort | designatorPortGroup, string([]byte{0, 0, 0, portGroup})},
+		designator{overISCSI | codeSetBinary, ofTargetPort | designatorRelativePort, self},
+		designator{overISCSI | codeSetBinary, ofTargetPort | designatorPortGroup, self},
 		designator{overISCSI | codeSetUTF8, ofTargetPort | designatorName, terminated(fmt.Sprintf("%s,t,0x%04x", target, portalGroupTag))},
 		designator{overISCSI | codeSetUTF8, ofTarget | designatorName, terminated(target)},
 	) {
@@ -169,5 +172,5 @@ func provisioningPage(p *path, b []byte) []byte {
 	const byUnmap, byWriteSame16, byWriteSame10, readsZeros = 0x80, 0x40, 0x20, 0x04
 	const thinProvisioned = 2
 	thin := p.disk.thin()
-	return append(b, 0, bit(thin, byUnmap|byWriteSame16|byWriteSame10|readsZeros), bit(thin, thinProvisioned), 0)
+	return append(b, 0, bit(thin, byUnmap|byWriteSame16|byWriteSame10)|bit(p.disk.unmapsToZeros(), readsZeros), bit(thin, thinProvisioned), 0)
 }

@@ -20,6 +20,8 @@ type medium struct {
 	discarder backend.Discarder
 	zeroer    backend.Zeroer
 	mapper    backend.Mapper
+	repeater  backend.Repeater
+	shared    backend.Shared
 	flusher   flusher
 	scratch   sync.Pool
 }
@@ -35,6 +37,8 @@ func (m *medium) attach(b backend.Backend, properties backend.Properties) {
 	m.tryWriter, _ = b.(backend.TryWriter)
 	m.durable, _ = b.(backend.DurableWriter)
 	m.zeroer, _ = b.(backend.Zeroer)
+	m.repeater, _ = b.(backend.Repeater)
+	m.shared, _ = b.(backend.Shared)
 	if !properties.FullyProvisioned {
 		m.discarder, _ = b.(backend.Discarder)
 	}
@@ -121,6 +125,9 @@ func (d *Disk) probe(e extent) error { return d.scan(e, func([]byte, int) error 
 
 // fill writes one block over and over.
 func (d *Disk) fill(e extent, block []byte) error {
+	if d.repeater != nil {
+		return d.failed(d.repeater.WriteSame(block, e.offset, e.length), "write", e.offset, scsi.CodeWriteError)
+	}
 	buffer := d.scratch.Get().(*scratch)
 	defer d.scratch.Put(buffer)
 	for at := 0; int64(at) < min(scratchSize, e.length); at += len(block) {

@@ -26,12 +26,13 @@ const (
 	// a unit attention.
 	anyLUN trait = 1 << iota
 	thinOnly
+	sharedOnly
 	plainWrite
 )
 
 // operations is every command that a disk has. It drives dispatch, the check for
 // unsupported CDB bits, and REPORT SUPPORTED OPERATION CODES. The rows of one
-// operation code are next to each other.
+// operation code are next to each other, and a disk has all or none of them.
 var operations = []operation{
 	{op(scsi.OpRead6, "1f ffff ff"), reads, 0, decodeRead, tryRead, read},
 	{op(scsi.OpRead10, "1a ffffffff 3f ffff"), reads, 0, decodeRead, tryRead, read},
@@ -66,7 +67,7 @@ var operations = []operation{
 	{op(scsi.OpReportLUNs, "00 ff 000000 ffffffff 00"), 0, anyLUN, decodeReportLUNs, reportLUNs, nil},
 	{op(scsi.OpRequestSense, "01 0000 ff"), 0, anyLUN, returns(4, 1, smallReply), requestSense, nil},
 	{op(scsi.OpTestUnitReady, "00 000000"), gateReserved | unready, 0, nil, nothing, nil},
-	{op(scsi.OpStartStopUnit, "01 00 0f f7"), gateNoMedium, 0, nil, nil, startStopUnit},
+	{op(scsi.OpStartStopUnit, "01 00 0f f7"), gateNoMedium | gateStandby, 0, nil, nil, startStopUnit},
 	{op(scsi.OpPreventAllow, "00 0000 01"), 0, 0, nil, preventAllow, nil},
 	{op(scsi.OpSendDiagnostic, "17 00 0000"), flushes, 0, nil, nil, sendDiagnostic},
 	{op(scsi.OpReadDefectData10, "00 1f 00000000 ffff"), reads, 0, returns(7, 2, smallReply), readDefectData10, nil},
@@ -78,9 +79,10 @@ var operations = []operation{
 	{action(scsi.OpMaintenanceIn, scsi.ActionReportTargetPortGroups, "00000000 ffffffff 00").with(1, extendedHeader), 0, 0, returns(6, 4, smallReply), reportTargetPortGroups, nil},
 	{action(scsi.OpMaintenanceIn, scsi.ActionReportOpcodes, "87 ff ffff ffffffff 00"), inspects, 0, returns(6, 4, smallReply), reportOpcodes, nil},
 	{action(scsi.OpMaintenanceIn, scsi.ActionReportTaskManagement, "80 000000 ffffffff 00"), inspects, 0, returns(6, 4, smallReply), reportTaskManagement, nil},
+	{action(scsi.OpMaintenanceOut, scsi.ActionSetTargetPortGroups, "00000000 ffffffff 00"), configures, sharedOnly, takes(6, 4, smallReply), nil, setTargetPortGroups},
 
-	{op(scsi.OpReserve6, "00 000000"), gateReserved, 0, nil, nil, reserve},
-	{op(scsi.OpReserve10, "00 00000000000000"), gateReserved, 0, nil, nil, reserve},
+	{op(scsi.OpReserve6, "00 000000"), gateReserved | gateStandby, 0, nil, nil, reserve},
+	{op(scsi.OpReserve10, "00 00000000000000"), gateReserved | gateStandby, 0, nil, nil, reserve},
 	{op(scsi.OpRelease6, "00 000000"), 0, 0, nil, nil, release},
 	{op(scsi.OpRelease10, "00 00000000000000"), 0, 0, nil, nil, release},
 	reserveIn(scsi.ActionReadKeys, (*Disk).readKeys),
@@ -96,7 +98,7 @@ var operations = []operation{
 	reserveOut(scsi.ActionRegisterAndIgnore, (*request).register),
 	reserveOut(scsi.ActionRegisterAndMove, (*request).move),
 
-	{action(scsi.OpExtendedCopy, scsi.ActionExtendedCopyLID1, "0000000000000000 ffffffff 00"), configures, 0, takes(10, 4, 1<<16), nil, extendedCopy},
+	{action(scsi.OpExtendedCopy, scsi.ActionExtendedCopyLID1, "0000000000000000 ffffffff 00"), configures | gateStandby, 0, takes(10, 4, 1<<16), nil, extendedCopy},
 	{action(scsi.OpReceiveCopyResults, scsi.ActionCopyStatus, "ff 00000000000000 ffffffff 00"), configures, 0, returns(10, 4, smallReply), receiveCopyStatus, nil},
 	{action(scsi.OpReceiveCopyResults, scsi.ActionCopyParameters, "ff 00000000000000 ffffffff 00"), configures, 0, returns(10, 4, smallReply), receiveCopyParameters, nil},
 }
@@ -162,4 +164,6 @@ var rowsOf = func() (index [256][]operation) {
 	return index
 }()
 
-func (d *Disk) offers(o *operation) bool { return o.traits&thinOnly == 0 || d.thin() }
+func (d *Disk) offers(o *operation) bool {
+	return (o.traits&thinOnly == 0 || d.thin()) && (o.traits&sharedOnly == 0 || d.shared != nil)
+}

@@ -47,7 +47,7 @@ func writeSame(c *Command) error {
 		if slices.ContainsFunc(block, func(b byte) bool { return b != 0 }) {
 			return d.fill(c.extent, block)
 		}
-		return d.zero(c.extent, c.CDB[1]&scsi.FlagUnmap != 0)
+		return d.zero(c.extent, c.CDB[1]&scsi.FlagUnmap != 0 && d.unmapsToZeros())
 	})
 	if err != nil {
 		return err

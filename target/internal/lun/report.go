@@ -6,13 +6,6 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// All portals are one portal group, and so one target port in one port group.
-const (
-	portalGroupTag = 1
-	relativePort   = 1
-	portGroup      = 1
-)
-
 func decodeReportLUNs(c *Command) error {
 	c.expect(scsi.DataIn, int(min(c.field(6, 4), uint64(8+8*len(c.nexus.paths)))))
 	return nil
@@ -34,21 +27,6 @@ func reportLUNs(c *Command) error {
 		p.attentions.And(^uint32(1 << attentionLUNsChanged))
 	}
 	be.PutUint32(b, uint32(len(b)-8))
-	return c.reply(b)
-}
-
-// extendedHeader is a parameter data format of REPORT TARGET PORT GROUPS.
-const extendedHeader = 0x20
-
-func reportTargetPortGroups(c *Command) error {
-	const activeOptimized, supportsActiveOptimized = 0x00, 0x01
-	b := make([]byte, 4)
-	if c.CDB[1]&extendedHeader != 0 {
-		b = append(b, extendedHeader>>1, 0, 0, 0)
-	}
-	b = append(b, activeOptimized, supportsActiveOptimized, 0, portGroup, 0, 0, 0, 1)
-	b = be.AppendUint32(b, relativePort)
-	be.PutUint32(b, uint32(len(b)-4))
 	return c.reply(b)
 }
 

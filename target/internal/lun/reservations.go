@@ -175,3 +175,5 @@ func (d *Disk) checkNoReserver() error {
 	}
 	return nil
 }
+
+func (d *Disk) canPersist() bool { return d.reservationFile != "" || d.shared != nil }

@@ -46,14 +46,14 @@ func (d *Disk) reportCapabilities(r *reservations) []byte {
 	)
 	return []byte{
 		0, 8,
-		compatibleHandling | allTargetPorts | bit(d.reservationFile != "", canPersist),
+		compatibleHandling | allTargetPorts | bit(d.canPersist(), canPersist),
 		typesValid | allowedCommands | bit(r.Persist, persisting),
 		0xea, 0x01, // a bit for each of the six types
 		0, 0,
 	}
 }
 
-func (*Disk) readFullStatus(r *reservations) []byte {
+func (d *Disk) readFullStatus(r *reservations) []byte {
 	const allTargetPorts, holder = 0x02, 0x01
 	var b []byte
 	for _, entry := range r.Registrations {
@@ -61,7 +61,7 @@ func (*Disk) readFullStatus(r *reservations) []byte {
 		var head [24]byte
 		be.PutUint64(head[0:], entry.Key)
 		head[12], head[13] = bit(entry.AllTargetPorts, allTargetPorts)|bit(holds, holder), bit(holds, byte(r.Type))
-		be.PutUint16(head[18:], relativePort)
+		be.PutUint16(head[18:], d.ports.Load().self)
 		be.PutUint32(head[20:], uint32(len(id)))
 		b = append(append(b, head[:]...), id...)
 	}

@@ -16,9 +16,8 @@ type request struct {
 	from           port
 	key, actionKey uint64
 	canPersist     bool
-
-	notices   map[port]attention
-	preempted map[port]bool
+	ports          uint16 // how many the disk has
+	effects        effects
 }
 
 // Offsets and flags of the parameter list.
@@ -37,30 +36,44 @@ func persistentReserveOut(c *Command, apply func(*request) error) error {
 	if err != nil {
 		return err
 	}
+	if d.shared != nil {
+		return r.changeShared(c, apply)
+	}
 	return c.change(func() error {
-		if err := d.checkNoReserver(); err != nil {
-			return err
-		}
 		old := d.reservations.Load()
-		r.reservations = *old
-		r.Registrations = slices.Clone(old.Registrations)
-		if !r.authorized() {
-			return errConflict
-		}
-		if err := apply(r); err != nil {
+		if err := r.workOut(d, old, apply); err != nil {
 			return err
-		}
-		if r.action != scsi.ActionReserve && r.action != scsi.ActionRelease {
-			r.generation++
 		}
 		if old.Persist || r.Persist {
 			if err := r.save(d.reservationFile); err != nil {
 				return err
 			}
 		}
-		r.publish(c)
+		// Unlike Command.commit this goes ahead after an abort: the state may be stored.
+		state := r.reservations
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.reservations.Store(&state)
+		d.notify(r.effects, c)
+		d.setGates()
 		return nil
 	})
+}
+
+// workOut makes the request the state that follows old.
+func (r *request) workOut(d *Disk, old *reservations, apply func(*request) error) error {
+	if err := d.checkNoReserver(); err != nil {
+		return err
+	}
+	r.reservations, r.effects = *old, nil
+	r.Registrations = slices.Clone(old.Registrations)
+	if !r.authorized() {
+		return errConflict
+	}
+	if r.action != scsi.ActionReserve && r.action != scsi.ActionRelease {
+		r.generation++
+	}
+	return apply(r)
 }
 
 func newRequest(c *Command) (*request, error) {
@@ -77,8 +90,7 @@ func newRequest(c *Command) (*request, error) {
 	return &request{
 		list: list, action: action, scopeAndType: c.CDB[2], from: c.nexus.port,
 		key: be.Uint64(list), actionKey: be.Uint64(list[actionKeyOffset:]),
-		canPersist: c.disk().reservationFile != "",
-		notices:    map[port]attention{}, preempted: map[port]bool{},
+		canPersist: c.disk().canPersist(), ports: c.disk().ports.Load().count,
 	}, nil
 }
 
@@ -93,31 +105,12 @@ func (r *request) authorized() bool {
 	return r.key == registered && registered != 0
 }
 
-// publish makes the new state the disk's. Unlike Command.commit it goes ahead
-// after an abort, since the state may be stored by now.
-func (r *request) publish(c *Command) {
-	d, state := c.disk(), r.reservations
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.reservations.Store(&state)
-	for p := range d.paths {
-		if notice, ok := r.notices[p.nexus.port]; ok && p.nexus != c.nexus {
-			p.raise(notice)
-		}
-		if r.action == scsi.ActionPreemptAndAbort && r.preempted[p.nexus.port] {
-			if p == c.path {
-				c.fate.CompareAndSwap(fateOpen, fateSpared)
-			}
-			p.abort()
-		}
-	}
-	d.setGates()
-}
-
 // tell leaves a unit attention for everyone who is registered, but the sender.
 func (r *request) tell(notice attention) {
 	for _, entry := range r.Registrations {
-		r.notices[entry.Port] = notice
+		if entry.Port != r.from {
+			r.effects = append(r.effects, effect{Port: entry.Port, Notice: notice})
+		}
 	}
 }
 
@@ -255,7 +248,8 @@ func (r *request) preempt() error {
 		return errConflict
 	}
 	for _, p := range removed {
-		r.notices[p], r.preempted[p] = attentionRegistrationsPreempted, true
+		r.effects = slices.DeleteFunc(r.effects, func(e effect) bool { return e.Port == p })
+		r.effects = append(r.effects, effect{p, attentionRegistrationsPreempted, r.action == scsi.ActionPreemptAndAbort})
 	}
 	return nil
 }
@@ -265,12 +259,13 @@ func (r *request) move() error {
 	const moveFlagsOffset, portOffset, idLengthOffset, idOffset = 17, 18, 20, 24
 	const flagUnregister = 0x02
 	to, valid := parseTransportID(r.list[idOffset:], r.from.Target)
+	relativePort := be.Uint16(r.list[portOffset:])
 	switch {
 	case r.Type.HeldByAll() || !r.heldBy(r.from):
 		return errConflict
 	case r.actionKey == 0:
 		return badParameter(actionKeyOffset)
-	case be.Uint16(r.list[portOffset:]) != relativePort:
+	case relativePort == 0 || relativePort > r.ports:
 		return badParameter(portOffset)
 	case be.Uint32(r.list[idLengthOffset:]) != uint32(len(r.list)-idOffset):
 		return badParameter(idLengthOffset)

@@ -41,7 +41,7 @@ func readCapacity16(c *Command) error {
 	var b [32]byte
 	be.PutUint64(b[0:], d.blocks.Load()-1)
 	be.PutUint32(b[8:], uint32(d.blockSize()))
-	b[13], b[14] = byte(d.physicalExponent()), bit(d.thin(), lbpme|lbprz)
+	b[13], b[14] = byte(d.physicalExponent()), bit(d.thin(), lbpme)|bit(d.unmapsToZeros(), lbprz)
 	return c.reply(b[:])
 }
 

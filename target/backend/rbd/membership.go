@@ -1,0 +1,221 @@
+//go:build ceph
+
+package rbd
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ceph/go-ceph/rados"
+
+	"github.com/goiser/goiser/target/backend"
+)
+
+func (g *gateway) Join(name string, observe func(backend.View)) (leave func(), err error) {
+	leave = func() {
+		g.turn.Lock()
+		defer g.turn.Unlock()
+		g.observers = slices.DeleteFunc(g.observers, func(o *func(backend.View)) bool { return o == &observe })
+	}
+	err = bounded(func() error {
+		if err := g.start(name); err != nil {
+			return err
+		}
+		g.turn.Lock()
+		defer g.turn.Unlock()
+		g.observers = append(g.observers, &observe)
+		observe(g.view)
+		return nil
+	}, leave)
+	if err != nil {
+		return nil, fmt.Errorf("cannot join the gateways of RBD image %q: %w", g.at.image, err)
+	}
+	// While the cluster stalls there is no turn to be had, and nothing to observe.
+	return func() { _ = bounded(func() error { leave(); return nil }, func() {}) }, nil
+}
+
+// start enrolls the gateway, the first time that it is called.
+func (g *gateway) start(name string) error {
+	g.joining.Lock()
+	defer g.joining.Unlock()
+	if g.name != "" {
+		return nil
+	}
+	return g.use(func(s *session) error {
+		w, err := g.enroll(s, name, true)
+		if err == nil {
+			g.name = name
+			g.keeper.Go(func() { g.keep(w) })
+		}
+		return err
+	})
+}
+
+// enroll makes a session one of the gateways. One that starts becomes active
+// unless another is. One that returns was evicted, and leaves that to initiators.
+func (g *gateway) enroll(s *session, name string, starting bool) (w *watch, err error) {
+	if w, err = g.watch(s); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			w.end()
+		}
+	}()
+	h, err := s.holder()
+	if err != nil {
+		return w, err
+	}
+	st, _, err := s.load()
+	if err != nil {
+		return w, err
+	}
+	running, err := g.tell(s, message{}, answerTime)
+	if err != nil {
+		return w, err
+	}
+	if n := st.numberOf(h.client); n > 0 && !slices.Contains(running, h.client) && (starting || st.Gateways[n-1].Name == name) {
+		if err := s.evict(h); err != nil {
+			return w, err
+		}
+		h = holder{}
+	}
+	if err := s.update(func(next *state) error {
+		err := next.enroll(member{name, s.client}, running)
+		st = *next
+		return err
+	}); err != nil {
+		return w, err
+	}
+	if h.client == 0 && (starting || len(st.Gateways) == 1) && g.acquire(s) == nil { // another may be quicker
+		return w, nil
+	}
+	return w, g.refresh(s)
+}
+
+// watch is a session's subscription to the other gateways' messages.
+type watch struct {
+	watcher *rados.Watcher
+	hearing sync.WaitGroup
+	ended   chan struct{}
+}
+
+func (g *gateway) watch(s *session) (*watch, error) {
+	watcher, err := s.pool.Watch(g.meetingPoint())
+	if err != nil {
+		return nil, translate(err)
+	}
+	w := &watch{watcher: watcher, ended: make(chan struct{})}
+	w.hearing.Go(func() {
+		for {
+			select {
+			case event, open := <-watcher.Events():
+				if !open {
+					return
+				}
+				w.hearing.Go(func() { g.answer(s, event) })
+			case <-watcher.Errors():
+				g.lookAgain()
+			case <-w.ended:
+				return
+			}
+		}
+	})
+	return w, nil
+}
+
+func (g *gateway) answer(s *session, event rados.NotifyEvent) {
+	if uint64(event.NotifierID) == s.client || g.hear(s, event.Data) == nil {
+		_ = event.Ack(nil) // the sender copes with silence
+	}
+}
+
+func (w *watch) end() {
+	_ = w.watcher.Delete() // it fails for a blocklisted session, whose watch is gone already
+	close(w.ended)
+	w.hearing.Wait()
+}
+
+func (g *gateway) lookAgain() {
+	select {
+	case g.doubt <- struct{}{}:
+	default:
+	}
+}
+
+// keep renews the lease, sees the image grow, and replaces a lost watch or session.
+func (g *gateway) keep(w *watch) {
+	ticker := time.NewTicker(lease / 2)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-g.doubt:
+		case <-g.stop:
+			if w != nil {
+				w.end()
+			}
+			return
+		}
+		err := g.use(func(s *session) (err error) {
+			if w, err = g.rewatch(s, w); err != nil {
+				return err
+			}
+			return g.refresh(s)
+		})
+		if err == nil {
+			continue
+		}
+		g.turn.Lock()
+		g.standBy() // it cannot tell what the reservations are
+		g.turn.Unlock()
+		if errors.Is(err, backend.ErrStandby) {
+			w = g.rejoin(w)
+		}
+	}
+}
+
+// rewatch replaces a watch that the cluster has dropped.
+func (g *gateway) rewatch(s *session, w *watch) (*watch, error) {
+	if w != nil {
+		if _, err := w.watcher.Check(); err == nil {
+			return w, nil
+		}
+		w.end()
+	}
+	return g.watch(s)
+}
+
+// rejoin replaces the session. After a failure there is none, and keep tries again.
+func (g *gateway) rejoin(old *watch) (w *watch) {
+	if old != nil {
+		old.end()
+	}
+	g.disconnect()
+	if g.connect() != nil {
+		return nil
+	}
+	err := g.use(func(s *session) (err error) {
+		w, err = g.enroll(s, g.name, false)
+		return err
+	})
+	if err != nil {
+		g.disconnect()
+		return nil
+	}
+	return w
+}
+
+func (g *gateway) Close() error {
+	close(g.stop)
+	return bounded(func() error {
+		g.joining.Lock()
+		defer g.joining.Unlock()
+		g.keeper.Wait()
+		g.disconnect()
+		return nil
+	}, func() {})
+}

@@ -1,0 +1,57 @@
+// Package rbd is a backend on a Ceph RBD image. It needs the build tag ceph, and
+// librbd.
+//
+// Any number of servers, the gateways, can open one image. The one that holds
+// the image's exclusive lock is active, and the others stand by:
+//
+//   - What they agree on is one value on the image's header object (state.go).
+//   - They reach each other by watch and notify (gateways.go).
+//   - A gateway that has to answer, and does not, has its lock broken. That
+//     blocklists its session, so Ceph refuses whatever it does on waking, and it
+//     comes back with a new session, as a standby.
+package rbd
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/goiser/goiser/target/backend"
+)
+
+// Options say how to reach an image.
+type Options struct {
+	// ReadOnly takes no lock, and joins no gateways. The size is fixed at Open.
+	ReadOnly bool
+	// ConfigFile defaults to $CEPH_CONF, or else /etc/ceph/ceph.conf.
+	ConfigFile string
+	// User is the Ceph client, with or without "client."; the default is admin.
+	User string
+	// Keyring is the file with the user's key, if not the configured one.
+	Keyring string
+}
+
+// Open opens pool/image or pool/namespace/image, or fails within 15 seconds.
+// Unless it is read-only the backend is a backend.Shared, which does no I/O
+// before Join.
+func Open(spec string, options Options) (backend.Backend, error) {
+	parts := strings.Split(spec, "/")
+	if len(parts) < 2 || len(parts) > 3 || slices.Contains(parts, "") || strings.ContainsAny(spec, "@\x00") {
+		return nil, fmt.Errorf("%q is not the name of an RBD image: write pool/image or pool/namespace/image", spec)
+	}
+	at := location{pool: parts[0], image: parts[len(parts)-1], Options: options}
+	if len(parts) == 3 {
+		at.namespace = parts[1]
+	}
+	b, err := open(at)
+	if err != nil {
+		return nil, fmt.Errorf("cannot open RBD image %q: %w", spec, err)
+	}
+	return b, nil
+}
+
+// location is all that it takes to find an image.
+type location struct {
+	pool, namespace, image string
+	Options
+}
