@@ -1,0 +1,92 @@
+package target
+
+import (
+	"errors"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/goiser/goiser/internal/iscsi"
+)
+
+// recorder is a datamover that notes what is volunteered, and when.
+type recorder struct {
+	iscsi.TargetMover
+	session *session
+	sent    []iscsi.Header
+	times   []time.Duration
+	trims   int
+}
+
+func (r *recorder) Reserve(iscsi.Opcode) (iscsi.Slot, bool) { return 0, true }
+func (r *recorder) Trim()                                   { r.trims++ }
+func (r *recorder) SendControl(_ iscsi.Slot, h *iscsi.Header, _ []byte) {
+	r.sent, r.times = append(r.sent, *h), append(r.times, r.elapsed())
+}
+
+func (r *recorder) elapsed() time.Duration { return r.session.now.Sub(r.session.since) }
+
+func newRecorder(transport Transport) *recorder {
+	r, now := &recorder{}, time.Unix(1, 0)
+	c := &connection{server: &Server{}, transport: transport, mover: r, since: now, now: now, deadline: now.Add(tick)}
+	r.session = &session{connection: c, lastHeard: now}
+	return r
+}
+
+// pass moves the clock from deadline to deadline, and returns how many there were.
+func (r *recorder) pass(span time.Duration, each func()) (wakeups int, err error) {
+	for s := r.session; err == nil && s.deadline.Sub(s.since) <= span; wakeups++ {
+		s.now = s.deadline
+		each()
+		err = s.chores()
+	}
+	return wakeups, err
+}
+
+func TestSilentInitiatorIsPingedAndThenDropped(t *testing.T) {
+	r := newRecorder(TCP)
+	wakeups, err := r.pass(time.Hour, func() {})
+	if !errors.Is(err, errSilent) || r.elapsed() != pingInterval+peerTimeout {
+		t.Errorf("ended with %v after %v", err, r.elapsed())
+	}
+	if !slices.Equal(r.times, []time.Duration{pingInterval, 2 * pingInterval}) || r.sent[0].Get(iscsi.TransferTag) == iscsi.NoTag {
+		t.Errorf("sent %x at %v, want two pings that ask for an answer", r.sent, r.times)
+	}
+	if r.trims == 0 || wakeups > 8 {
+		t.Errorf("%d trims and %d wake-ups: an idle session must rest", r.trims, wakeups)
+	}
+}
+
+func TestPingsOnISERNeedNoAnswer(t *testing.T) {
+	r := newRecorder(ISER)
+	if _, err := r.pass(10*pingInterval, func() {}); err != nil || len(r.sent) != 10 || r.sent[0].Get(iscsi.TransferTag) != iscsi.NoTag {
+		t.Errorf("got %v after sending %x", err, r.sent)
+	}
+}
+
+func TestOnlyThePeerIsBlamedForASlowTask(t *testing.T) {
+	for waitsIn, want := range map[stage]error{
+		overQuota: nil, starved: nil, running: nil, managing: nil,
+		gathering: errStuck, fetching: errStuck, draining: errStuck, ending: errStuck,
+	} {
+		r := newRecorder(TCP)
+		r.session.tasks, r.session.inFlight = []*task{{stage: waitsIn}}, 1
+		if _, err := r.pass(3*peerTimeout, r.session.hear); !errors.Is(err, want) || r.elapsed() < peerTimeout {
+			t.Errorf("stage %d: got %v after %v, want %v", waitsIn, err, r.elapsed(), want)
+		}
+	}
+}
+
+func TestLogoutRequestWaitsForCommands(t *testing.T) {
+	r := newRecorder(TCP)
+	r.session.inFlight = 1
+	r.session.askForLogout()
+	r.session.askForLogout()
+	if _, err := r.pass(3*logoutGrace, r.session.hear); err != nil || len(r.sent) != 1 || r.sent[0].Event() != iscsi.EventLogoutRequest {
+		t.Fatalf("got %v after sending %x", err, r.sent)
+	}
+	r.session.inFlight = 0
+	if _, err := r.pass(4*logoutGrace, r.session.hear); !errors.Is(err, errStopped) {
+		t.Errorf("got %v once idle", err)
+	}
+}
