@@ -58,12 +58,15 @@ func (q *queuePair) Prepare(requests ...verbs.Request) (verbs.Chain, error) {
 func (q *queuePair) prepare(send *C.struct_shim_send, request verbs.Request) error {
 	wr := &send.wr
 	wr.sg_list = &send.sge[0]
+	if q.domain.device.siw {
+		wr.send_flags = C.IBV_SEND_FENCE // Or it completes ahead of earlier Reads, and so cannot stand for them.
+	}
 	switch r := request.(type) {
 	case *verbs.Send: // Its opcode depends on its fields.
 	case *verbs.Write:
 		wr.opcode = C.IBV_WR_RDMA_WRITE
 	case *verbs.Read:
-		wr.opcode = C.IBV_WR_RDMA_READ
+		wr.opcode, wr.send_flags = C.IBV_WR_RDMA_READ, 0
 	case *verbs.Invalidate:
 		wr.opcode = C.IBV_WR_LOCAL_INV
 		if q.domain.device.iWARP {

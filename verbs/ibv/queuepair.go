@@ -169,6 +169,10 @@ func (q *queuePair) createCQ(size int, timestamps bool) error {
 		})) //nolint:gocritic // Flags code that cgo generates.
 		return native.cq != nil
 	}
+	native.invalidated_flag = C.IBV_WC_WITH_INV
+	if device.rxe { // It passes on the kernel's flags, where these two have changed places.
+		native.invalidated_flag |= C.IBV_WC_IP_CSUM_OK
+	}
 	// The invalidated key shares its reader with immediate data.
 	const fields = C.IBV_WC_EX_WITH_BYTE_LEN | C.IBV_WC_EX_WITH_IMM
 	stamped := timestamps && device.ticks.kHz != 0 && extended(fields|C.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)

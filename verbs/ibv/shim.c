@@ -90,7 +90,7 @@ static int read_current(struct shim_queue *q, struct ibv_cq_ex *cq, struct shim_
 	*out = (struct shim_completion){ .id = cq->wr_id };
 	if (ibv_wc_read_opcode(cq) & IBV_WC_RECV) {
 		out->length = ibv_wc_read_byte_len(cq);
-		if (ibv_wc_read_wc_flags(cq) & IBV_WC_WITH_INV)
+		if (ibv_wc_read_wc_flags(cq) & q->invalidated_flag)
 			out->invalidated = ibv_wc_read_invalidated_rkey(cq);
 	}
 	if (q->clock == SHIM_DEVICE_CLOCK)
@@ -129,7 +129,7 @@ static int walk_legacy(struct shim_queue *q)
 			q->batch[n++] = (struct shim_completion){
 				.id = wc->wr_id,
 				.length = received ? wc->byte_len : 0,
-				.invalidated = received && wc->wc_flags & IBV_WC_WITH_INV ? wc->invalidated_rkey : 0,
+				.invalidated = received && wc->wc_flags & q->invalidated_flag ? wc->invalidated_rkey : 0,
 			};
 		}
 	} while (!n && count == SHIM_BATCH);

@@ -47,6 +47,7 @@ struct shim_queue {
 	struct ibv_cq *cq; // Extended, unless walk is SHIM_WALK_LEGACY.
 	enum shim_walk walk;
 	enum shim_clock clock;
+	unsigned invalidated_flag; // The completion flag that comes with an invalidated key.
 	bool armed;
 	uint32_t markers; // How many have completed.
 

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goiser/goiser/internal/alloctest"
 	"github.com/goiser/goiser/verbs"
 )
 
@@ -218,8 +219,7 @@ func testNoAllocation(t *testing.T, config Config) {
 	commandChain, responseChain := a.prepare(command...), b.prepare(read, write, response)
 	inboxA, inboxB := []verbs.Receive{{ID: 3, To: a.inbox()}}, []verbs.Receive{{ID: 4, To: b.inbox()}}
 
-	allocations := testing.AllocsPerRun(1, func() {
-		time.Sleep(time.Microsecond) // A goroutine's first sleep allocates.
+	alloctest.None(t, func() {
 		for range 200 {
 			if bind != nil {
 				bind.Key = bind.Key.Next()
@@ -235,7 +235,4 @@ func testNoAllocation(t *testing.T, config Config) {
 			a.expect(3)
 		}
 	})
-	if allocations != 0 {
-		t.Errorf("200 commands made %v allocations", allocations)
-	}
 }
