@@ -32,6 +32,7 @@ tgt_target() {
 	local iqn=$1 file=$2 initiator
 	shift 2
 	tgtd -f --iscsi portal=127.0.0.1:3299 >/run/tgtd.log 2>&1 &
+	echo $! >/run/tgtd.pid
 	for _ in $(seq 50); do tgtadm --op show --mode sys >/dev/null 2>&1 && break; sleep 0.2; done
 	tgtadm --lld iser --op new --mode target --tid 1 -T "$iqn"
 	tgtadm --lld iser --op new --mode logicalunit --tid 1 --lun 1 -b "$file"
@@ -41,18 +42,36 @@ tgt_target() {
 	done
 }
 
-# kernel_login IQN PORT [iser|tcp]: log in with open-iscsi and print the new disk's path.
+# tgt_stop: end that tgtd, which holds port 3260 and the RDMA device.
+tgt_stop() {
+	local pid
+	pid=$(</run/tgtd.pid)
+	kill -9 "$pid"
+	while [[ -e /proc/$pid/fd/0 ]]; do sleep 0.1; done
+}
+
+start_iscsid() {
+	[[ ! -e /run/iscsid.started ]] || return 0
+	modprobe -a ib_iser iscsi_tcp sd_mod sg crc32c_generic
+	echo InitiatorName=iqn.2026-01.test.lab:kernel >/etc/iscsi/initiatorname.iscsi
+	iscsid >/dev/null 2>&1 && touch /run/iscsid.started
+}
+
+# kernel_discover PORT: list a portal's targets with open-iscsi, over iSER.
+kernel_discover() {
+	start_iscsid
+	iscsiadm -m discovery -t sendtargets -I iser -p "$LAB_IP:$1" -o nonpersistent
+}
+
+# kernel_login IQN PORT [iser|tcp [SETTING=VALUE...]]: log in with open-iscsi and print the new disk's path.
 kernel_login() {
-	local iqn=$1 port=$2 transport=${3:-iser} session disk
+	local iqn=$1 port=$2 transport=${3:-iser} session disk setting
 	local node=(iscsiadm -m node -T "$iqn" -p "$LAB_IP:$port")
-	if [[ ! -e /run/iscsid.started ]]; then
-		modprobe -a ib_iser iscsi_tcp sd_mod sg crc32c_generic
-		echo InitiatorName=iqn.2026-01.test.lab:kernel >/etc/iscsi/initiatorname.iscsi
-		iscsid >/dev/null 2>&1 && touch /run/iscsid.started
-	fi
+	start_iscsid
 	"${node[@]}" -o new >/dev/null
 	"${node[@]}" -o update -n iface.transport_name -v "$transport"
 	"${node[@]}" -o update -n node.session.initial_login_retry_max -v 1
+	for setting in "${@:4}"; do "${node[@]}" -o update -n "${setting%%=*}" -v "${setting#*=}"; done
 	"${node[@]}" --login >&2 || return
 	for _ in $(seq 100); do
 		for session in /sys/class/iscsi_session/*; do
