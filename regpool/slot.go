@@ -145,7 +145,7 @@ func (s *Slot) Send(n int, data []byte, invalidate verbs.Key) {
 	if s.unbound {
 		c, s.unbound = s.bindSend, false
 	} else if s.key != 0 && s.pool.plan.Role == Target {
-		c, s.invalidate.Key, s.key = s.invalidateSend, s.key, 0
+		c, s.invalidate.Key, s.invalidate.Signal, s.key = s.invalidateSend, s.key, false, 0
 	}
 	s.pool.queue(s, c, len(data))
 }

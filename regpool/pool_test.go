@@ -1,0 +1,132 @@
+package regpool
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/iwarp"
+)
+
+// notebook is a queue pair that writes down each Post, with a star on signalled requests.
+type notebook struct {
+	verbs.QueuePair
+	chains [][]verbs.Request
+	posts  []string
+	last   uint64
+}
+
+type window struct{}
+
+func (window) InitialKey() verbs.Key { return 0x1ff }
+
+func (n *notebook) NewWindow() (verbs.Window, error) { return window{}, nil }
+
+func (n *notebook) Prepare(requests ...verbs.Request) (verbs.Chain, error) {
+	n.chains = append(n.chains, requests)
+	return verbs.Chain(len(n.chains) - 1), nil
+}
+
+func (n *notebook) Post(_ []verbs.Receive, chains []verbs.Chain) error {
+	var names []string
+	for _, chain := range chains {
+		for _, request := range n.chains[chain] {
+			name := strings.TrimPrefix(fmt.Sprintf("%T", request), "*verbs.")
+			if work := request.Common(); work.Signal {
+				name, n.last = name+"*", work.ID
+			}
+			names = append(names, name)
+		}
+	}
+	n.posts = append(n.posts, strings.Join(names, " "))
+	return nil
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// newPool returns a pool with windows, and a function that flushes it, checks the one Post that this
+// makes and completes it.
+func newPool(t *testing.T, role Role) (*Pool, func(want string)) {
+	endpoint, err := iwarp.New(iwarp.Options{}).Resolve(t.Context(), netip.MustParseAddrPort("127.0.0.1:0"))
+	must(t, err)
+	domain, err := endpoint.Device().NewDomain()
+	must(t, err)
+	plan, err := NewPlan(endpoint.Device().Limits(), Needs{Role: role, Commands: 4})
+	must(t, err)
+	buffers, err := Register(domain, make([]byte, signalEvery), plan)
+	must(t, err)
+	qp := new(notebook)
+	p, err := New(qp, domain, plan, -1)
+	must(t, err)
+	must(t, p.Build(plan.Slots(), buffers))
+	t.Cleanup(func() { must(t, errors.Join(p.Close(), buffers.Close(), domain.Close())) })
+	return p, func(want string) {
+		t.Helper()
+		must(t, p.Flush())
+		if got := strings.Join(qp.posts, "; "); got != want {
+			t.Errorf("posted %q, want %q", got, want)
+		}
+		qp.posts = nil
+		for p.Complete(qp.last); p.Retire() != nil; {
+			continue
+		}
+	}
+}
+
+func TestInitiatorPairs(t *testing.T) {
+	p, expect := newPool(t, Initiator)
+	a, b := p.Get(), p.Get()
+	var key verbs.Key
+	for _, slot := range []*Slot{a, b} {
+		remote, err := slot.Open(p.data.bytes[:512], verbs.RemoteWrite)
+		must(t, err)
+		slot.Send(76, nil, 0)
+		key = remote.Key
+	}
+	expect("Bind Send Bind Send*")
+	if a.Busy() || b.Busy() || key != 0x100 || b.Invalidated(key.Next()) || !b.Invalidated(key) || b.Invalidated(key) {
+		t.Errorf("the key %#x must wrap within its low byte, and die once", key)
+	}
+	must(t, errors.Join(a.Shut(), b.Shut()))
+	expect("Invalidate*")
+	p.Put(a)
+	p.Put(b)
+	expect("")
+}
+
+func TestTargetPairs(t *testing.T) {
+	p, expect := newPool(t, Target)
+	a, b, small := p.Get(), p.Get(), p.data.bytes[:512]
+	a.Write(small, verbs.Remote{})
+	b.Read(small, verbs.Remote{})
+	expect("Write Bind Read*")
+	must(t, b.Shut())
+	expect("Invalidate*")
+	b.Read(small, verbs.Remote{})
+	a.WriteAndSend(small, verbs.Remote{}, 76, 0)
+	expect("Bind Read Write Send*")
+	a.WriteAndSend(p.data.bytes, verbs.Remote{}, 76, 0)
+	b.Send(76, nil, 0)
+	expect("Write Send* Invalidate Send*") // A large transfer is reported by itself.
+}
+
+func TestOpenSlotCannotBeReturned(t *testing.T) {
+	p, _ := newPool(t, Initiator)
+	slot := p.Get()
+	_, err := slot.Open(p.data.bytes, verbs.RemoteRead)
+	must(t, err)
+	defer func() {
+		if recover() == nil {
+			t.Error("a slot went back with a live key")
+		}
+	}()
+	p.Put(slot)
+}
