@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"go.uber.org/zap"
 
@@ -156,6 +157,8 @@ func (l *login) identify(pdu iscsi.PDU, text, reply *iscsi.Text) error {
 	for _, key := range []string{iscsi.KeyInitiatorName, iscsi.KeyTargetName, iscsi.KeySessionType} {
 		if value, found := text.Take(key); found && first {
 			l.declared[key] = value
+		} else if found && !strings.EqualFold(value, l.declared[key]) {
+			return iscsi.Violation("%s changed during login", key)
 		}
 		if slices.ContainsFunc(*text, func(p iscsi.Pair) bool { return p.Key == key }) {
 			return iscsi.Violation("the key %s was sent twice", key)
