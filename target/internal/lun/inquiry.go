@@ -155,7 +155,7 @@ func blockLimits(p *path, b []byte) []byte {
 		be.PutUint32(b[24:], maxUnmapDescriptors)
 	}
 	// The granularity is only a hint. Given one with larger blocks, QEMU 7.2 aborts on a long read.
-	if d.thin() && d.blocksIn(512) == 1 {
+	if d.thin() && 1<<d.blockShift == DefaultBlockSize {
 		const alignmentValid = 0x80
 		be.PutUint32(b[28:], max(1, d.blocksIn(min(d.properties.AllocationUnit, maxUnmapBytes))))
 		b[32] = alignmentValid
