@@ -1,0 +1,194 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/iscsi"
+)
+
+const (
+	defaultIQN         = "iqn.2026-01.io.github.goiser:disks"
+	chapVariable       = "ISER_TARGET_CHAP"
+	mutualCHAPVariable = "ISER_TARGET_MUTUAL_CHAP"
+)
+
+// serveFlags are the settings of a server with one target and no file.
+type serveFlags struct {
+	server                   config.Config
+	portal                   config.Portal // what all portals share
+	disk                     config.Disk   // what all disks share
+	iqn, size                string
+	listen, advertise, allow []string
+	serials, naas            []string
+	chapFile, mutualCHAPFile string
+}
+
+func (f *serveFlags) flagSet() *pflag.FlagSet {
+	set := pflag.NewFlagSet("serve", pflag.ContinueOnError)
+	set.StringArrayVar(&f.listen, "listen", []string{config.DefaultListen}, "listen on this `host:port`; may be repeated")
+	set.StringArrayVar(&f.advertise, "advertise", nil, "the `host:port` that discovery gives out; one for each --listen")
+	set.StringArrayVar(&f.portal.Transports, "transport", nil, "a `list` of iscsi, iser and iser+tcp (default: all that work)")
+	set.StringVar(&f.iqn, "iqn", defaultIQN, "the target's `name`")
+	set.StringArrayVar(&f.allow, "allow", nil, "admit `who`: any, a network or an initiator's name; may be repeated")
+	set.StringVar(&f.chapFile, "chap-file", "", "require CHAP, with the user and the secret on two lines of this `file`")
+	set.StringVar(&f.mutualCHAPFile, "mutual-chap-file", "", "answer mutual CHAP with the user and the secret in this `file`")
+	set.StringVar(&f.size, "size", "", "create missing files with this `size`; others keep theirs")
+	set.BoolVar(&f.disk.ReadOnly, "read-only", false, "refuse writes")
+	set.BoolVar(&f.disk.Direct, "direct", false, "bypass the page cache")
+	set.BoolVar(&f.disk.AllowShrink, "allow-shrink", false, "at a reload, accept a disk that has become smaller")
+	set.StringVar(&f.disk.BlockSize, "block-size", "", "the logical block `size` (default 512)")
+	set.StringArrayVar(&f.serials, "serial", nil, "the serial `number`; one for each disk (default: made once and stored)")
+	set.StringArrayVar(&f.naas, "naa", nil, "the world wide name, in `hex`; one for each disk (default: made once and stored)")
+	set.StringVar(&f.server.StateDir, "state-dir", "", "keep identities, reservations and the control socket in this `folder`")
+	set.StringVar(&f.server.Metrics, "metrics", "", "serve /metrics and /healthz on this `host:port`")
+	set.BoolVar(&f.server.Pprof, "pprof", false, "serve /debug/pprof/ beside the metrics")
+	set.IntSliceVar(&f.server.CPUs, "cpus", nil, "run connections on this `list` of CPUs")
+	set.BoolVar(&f.server.HugePages, "huge-pages", false, "put data buffers in huge pages")
+	return set
+}
+
+// plan makes the configuration that a file would have held, and checks it.
+func (f *serveFlags) plan(disks []string) (*config.Plan, error) {
+	c := f.server
+	t := config.Target{Name: f.iqn}
+	var portalErr, diskErr, ruleErr error
+	c.Portals, portalErr = f.portals()
+	t.Disks, diskErr = f.disks(disks)
+	t.Allow, ruleErr = f.rules()
+	if err := errors.Join(portalErr, diskErr, ruleErr); err != nil {
+		return nil, err
+	}
+	c.Targets = []config.Target{t}
+	plan, err := c.Plan(".", commandLine{})
+	if err != nil {
+		return nil, cli.Usagef("%w", err)
+	}
+	if len(plan.Stores) < len(disks) {
+		return nil, cli.Usagef("two of the disks are the same; name each once")
+	}
+	plan.FilesAsFound = true
+	return plan, nil
+}
+
+// oneEach returns n values: those given, or empty ones.
+func oneEach(flag string, values []string, n int, of string) ([]string, error) {
+	if len(values) != 0 && len(values) != n {
+		return nil, cli.Usagef("--%s is given %d times, not %d; give one for each %s, in order", flag, len(values), n, of)
+	}
+	return append(values, make([]string, n-len(values))...), nil
+}
+
+func (f *serveFlags) portals() ([]config.Portal, error) {
+	advertised, err := oneEach("advertise", f.advertise, len(f.listen), "--listen")
+	var portals []config.Portal
+	for i, address := range advertised {
+		portal := f.portal
+		portal.Listen, portal.Advertise = f.listen[i], address
+		portals = append(portals, portal)
+	}
+	return portals, err
+}
+
+func (f *serveFlags) disks(paths []string) ([]config.Disk, error) {
+	if len(paths) == 0 {
+		return nil, cli.Usagef("nothing to serve; name a disk, as in 'iser-target serve --size 1G disk.img', or give --config")
+	}
+	if _, err := cli.ParseSize(f.size); err != nil && f.size != "" {
+		return nil, cli.Usagef("--size: %q: %w", f.size, err)
+	}
+	serials, serialErr := oneEach("serial", f.serials, len(paths), "disk")
+	naas, naaErr := oneEach("naa", f.naas, len(paths), "disk")
+	if err := errors.Join(serialErr, naaErr); err != nil {
+		return nil, err
+	}
+	var disks []config.Disk
+	for lun, path := range paths {
+		disk := f.disk
+		disk.LUN, disk.Path, disk.Serial, disk.NAA = &lun, path, serials[lun], naas[lun]
+		if kind, _ := config.SplitPath(path); kind == config.File {
+			disk.Size, disk.Create = f.size, f.size != ""
+		} else {
+			disk.Direct = false
+		}
+		disks = append(disks, disk)
+	}
+	return disks, nil
+}
+
+var namePrefix = regexp.MustCompile(`(?i)^(any$|iqn\.|eui\.|naa\.)`)
+
+func (f *serveFlags) rules() ([]config.Rule, error) {
+	initiator, initiatorErr := credentials(f.chapFile, chapVariable)
+	mutual, mutualErr := credentials(f.mutualCHAPFile, mutualCHAPVariable)
+	if err := errors.Join(initiatorErr, mutualErr); err != nil {
+		return nil, err
+	}
+	auth := config.Auth{User: initiator.User, Secret: initiator.Secret, MutualUser: mutual.User, MutualSecret: mutual.Secret}
+	if len(f.allow) == 0 && auth != (config.Auth{}) {
+		return []config.Rule{{Initiator: config.Anyone, Auth: auth}}, nil
+	}
+	var rules []config.Rule
+	for _, list := range f.allow {
+		for who := range strings.SplitSeq(list, ",") {
+			if who = strings.TrimSpace(who); namePrefix.MatchString(who) {
+				rules = append(rules, config.Rule{Initiator: who, Auth: auth})
+			} else if _, err := config.ParseNetwork(who); err == nil {
+				rules = append(rules, config.Rule{Network: who, Auth: auth})
+			} else {
+				return nil, cli.Usagef("--allow: %q is not understood; give any, a network like 192.0.2.0/24, or a name like iqn.2026-01.com.example:host", who)
+			}
+		}
+	}
+	return rules, nil
+}
+
+func credentials(file, variable string) (iscsi.Credentials, error) {
+	if file != "" {
+		return cli.ReadCredentials(file)
+	}
+	c := iscsi.Credentials{User: os.Getenv(variable + "_USER"), Secret: os.Getenv(variable + "_SECRET")}
+	if (c.User == "") != (c.Secret == "") {
+		return c, cli.Usagef("only one of %s_USER and %[1]s_SECRET is set; set both, or neither", variable)
+	}
+	return c, nil
+}
+
+// commandLine is the origin of a configuration made of flags.
+type commandLine struct{}
+
+// Explain names the flag that stands for a key.
+func (commandLine) Explain(err error) error {
+	keyed, ok := errors.AsType[*config.Error](err)
+	if !ok {
+		return err
+	}
+	key := keyed.Key.String()
+	flag := strings.ReplaceAll(key[strings.LastIndex(key, ".")+1:], "_", "-")
+	switch flag {
+	case "", "target", "disk", "path", "lun": // The message names the disk.
+		return keyed.Err
+	case "allow":
+		return fmt.Errorf("%w: give --allow with any, a network or a name, or give --chap-file", keyed.Err)
+	case "portal":
+		flag = "listen"
+	case "transports":
+		flag = "transport"
+	case "name":
+		flag = "iqn"
+	case "initiator", "network":
+		flag = "allow"
+	case "user":
+		flag = "chap-file"
+	case "mutual-user":
+		flag = "mutual-chap-file"
+	}
+	return fmt.Errorf("--%s: %w", flag, keyed.Err)
+}

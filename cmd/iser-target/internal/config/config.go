@@ -1,0 +1,96 @@
+// Package config is what an administrator asks of iser-target. A file, the command line and an
+// import each make a [Config]; [Config.Plan] checks it and says what to open and serve.
+package config
+
+import (
+	"io"
+
+	"github.com/BurntSushi/toml"
+)
+
+// Version is the version of the file format.
+const Version = 1
+
+// Anyone is the initiator of a rule that matches every name.
+const Anyone = "any"
+
+// DefaultListen is the address of the portal when none is given.
+const DefaultListen = "127.0.0.1:3260"
+
+// Config holds values as they were written. docs/configuration.md describes the keys.
+type Config struct {
+	Version   int      `toml:"version"`
+	StateDir  string   `toml:"state_dir,omitempty"`
+	Metrics   string   `toml:"metrics,omitempty"`
+	Pprof     bool     `toml:"pprof,omitempty"`
+	CPUs      []int    `toml:"cpus,omitempty"`
+	HugePages bool     `toml:"huge_pages,omitempty"`
+	Discovery Auth     `toml:"discovery,omitempty"`
+	Portals   []Portal `toml:"portal,omitempty"`
+	Targets   []Target `toml:"target,omitempty"`
+}
+
+// Portal is an address to listen on.
+type Portal struct {
+	Listen     string   `toml:"listen"`
+	Transports []string `toml:"transports,omitempty"`
+	Advertise  string   `toml:"advertise,omitempty"`
+}
+
+// Target is a named set of disks, and who may use them.
+type Target struct {
+	Name     string `toml:"name"`
+	Redirect string `toml:"redirect,omitempty"`
+	Disks    []Disk `toml:"disk,omitempty"`
+	Allow    []Rule `toml:"allow,omitempty"`
+}
+
+// Disk is a logical unit.
+type Disk struct {
+	LUN         *int   `toml:"lun"`
+	Path        string `toml:"path"`
+	Size        string `toml:"size,omitempty"`
+	Create      bool   `toml:"create,omitempty"`
+	AllowShrink bool   `toml:"allow_shrink,omitempty"`
+	ReadOnly    bool   `toml:"read_only,omitempty"`
+	Direct      bool   `toml:"direct,omitempty"`
+	BlockSize   string `toml:"block_size,omitempty"`
+	Serial      string `toml:"serial,omitempty"`
+	NAA         string `toml:"naa,omitempty"`
+	CephConfig  string `toml:"ceph_config,omitempty"`
+	CephUser    string `toml:"ceph_user,omitempty"`
+	CephKeyring string `toml:"ceph_keyring,omitempty"`
+}
+
+// Rule admits initiators to a target.
+type Rule struct {
+	Initiator string `toml:"initiator,omitempty"`
+	Network   string `toml:"network,omitempty"`
+	Auth
+	// LUNs has entries "N", or "SEEN=N" to show LUN N under another number. Nil means all.
+	LUNs []string `toml:"luns"`
+}
+
+// Auth is the CHAP credentials of an initiator, and those with which the target answers it.
+type Auth struct {
+	User             string `toml:"user,omitempty"`
+	Secret           string `toml:"secret,omitempty"`
+	SecretFile       string `toml:"secret_file,omitempty"`
+	MutualUser       string `toml:"mutual_user,omitempty"`
+	MutualSecret     string `toml:"mutual_secret,omitempty"`
+	MutualSecretFile string `toml:"mutual_secret_file,omitempty"`
+}
+
+// Auths returns every set of credentials in the configuration.
+func (c *Config) Auths() []*Auth {
+	auths := []*Auth{&c.Discovery}
+	for _, target := range c.Targets {
+		for i := range target.Allow {
+			auths = append(auths, &target.Allow[i].Auth)
+		}
+	}
+	return auths
+}
+
+// Write writes the configuration as TOML.
+func (c *Config) Write(w io.Writer) error { return toml.NewEncoder(w).Encode(c) }

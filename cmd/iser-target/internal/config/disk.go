@@ -1,0 +1,188 @@
+package config
+
+import (
+	"encoding/hex"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/backend/rbd"
+)
+
+// Kind is a kind of storage. All but File are named by a prefix, as in memory:1G.
+type Kind string
+
+// The kinds of storage.
+const (
+	File   Kind = "file"
+	Memory Kind = "memory"
+	Null   Kind = "null"
+	RBD    Kind = "rbd"
+	Gotgt  Kind = "gotgt"
+)
+
+// Store is the storage behind a disk.
+type Store struct {
+	// Name is that of the disks that it is behind.
+	Name string
+	// Key is where the first of them was configured.
+	Key Key
+	Source
+	Settings
+}
+
+// Settings are the part of a [Store] that a reload may change.
+type Settings struct {
+	// Size is the size that the store should have, or 0 for whatever it has.
+	Size                          int64
+	Create, AllowShrink, ReadOnly bool
+}
+
+// Source is the part of a [Store] that cannot change while it is open.
+type Source struct {
+	Kind Kind
+	// Path is that of a file, a pool/image, or whatever a gotgt store takes.
+	Path       string
+	GotgtStore string
+	Direct     bool
+	Ceph       rbd.Options
+}
+
+// Errorf returns an [Error] about one of the disk's keys.
+func (s Store) Errorf(key, format string, args ...any) error {
+	return s.Key.with(key).Errorf(format, args...)
+}
+
+// Missing returns the warning for a file that does not exist and is not to be created.
+func (s Store) Missing() error {
+	return fmt.Errorf("%q does not exist, so its LUN is not ready; supply it and reload, or give size and create = true", s.Path)
+}
+
+// SplitPath returns the kind of storage that a disk's path names, and the rest of the path.
+func SplitPath(path string) (Kind, string) {
+	prefix, rest, found := strings.Cut(path, ":")
+	switch kind := Kind(strings.ToLower(strings.TrimSpace(prefix))); kind {
+	case Memory, Null, RBD, Gotgt:
+		if found {
+			return kind, strings.TrimSpace(rest)
+		}
+	}
+	return File, strings.TrimSpace(path)
+}
+
+func (p *planner) disk(key Key, targetName string, disk Disk) target.Disk {
+	planned := target.Disk{ReadOnly: disk.ReadOnly, AllowShrink: disk.AllowShrink, Serial: disk.Serial}
+	var err error
+	if disk.LUN == nil {
+		p.fail(key.with("lun"), "is missing; give each disk its number, from 0")
+	} else if planned.LUN, err = parseLUN(strconv.Itoa(*disk.LUN)); err != nil {
+		p.fail(key.with("lun"), "%w", err)
+	}
+	planned.BlockSize = int(min(p.size(key.with("block_size"), disk.BlockSize), 1<<30))
+	if disk.NAA != "" {
+		digits := strings.NewReplacer("naa.", "", "0x", "", ":", "", "-", "", " ", "").Replace(strings.ToLower(disk.NAA))
+		if planned.NAA, err = hex.DecodeString(digits); err != nil || digits == "" {
+			p.fail(key.with("naa"), "%q is not an NAA; give 16 or 32 hex digits", disk.NAA)
+		}
+	}
+
+	store := p.store(key, disk)
+	switch store.Kind {
+	case File:
+		planned.Name = store.Path
+	case Memory, Null:
+		planned.Name = fmt.Sprintf("%s:%s/%d", store.Kind, targetName, planned.LUN)
+	case RBD:
+		planned.Name = "rbd:" + store.Path
+	case Gotgt:
+		planned.Name = "gotgt:" + store.GotgtStore + ":" + store.Path
+	}
+	if block := int64(max(planned.BlockSize, 512)); store.Size != 0 && store.Size < block {
+		p.fail(key.with("size"), "%d bytes are less than one block; add a unit, as in %[1]dG", store.Size)
+	}
+	store.Name = planned.Name
+	if other, twice := p.stores[store.Name]; !twice {
+		p.stores[store.Name], p.Stores = store, append(p.Stores, store)
+	} else if store.Path != "" && (other.Source != store.Source || other.Settings != store.Settings) {
+		p.fail(key.with("path"), "the disk %q is listed twice with different settings; make them agree", store.Name)
+	}
+	return planned
+}
+
+func (p *planner) store(key Key, disk Disk) Store {
+	store := Store{Key: key, Settings: Settings{Create: disk.Create, AllowShrink: disk.AllowShrink, ReadOnly: disk.ReadOnly}}
+	store.Size, store.Direct = p.size(key.with("size"), disk.Size), disk.Direct
+	store.Ceph = rbd.Options{
+		ConfigFile: p.path(key.with("ceph_config"), disk.CephConfig),
+		User:       strings.TrimSpace(disk.CephUser),
+		Keyring:    p.path(key.with("ceph_keyring"), disk.CephKeyring),
+	}
+	kind, rest := SplitPath(disk.Path)
+	pathKey := key.with("path")
+	switch store.Kind = kind; {
+	case rest == "":
+		p.fail(pathKey, "names no disk; give a file, a block device, memory:SIZE, null:SIZE, rbd:POOL/IMAGE or gotgt:STORE:PATH")
+	case kind != File && (store.Size != 0 || store.Create || store.Direct):
+		p.fail(pathKey, "size, create and direct are for files; remove them from %q", disk.Path)
+	case kind != RBD && disk.CephConfig+disk.CephUser+disk.CephKeyring != "":
+		p.fail(pathKey, "the Ceph settings are for rbd:POOL/IMAGE; remove them from %q", disk.Path)
+	case store.Create && store.Size == 0:
+		p.fail(key.with("create"), "needs a size; give one")
+	case kind == File:
+		store.Path = stableName(p.path(pathKey, rest))
+	case kind == Memory, kind == Null:
+		store.Size = p.size(pathKey, rest)
+	case kind == RBD:
+		if store.Path = rest; !strings.Contains(strings.Trim(rest, "/"), "/") {
+			p.fail(pathKey, "%q lacks a pool or an image; write rbd:POOL/IMAGE", disk.Path)
+		}
+	case kind == Gotgt:
+		if store.GotgtStore, store.Path, _ = strings.Cut(rest, ":"); store.GotgtStore == "" || store.Path == "" {
+			p.fail(pathKey, "%q lacks a store or a path; write gotgt:STORE:PATH", disk.Path)
+		} else if store.GotgtStore == "file" {
+			store.Path = stableName(p.path(pathKey, store.Path))
+		}
+	}
+	return store
+}
+
+func (p *planner) size(key Key, text string) int64 {
+	if text == "" {
+		return 0
+	}
+	size, err := cli.ParseSize(text)
+	if err != nil {
+		p.fail(key, "%q: %w", text, err)
+	} else if size == 0 {
+		p.fail(key, "a size of zero holds nothing; give a larger one")
+	}
+	return int64(size)
+}
+
+// maxLinks is as many as Linux follows.
+const maxLinks = 40
+
+// stableName resolves the links in an absolute path, so that every way to name a file gives one
+// identity, even while the file is missing. It stops at /dev: there the links, such as
+// /dev/disk/by-id/* or /dev/vg/lv, keep their meaning after a reboot, and what they lead to does not.
+func stableName(path string) string {
+	resolved, rest := "/", strings.Split(path, "/")
+	for links := 0; len(rest) > 0; {
+		next := filepath.Join(resolved, rest[0])
+		rest = rest[1:]
+		link, err := os.Readlink(next)
+		if err != nil || links == maxLinks || strings.HasPrefix(next, "/dev/") && !strings.HasPrefix(next, "/dev/shm/") {
+			resolved = next
+			continue
+		}
+		if links++; filepath.IsAbs(link) {
+			resolved = "/"
+		}
+		rest = append(strings.Split(link, "/"), rest...)
+	}
+	return resolved
+}

@@ -1,0 +1,187 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/target"
+)
+
+// Origin is where a configuration was written: a file, or a command line.
+type Origin interface {
+	// Explain puts an [Error] in the terms of that place, and returns other errors as they are.
+	Explain(error) error
+}
+
+// Plan is a configuration that has been checked. Making one opens no disk and writes nothing.
+type Plan struct {
+	Origin
+	// Server lacks its logger and its disks' backends.
+	Server target.Config
+	// Stores has what is behind the disks, once each.
+	Stores []Store
+	// Metrics is the address for HTTP, or empty.
+	Metrics string
+	Pprof   bool
+	// FilesAsFound is how a command line treats files: it never resizes one, and a missing one is
+	// a mistake, not a disk that comes later.
+	FilesAsFound bool
+	Warnings     []error
+}
+
+// DefaultStateDir returns the state directory of a server that names none.
+func DefaultStateDir() string { return filepath.Join(cli.StateDir(), "target") }
+
+// planner keeps the first error, so that its methods can be read as plain conversions.
+type planner struct {
+	Plan
+	dir    string
+	stores map[string]Store
+	err    error
+}
+
+func (p *planner) fail(key Key, format string, args ...any) {
+	p.err = cmp.Or(p.err, key.Errorf(format, args...))
+}
+
+func (p *planner) warn(key Key, format string, args ...any) {
+	if len(p.Warnings) < maxWarnings {
+		p.Warnings = append(p.Warnings, key.Errorf(format, args...))
+	}
+}
+
+// maxWarnings bounds the time spent finding their lines.
+const maxWarnings = 20
+
+// Plan checks the configuration and reads its secrets. Relative paths start at dir.
+func (c *Config) Plan(dir string, origin Origin) (*Plan, error) {
+	p := &planner{Plan: Plan{Origin: origin, Pprof: c.Pprof}, stores: make(map[string]Store)}
+	p.dir, p.err = filepath.Abs(dir)
+	p.Server = target.Config{
+		StateDir:  cmp.Or(p.path(Key{"state_dir"}, c.StateDir), DefaultStateDir()),
+		CPUs:      c.CPUs,
+		HugePages: c.HugePages,
+	}
+	p.Metrics = p.metrics(c.Metrics)
+	p.Server.DiscoveryCHAP, p.Server.DiscoveryMutualCHAP = p.auth(Key{"discovery"}, c.Discovery)
+	portals := c.Portals
+	if len(portals) == 0 {
+		portals = []Portal{{Listen: DefaultListen}}
+	}
+	for i, portal := range portals {
+		p.Server.Portals = append(p.Server.Portals, p.portal(Key{"portal", i}, portal))
+	}
+	for i, t := range c.Targets {
+		p.Server.Targets = append(p.Server.Targets, p.target(Key{"target", i}, t))
+	}
+	if err := cmp.Or(p.err, p.Server.Check()); err != nil {
+		return nil, p.Blame(err)
+	}
+	for i, warning := range p.Warnings {
+		p.Warnings[i] = origin.Explain(warning)
+	}
+	return &p.Plan, nil
+}
+
+// Blame says where the cause of an error was written, be it ours or the server's.
+func (p *Plan) Blame(err error) error {
+	refusal, ok := errors.AsType[*target.ConfigError](err)
+	if !ok {
+		return p.Explain(err)
+	}
+	keys := map[any]Key{
+		"Portals": {"portal"}, "Address": {"listen"}, "Targets": {"target"}, "Disks": {"disk"}, "Access": {"allow"},
+		"StateDir": {"state_dir"}, "HugePages": {"huge_pages"}, "BlockSize": {"block_size"}, "Backend": {"path"},
+		"ReadOnly": {"read_only"}, "AllowShrink": {"allow_shrink"}, "CHAP": {"user"}, "MutualCHAP": {"mutual_user"},
+		"DiscoveryCHAP": {"discovery", "user"}, "DiscoveryMutualCHAP": {"discovery", "mutual_user"},
+	}
+	var key Key
+	for _, step := range refusal.Path {
+		name, named := step.(string)
+		switch {
+		case name == "Name" && key.String() == "target.disk":
+			key = key.with("path")
+		case keys[step] != nil:
+			key = key.with(keys[step]...)
+		case named:
+			key = key.with(foldKey(name))
+		default:
+			key = key.with(step)
+		}
+	}
+	return p.Explain(&Error{Key: key, Err: refusal.Err})
+}
+
+func (p *planner) path(key Key, path string) string {
+	path = strings.TrimSpace(path)
+	switch {
+	case strings.HasPrefix(path, "~/") || strings.HasPrefix(path, "$"):
+		p.fail(key, "~ and $ are not expanded; give the whole path")
+	case path != "" && !filepath.IsAbs(path):
+		return p.dir + "/" + strings.TrimPrefix(path, "./") // Join would undo .. after a link.
+	}
+	return path
+}
+
+func (p *planner) metrics(address string) string {
+	if address = strings.TrimSpace(address); address == "" {
+		if p.Pprof {
+			p.fail(Key{"pprof"}, "profiles are served on the metrics address; give one")
+		}
+		return ""
+	}
+	_, port, err := net.SplitHostPort(address)
+	if _, badPort := strconv.ParseUint(port, 10, 16); err != nil || badPort != nil {
+		p.fail(Key{"metrics"}, "%q is not HOST:PORT; write one like 127.0.0.1:9287", address)
+	}
+	return address
+}
+
+func (p *planner) portal(key Key, portal Portal) target.Portal {
+	planned := target.Portal{Address: strings.TrimSpace(portal.Listen), Advertise: strings.TrimSpace(portal.Advertise)}
+	if planned.Address == "" {
+		p.fail(key.with("listen"), "is missing; give an address like %s", DefaultListen)
+	}
+	if portal.Transports != nil && len(portal.Transports) == 0 {
+		p.fail(key.with("transports"), "is empty; name one, or remove the key to have all")
+	}
+	for _, list := range portal.Transports {
+		for name := range strings.SplitSeq(list, ",") {
+			transport, err := iscsi.ParseTransport(name)
+			if err != nil {
+				p.fail(key.with("transports"), "%w", err)
+			}
+			planned.Transports = append(planned.Transports, transport)
+		}
+	}
+	return planned
+}
+
+func (p *planner) target(key Key, t Target) target.Target {
+	planned := target.Target{Name: iscsi.FoldName(strings.TrimSpace(t.Name)), Redirect: strings.TrimSpace(t.Redirect)}
+	if iscsi.CheckName(planned.Name) == nil && !iscsi.IsStandardName(planned.Name) {
+		p.warn(key.with("name"), "%q is not a standard name, and some initiators refuse it; those look like iqn.2026-01.com.example:disk", t.Name)
+	}
+	for i, disk := range t.Disks {
+		planned.Disks = append(planned.Disks, p.disk(key.with("disk", i), planned.Name, disk))
+	}
+	for i, rule := range t.Allow {
+		planned.Access = append(planned.Access, p.rule(key.with("allow", i), rule))
+	}
+	return planned
+}
+
+func parseLUN(text string) (uint16, error) {
+	lun, err := strconv.ParseUint(strings.TrimSpace(text), 10, 16)
+	if err != nil {
+		return 0, fmt.Errorf("%q is not a LUN; use a number from 0 to 16383", text)
+	}
+	return uint16(lun), nil
+}

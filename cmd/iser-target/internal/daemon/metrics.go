@@ -1,0 +1,129 @@
+package daemon
+
+import (
+	"fmt"
+	"net/http"
+	"net/http/pprof"
+	"strconv"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/target"
+)
+
+func (d *Daemon) metricsHandler(withProfiles bool) http.Handler {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector{d}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	mux.HandleFunc("GET /healthz", d.health)
+	if withProfiles {
+		mux.HandleFunc("GET /debug/pprof/", pprof.Index)
+		mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
+		mux.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
+	}
+	return mux
+}
+
+func (d *Daemon) health(w http.ResponseWriter, _ *http.Request) {
+	var faults string
+	for _, disk := range d.server.Status().Disks {
+		if !disk.Ready {
+			faults += fmt.Sprintf("%s LUN %d is not ready\n", cli.Printable(disk.Target), disk.LUN)
+		}
+	}
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	if faults == "" {
+		fmt.Fprintln(w, "ok")
+		return
+	}
+	w.WriteHeader(http.StatusServiceUnavailable)
+	fmt.Fprint(w, faults)
+}
+
+// collector makes metrics out of a status, at each scrape. No label comes from the wire, so no
+// peer can make the series multiply.
+type collector struct{ *Daemon }
+
+// Describe describes nothing, which the registry takes as leave to collect anything.
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func (c collector) Collect(metrics chan<- prometheus.Metric) {
+	status, out := c.server.Status(), sink(metrics)
+	out.gauge("build_info", "The program's version.", 1, prometheus.Labels{"version": cli.Version()})
+	out.gauge("last_reload_successful", "Whether the last reload, if any, was applied.", count(!c.reloadFailed.Load()), nil)
+	out.gauge("connections", "Connections, logged in or not.", float64(status.Connections), nil)
+	out.gauge("lent_buffer_bytes", "Shared data buffers that sessions hold.", float64(status.BuffersLent), nil)
+	out.counter("rdma_errors_total", "Connections ended by an RDMA error.", status.RDMAErrors, nil)
+	for reason, n := range status.LoginFailures {
+		out.counter("login_failures_total", "Logins that failed.", n, prometheus.Labels{"reason": reason})
+	}
+	out.sessions(status)
+	for _, disk := range status.Disks {
+		labels := prometheus.Labels{"target": disk.Target, "lun": strconv.Itoa(int(disk.LUN))}
+		out.gauge("disk_size_bytes", "The disk's capacity.", float64(disk.Size), labels)
+		out.gauge("disk_ready", "Whether the disk has its storage.", count(disk.Ready), labels)
+	}
+	for _, traffic := range status.Traffic {
+		out.traffic(traffic)
+	}
+}
+
+func count(truth bool) float64 {
+	if truth {
+		return 1
+	}
+	return 0
+}
+
+type sink chan<- prometheus.Metric
+
+func describe(name, help string, labels prometheus.Labels) *prometheus.Desc {
+	return prometheus.NewDesc("iser_target_"+name, help, nil, labels)
+}
+
+func (s sink) gauge(name, help string, value float64, labels prometheus.Labels) {
+	s <- prometheus.MustNewConstMetric(describe(name, help, labels), prometheus.GaugeValue, value)
+}
+
+func (s sink) counter(name, help string, value uint64, labels prometheus.Labels) {
+	s <- prometheus.MustNewConstMetric(describe(name, help, labels), prometheus.CounterValue, float64(value))
+}
+
+func (s sink) sessions(status target.Status) {
+	type route struct {
+		target    string
+		transport target.Transport
+	}
+	sessions, inFlight := make(map[route]int), make(map[route]int)
+	for _, disk := range status.Disks { // An alert on zero needs the series to exist.
+		for _, transport := range []target.Transport{target.TCP, target.ISER, target.ISERTCP} {
+			sessions[route{disk.Target, transport}] = 0
+		}
+	}
+	for _, session := range status.Sessions {
+		sessions[route{session.Target, session.Transport}]++
+		inFlight[route{session.Target, session.Transport}] += session.InFlight
+	}
+	for r, n := range sessions {
+		labels := prometheus.Labels{"target": r.target, "transport": string(r.transport)}
+		s.gauge("sessions", "Sessions that are logged in.", float64(n), labels)
+		s.gauge("commands_in_flight", "Commands that await their answer.", float64(inFlight[r]), labels)
+	}
+}
+
+func (s sink) traffic(t target.Traffic) {
+	labels := prometheus.Labels{"target": t.Target, "lun": strconv.Itoa(int(t.LUN)), "transport": string(t.Transport), "operation": t.Operation}
+	s.counter("commands_total", "Commands answered.", t.Commands, labels)
+	s.counter("command_errors_total", "Commands not answered GOOD, unit attentions included.", t.Errors, labels)
+	s.counter("transferred_bytes_total", "Data moved by commands.", t.Bytes, labels)
+	buckets := make(map[float64]uint64)
+	for _, bucket := range t.Latency.Buckets {
+		buckets[bucket.UpTo.Seconds()] = bucket.Samples
+	}
+	duration := describe("command_duration_seconds", "Time from arrival to answer, of a sample of commands.", labels)
+	s <- prometheus.MustNewConstHistogram(duration, t.Latency.Samples, t.Latency.Sum.Seconds(), buckets)
+}

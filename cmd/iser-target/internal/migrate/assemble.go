@@ -1,0 +1,217 @@
+package migrate
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+	"github.com/goiser/goiser/internal/iscsi"
+)
+
+// portals are addresses to listen on. An unspecified address stands for all of its family.
+type portals []netip.AddrPort
+
+func covers(wide, narrow netip.AddrPort) bool {
+	return wide == narrow || wide.Port() == narrow.Port() && wide.Addr().IsUnspecified() && wide.Addr().Is4() == narrow.Addr().Is4()
+}
+
+// shared returns the addresses at which both sets listen.
+func (p portals) shared(other portals) (both portals) {
+	for _, portal := range slices.Concat(p, other) {
+		covered := func(wide netip.AddrPort) bool { return covers(wide, portal) }
+		if slices.ContainsFunc(p, covered) && slices.ContainsFunc(other, covered) && !slices.ContainsFunc(both, covered) {
+			both = append(slices.DeleteFunc(both, func(narrow netip.AddrPort) bool { return covers(portal, narrow) }), portal)
+		}
+	}
+	return both
+}
+
+// assemble puts the exports into one server. All its targets are on all its portals, so it listens
+// only where each of them did.
+func (im *importer) assemble() {
+	c := &im.result.Config
+	var kept []export
+	var listen portals
+	named, served := make(map[string]bool), claims{}
+	for _, e := range im.exports {
+		shared := e.portals.shared(e.portals)
+		if kept != nil {
+			shared = listen.shared(e.portals)
+		}
+		switch {
+		case named[iscsi.FoldName(e.name)]:
+			im.note("%s: a second target of this name is left out", e.name)
+		case len(e.portals) == 0:
+			im.note("%s: left out, as it has no portal", e.name)
+		case len(shared) == 0:
+			im.note("%s: left out, as it shares no portal with %s; import it with --target, for a second server", e.name, kept[0].name)
+		default:
+			if t, ok := im.target(e, served); ok {
+				c.Targets, kept, listen = append(c.Targets, t), append(kept, e), shared
+				named[iscsi.FoldName(e.name)] = true
+			}
+		}
+	}
+	rdma := slices.ContainsFunc(kept, func(e export) bool { return e.rdma })
+	for _, e := range kept {
+		for _, portal := range e.portals {
+			if !slices.ContainsFunc(listen, func(wide netip.AddrPort) bool { return covers(wide, portal) }) {
+				im.note("%s: the portal %v is narrowed or left out, as it would expose other targets; see --target", e.name, portal)
+			}
+		}
+		if rdma && !e.rdma {
+			im.note("%s: now offered over iSER too, since the targets share their portals", e.name)
+		}
+	}
+	for _, address := range listen {
+		portal := config.Portal{Listen: address.String()}
+		if !rdma {
+			portal.Transports = []string{string(iscsi.TCP)}
+			im.note("the portals serve only iSCSI on TCP, as before; remove their transports to add iSER")
+		}
+		c.Portals = append(c.Portals, portal)
+	}
+}
+
+// target keeps the parts of an export that pass our checks.
+func (im *importer) target(e export, served claims) (config.Target, bool) {
+	t := config.Target{Name: e.name}
+	if err := verifyTarget(t); err != nil {
+		im.note("%q: left out: %v", e.name, err)
+		return t, false
+	}
+	luns, claimed := make(map[int]bool), claims{}
+	slices.SortStableFunc(e.disks, func(a, b config.Disk) int { return cmp.Compare(*a.LUN, *b.LUN) })
+	for _, disk := range e.disks {
+		err := cmp.Or(verifyTarget(config.Target{Name: e.name, Disks: []config.Disk{disk}}), served.check(disk), claimed.check(disk))
+		if luns[*disk.LUN] {
+			err = fmt.Errorf("%q has a number that is taken", disk.Path)
+		}
+		if err != nil {
+			im.note("%s LUN %d: left out: %v", e.name, *disk.LUN, err)
+			continue
+		}
+		claimed.add(disk)
+		t.Disks, luns[*disk.LUN] = append(t.Disks, disk), true
+	}
+	for _, g := range e.grants {
+		if rule, ok := im.rule(e.name, g, luns); ok {
+			t.Allow = append(t.Allow, rule)
+		}
+	}
+	if len(t.Disks) == 0 || len(t.Allow) == 0 {
+		im.note("%s: left out, as it has no disk, or admits nobody", e.name)
+		return t, false
+	}
+	maps.Copy(served, claimed)
+	return t, true
+}
+
+// claims are the disks that are kept, by each of the things that only one disk may have.
+type claims map[string]config.Disk
+
+func claimsOf(disk config.Disk) (names []string) {
+	if kind, _ := config.SplitPath(disk.Path); kind != config.Memory && kind != config.Null {
+		names = append(names, "path "+disk.Path)
+	}
+	if disk.Serial != "" {
+		names = append(names, "serial number "+strings.TrimSpace(disk.Serial), "NAA "+disk.NAA)
+	}
+	return names
+}
+
+func (c claims) add(disk config.Disk) {
+	for _, name := range claimsOf(disk) {
+		c[name] = disk
+	}
+}
+
+// check lets a file or an image be several LUNs, if all agree about it.
+func (c claims) check(disk config.Disk) error {
+	for _, name := range claimsOf(disk) {
+		other, taken := c[name]
+		_, samePath := c["path "+disk.Path]
+		if other.LUN = disk.LUN; taken && (other != disk || !samePath) {
+			return fmt.Errorf("another LUN has the %s, with other settings", name)
+		}
+	}
+	return nil
+}
+
+func (im *importer) rule(name string, g grant, exists map[int]bool) (config.Rule, bool) {
+	rule := g.Rule
+	if g.luns != nil {
+		rule.LUNs = []string{}
+	}
+	for _, seen := range slices.Sorted(maps.Keys(g.luns)) {
+		switch lun := g.luns[seen]; {
+		case !exists[lun]:
+		case lun == seen:
+			rule.LUNs = append(rule.LUNs, fmt.Sprint(lun))
+		default:
+			rule.LUNs = append(rule.LUNs, fmt.Sprintf("%d=%d", seen, lun))
+		}
+	}
+	verifyRule := func() error {
+		t := config.Target{Name: name, Allow: []config.Rule{rule}}
+		for _, lun := range slices.Compact(slices.Sorted(maps.Values(g.luns))) {
+			if exists[lun] {
+				t.Disks = append(t.Disks, config.Disk{LUN: &lun, Path: "null:1M"})
+			}
+		}
+		return verifyTarget(t)
+	}
+	who := cmp.Or(rule.Initiator, rule.Network)
+	err := verifyRule()
+	if err != nil && rule.MutualUser+rule.MutualSecret != "" {
+		rule.MutualUser, rule.MutualSecret = "", ""
+		if verifyRule() == nil {
+			im.note("%s: mutual CHAP with %q is left out: %v", name, who, err)
+			return rule, true
+		}
+	}
+	if err == nil {
+		return rule, true
+	}
+	im.note("%s: %q gets no access: %v", name, who, err)
+	// A rule for one initiator stays, without disks, or a later and wider one would apply.
+	rule, g.luns = config.Rule{Initiator: rule.Initiator, LUNs: []string{}}, nil
+	return rule, !isWildcard(rule.Initiator) && verifyRule() == nil
+}
+
+// isWildcard reports whether a peer's name for one initiator would mean all of them to us.
+func isWildcard(initiator string) bool {
+	initiator = iscsi.FoldName(strings.TrimSpace(initiator))
+	return initiator == "" || initiator == config.Anyone
+}
+
+func verifyTarget(t config.Target) error {
+	return verify(config.Config{Version: config.Version, Targets: []config.Target{t}})
+}
+
+// verify checks a configuration as the server will: from its text.
+func verify(c config.Config) error {
+	var text strings.Builder
+	if err := c.Write(&text); err != nil {
+		return err
+	}
+	parsed, err := config.Parse(text.String())
+	if err == nil {
+		_, err = parsed.Plan("/", unwritten{})
+	}
+	return unwritten{}.Explain(err)
+}
+
+// unwritten is the origin of a configuration that has no file yet.
+type unwritten struct{}
+
+func (unwritten) Explain(err error) error {
+	if keyed, ok := err.(*config.Error); ok { //nolint:errorlint // A wrapped one has been explained.
+		return fmt.Errorf("%s: %w", keyed.Key, keyed.Err)
+	}
+	return err
+}

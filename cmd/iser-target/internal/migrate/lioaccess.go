@@ -1,0 +1,69 @@
+package migrate
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+)
+
+// lioAccess returns a group's rules and, for each LUN that somebody reaches, whether anybody may
+// write to it. A disk of ours is read-only to all or to none, so a reader among writers loses it.
+func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]bool) {
+	method, set := group.Parameters["AuthMethod"]
+	groupNeedsCHAP := group.Attributes.Authentication != 0 || set && !strings.Contains(method, "None")
+	demoMode := group.Attributes.DemoMode != 0
+
+	acls := slices.DeleteFunc(slices.Clone(group.ACLs), func(acl lioACL) bool {
+		if isWildcard(acl.Initiator) {
+			im.note("%s: the ACL for %q is left out, as that is no initiator's name", name, acl.Initiator)
+		}
+		return isWildcard(acl.Initiator)
+	})
+	if demoMode { // It is an ACL for everyone who has no other.
+		everyone := lioACL{Initiator: config.Anyone, lioAuth: group.lioAuth}
+		readOnly := group.Attributes.DemoReadOnly == nil || *group.Attributes.DemoReadOnly != 0
+		for _, lun := range group.LUNs {
+			everyone.LUNs = append(everyone.LUNs, lioMapping{lun.Index, lun.Index, readOnly})
+		}
+		acls = append(acls, everyone)
+	}
+
+	writable := make(map[int]bool)
+	var admitted []lioACL
+	for _, acl := range acls {
+		switch needsCHAP := groupNeedsCHAP || acl.Attributes.Authentication > 0; {
+		case needsCHAP && acl.User == "":
+			im.note("%s: %q gets no access, as it needs CHAP and has no credentials", name, acl.Initiator)
+			acl.LUNs, acl.lioAuth = nil, lioAuth{}
+		case !needsCHAP && acl.User != "":
+			im.note("%s: %q must now use its CHAP credentials, which were optional", name, acl.Initiator)
+		}
+		for _, mapping := range acl.LUNs {
+			writable[mapping.LUN] = writable[mapping.LUN] || !mapping.ReadOnly
+		}
+		// In demo mode an ACL without LUNs still matters: it keeps its initiator from the rest.
+		if len(acl.LUNs) > 0 || demoMode && acl.Initiator != config.Anyone {
+			admitted = append(admitted, acl)
+		} else {
+			im.note("%s: the ACL for %q is left out, as it opens no LUN", name, acl.Initiator)
+		}
+	}
+
+	var grants []grant
+	for _, acl := range admitted {
+		g := grant{Rule: config.Rule{Initiator: acl.Initiator, Auth: acl.ours()}, luns: make(map[int]int)}
+		for _, mapping := range acl.LUNs {
+			if mapping.ReadOnly && writable[mapping.LUN] {
+				im.note("%s LUN %d: %q loses it, as it was read-only to that initiator and not to others", name, mapping.LUN, acl.Initiator)
+			} else {
+				g.luns[mapping.Seen] = mapping.LUN
+			}
+		}
+		if acl.Initiator == config.Anyone && len(g.luns) == len(group.LUNs) {
+			g.luns = nil
+		}
+		grants = append(grants, g)
+	}
+	return grants, writable
+}

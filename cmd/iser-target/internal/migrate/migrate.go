@@ -1,0 +1,126 @@
+// Package migrate turns the configuration of LIO, tgt or gotgt into ours.
+//
+// Whatever cannot be carried over is left out, with a note. Where we cannot admit exactly the same
+// initiators, we admit fewer.
+package migrate
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+)
+
+// Result is a configuration that passes its checks, and what differs from the original.
+type Result struct {
+	Config config.Config
+	// Notes hold no secret.
+	Notes []string
+}
+
+// importer collects what one peer's configuration exports.
+type importer struct {
+	path    string
+	exports []export
+	result  Result
+	noted   map[string]bool
+}
+
+// export is a peer's target.
+type export struct {
+	name    string
+	disks   []config.Disk
+	grants  []grant
+	portals portals
+	rdma    bool
+}
+
+// grant is a rule whose LUNs are still numbers.
+type grant struct {
+	config.Rule
+	luns map[int]int // as seen -> the target's; nil for all
+}
+
+func (im *importer) note(format string, args ...any) {
+	if note := fmt.Sprintf(format, args...); !im.noted[note] {
+		im.noted[note] = true
+		im.result.Notes = append(im.result.Notes, note)
+	}
+}
+
+// Import converts the text of the file at path. With names, it takes only those targets.
+func Import(path, text string, names []string) (*Result, error) {
+	im := &importer{path: path, noted: make(map[string]bool), result: Result{Config: config.Config{Version: config.Version}}}
+	if err := im.read(text); err != nil {
+		return nil, err
+	}
+	for _, name := range names {
+		if !slices.ContainsFunc(im.exports, func(e export) bool { return strings.EqualFold(e.name, name) }) {
+			return nil, fmt.Errorf("%s does not serve a target %q; check the name", path, name)
+		}
+	}
+	im.exports = slices.DeleteFunc(im.exports, func(e export) bool {
+		return names != nil && !slices.ContainsFunc(names, func(name string) bool { return strings.EqualFold(e.name, name) })
+	})
+	im.assemble()
+	if len(im.result.Config.Targets) > 0 {
+		im.note("every disk has a new vendor and product name, and no reservations; check multipath and udev rules that match those")
+	}
+	if err := verify(im.result.Config); err != nil {
+		return nil, fmt.Errorf("%s cannot be carried over: %w", path, err)
+	}
+	return &im.result, nil
+}
+
+var jsonStart = regexp.MustCompile(`^\s*[{\[]`)
+
+func (im *importer) read(text string) error {
+	if !jsonStart.MatchString(text) {
+		return im.readTGT(text)
+	}
+	var kind struct {
+		Objects  json.RawMessage `json:"storage_objects"`
+		Storages json.RawMessage `json:"storages"`
+	}
+	switch err := im.decodeJSON(text, &kind); {
+	case err != nil:
+		return err
+	case kind.Objects != nil:
+		return im.readLIO(text)
+	case kind.Storages != nil:
+		return im.readGotgt(text)
+	}
+	return im.unknownFormat()
+}
+
+func (im *importer) unknownFormat() error {
+	return fmt.Errorf("%s describes no targets in a known form; give LIO's saveconfig.json, tgt's targets.conf or gotgt's config.json", im.path)
+}
+
+func (im *importer) decodeJSON(text string, into any) error {
+	err := json.Unmarshal([]byte(text), into)
+	line := func(offset int64) int { return 1 + strings.Count(text[:min(int(offset), len(text))], "\n") }
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return fmt.Errorf("%s:%d: %w; correct the JSON, or save it again", im.path, line(syntax.Offset), err)
+	}
+	if kind, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return fmt.Errorf("%s:%d: %s cannot be a JSON %s; correct it, or save the file again", im.path, line(kind.Offset), cmp.Or(kind.Field, "the document"), kind.Value)
+	}
+	return err
+}
+
+// filePath makes a peer's path absolute, so that it means the same wherever the result is saved.
+func (im *importer) filePath(path string) string {
+	if path == "" || filepath.IsAbs(path) {
+		return path
+	}
+	absolute, _ := filepath.Abs(filepath.Join(filepath.Dir(im.path), path))
+	im.note("the path %q is relative, and is taken as %q; check it", path, absolute)
+	return absolute
+}

@@ -1,0 +1,121 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
+	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/target"
+)
+
+// report is a status, and the traffic during the interval before it.
+type report struct {
+	daemon.Status
+	Rates []rate `json:"rates"`
+}
+
+func statusCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show a running server's disks, sessions and traffic",
+		Long: `Show a running server's disks, reservations and sessions, and its rates and latencies over a short
+interval. Only the user who runs the server, and root, may ask.`,
+		Example: "  iser-target status --json --interval 0",
+		Args:    cli.Args(),
+	}
+	findServer := addServerFlags(cmd)
+	asJSON := cmd.Flags().Bool("json", false, "print JSON, with every counter")
+	interval := cmd.Flags().Duration("interval", time.Second, "how long to measure rates; 0 for none")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		stateDir, err := findServer()
+		if err != nil {
+			return err
+		}
+		r, err := measure(cmd.Context(), stateDir, *interval)
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return cli.WriteJSON(cmd.OutOrStdout(), r)
+		}
+		return r.print(cmd.OutOrStdout())
+	}
+	return cmd
+}
+
+func measure(ctx context.Context, stateDir string, interval time.Duration) (report, error) {
+	before, err := daemon.AskStatus(ctx, stateDir)
+	if err != nil || interval <= 0 {
+		return report{before, []rate{}}, err
+	}
+	start := time.Now()
+	select {
+	case <-time.After(interval):
+	case <-ctx.Done():
+		return report{}, ctx.Err()
+	}
+	after, err := daemon.AskStatus(ctx, stateDir)
+	return report{after, rates(before.Traffic, after.Traffic, time.Since(start))}, err
+}
+
+func (r report) print(out io.Writer) error {
+	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintf(w, "iser-target %s, process %d, up %v\n", r.Version, r.PID, since(r.Started))
+	var disks, registrations, sessions, traffic [][]any
+	for _, d := range r.Disks {
+		state := "ready"
+		if !d.Ready {
+			state = "not ready"
+		}
+		disks = append(disks, []any{d.Target, d.LUN, state, cli.Size(d.Size).Rounded(), strings.TrimSpace(d.Serial), reservation(d.Reservations), d.Name})
+		for _, who := range d.Reservations.Registrations {
+			registrations = append(registrations, []any{d.Target, d.LUN, who.Key, who.Initiator, who.ISID})
+		}
+	}
+	for _, s := range r.Sessions {
+		sessions = append(sessions, []any{s.Initiator, s.ISID, s.Remote, s.Target, s.Transport, s.Registration, fmt.Sprintf("%d/%d", s.InFlight, s.Depth), since(s.Since)})
+	}
+	for _, t := range r.Rates {
+		traffic = append(traffic, []any{t.Target, t.LUN, t.Transport, t.Operation, fmt.Sprintf("%.0f", t.Commands),
+			cli.Size(t.Bytes).Rounded() + "/s", t.Errors, t.Mean.Round(time.Microsecond), t.P99})
+	}
+	table(w, "TARGET,LUN,STATE,SIZE,SERIAL,RESERVATION,DISK", disks)
+	table(w, "TARGET,LUN,KEY,REGISTERED BY,ISID", registrations)
+	table(w, "INITIATOR,ISID,FROM,TARGET,TRANSPORT,REGISTRATION,IN FLIGHT,UP", sessions)
+	if len(sessions) == 0 {
+		fmt.Fprintln(w, "\nno sessions")
+	}
+	table(w, "TARGET,LUN,TRANSPORT,OPERATION,IOPS,THROUGHPUT,ERRORS,MEAN,99% WITHIN", traffic)
+	return w.Flush()
+}
+
+func since(t time.Time) time.Duration { return time.Since(t).Round(time.Second) }
+
+func reservation(r target.Reservations) string {
+	if r.Type == "" {
+		return ""
+	}
+	return r.Type + " by " + cmp.Or(r.Holder, "all registrants")
+}
+
+// table prints nothing if there are no rows. Cells may hold a peer's text.
+func table(w io.Writer, columns string, rows [][]any) {
+	if len(rows) > 0 {
+		fmt.Fprintf(w, "\n%s\n", strings.ReplaceAll(columns, ",", "\t"))
+	}
+	for _, row := range rows {
+		cells := make([]string, len(row))
+		for i, cell := range row {
+			cells[i] = cmp.Or(cli.Printable(fmt.Sprint(cell)), "-")
+		}
+		fmt.Fprintln(w, strings.Join(cells, "\t"))
+	}
+}
