@@ -227,6 +227,9 @@ func (c *connection) Released(slot iscsi.Slot) {
 // DataReceived implements [iscsi.TargetEvents].
 func (c *connection) DataReceived(slot iscsi.Slot) { c.session.start(c.session.tasks[slot]) }
 
+// DataLost implements [iscsi.TargetEvents].
+func (c *connection) DataLost(slot iscsi.Slot) { c.session.loseData(c.session.tasks[slot]) }
+
 // pin moves the connection to the next of the configured processors, if there are any. Its thread
 // stays locked, and so ends with it.
 func (c *connection) pin() {

@@ -105,16 +105,28 @@ func (s *session) dataOut(pdu iscsi.PDU) error {
 	}
 	t := s.gathering[i]
 	end, limit := t.have+len(pdu.Data), min(t.OfferedOut, s.params.FirstBurst)
-	if pdu.Get(iscsi.DataSN) != t.dataSN || pdu.Get(iscsi.BufferOffset) != uint32(t.have) || end > limit {
-		return iscsi.Violation("unsolicited Data-Out %d has %d bytes for offset %d, after %d bytes of %d",
-			pdu.Get(iscsi.DataSN), len(pdu.Data), pdu.Get(iscsi.BufferOffset), t.have, limit)
+	inSequence := pdu.Get(iscsi.DataSN) == t.dataSN && t.stage != draining
+	if end > limit || inSequence && pdu.Get(iscsi.BufferOffset) != uint32(t.have) {
+		return iscsi.Violation("an unsolicited Data-Out has %d bytes for offset %d, after %d bytes of %d",
+			len(pdu.Data), pdu.Get(iscsi.BufferOffset), t.have, limit)
 	}
 	t.dataSN++
 	if t.more = !pdu.Has(iscsi.Final) && end < limit; !t.more {
 		s.gathering = slices.Delete(s.gathering, i, i+1)
 	}
+	if !inSequence && t.stage != draining {
+		t.have = end
+		s.loseData(t)
+		return nil
+	}
 	s.keep(t, pdu.Data)
 	return nil
+}
+
+// loseData fails a task that has missed a Data-Out.
+func (s *session) loseData(t *task) {
+	t.Fail(scsi.Sense{Key: scsi.KeyAbortedCommand, Code: scsi.CodeProtocolCRCError})
+	s.withdraw(t)
 }
 
 // keep stores the next unsolicited bytes, as far as the command wants them, and moves it on.

@@ -96,6 +96,8 @@ type TargetEvents interface {
 	Events
 	// DataReceived says that GetData has finished.
 	DataReceived(Slot)
+	// DataLost says that it has ended early, at a gap in the numbers of the Data-Outs.
+	DataLost(Slot)
 }
 
 // InitiatorMover is an initiator's datamover.

@@ -26,6 +26,7 @@ type targetTransfer struct {
 	have, burstEnd int
 	transferTag    uint32
 	dataSN         uint32
+	gap            bool // Whether a Data-Out is missing from it.
 }
 
 // NewTCPTarget returns a target's datamover, which owns conn.
@@ -145,8 +146,13 @@ func (t *tcpTarget) place(h *Header) ([]byte, bool, error) {
 	switch {
 	case h.Get(TaskTag) != task.taskTag:
 		return nil, false, Violation("Data-Out with another task's transfer tag")
-	case h.Get(DataSN) != task.dataSN:
-		return nil, false, Violation("Data-Out number %d came in place of %d", h.Get(DataSN), task.dataSN)
+	case task.gap || h.Get(DataSN) != task.dataSN:
+		// Only the task fails, once its burst is over (RFC 7143 sections 7.8 and 7.9).
+		if task.gap = true; h.Has(Final) {
+			task.data = nil
+			t.target.DataLost(slot)
+		}
+		return nil, true, nil
 	case h.Get(BufferOffset) != uint32(task.have):
 		return nil, false, Violation("Data-Out for offset %d came in place of %d", h.Get(BufferOffset), task.have)
 	case end > task.burstEnd || h.Has(Final) && end < task.burstEnd:

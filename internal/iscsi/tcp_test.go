@@ -58,6 +58,7 @@ func (r *recorder) Received(slot iscsi.Slot, pdu iscsi.PDU) error {
 }
 
 func (r *recorder) Released(iscsi.Slot)     {}
+func (r *recorder) DataLost(iscsi.Slot)     { r.events = append(r.events, "lost") }
 func (r *recorder) DataReceived(iscsi.Slot) { r.events = append(r.events, "data") }
 
 const (

@@ -219,6 +219,8 @@ func (p targetEvents) take(slot iscsi.Slot, pdu iscsi.PDU, offset int) {
 	}
 }
 
+func (targetEvents) DataLost(iscsi.Slot) { panic("movertest: a Data-Out was lost") }
+
 func (p targetEvents) DataReceived(slot iscsi.Slot) {
 	copy(p.commands[slot].place, p.commands[slot].buffer)
 	p.respond(slot, nil)
