@@ -14,7 +14,7 @@ lint_version := v2.15.0
 tools := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/goiser
 linter := $(tools)/golangci-lint-$(lint_version)/golangci-lint
 
-.PHONY: build demo test deps lint fuzz clean help
+.PHONY: build deb deb-ceph demo test deps lint fuzz clean help
 
 build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
 	$(if $(TAGS),,CGO_ENABLED=0 )go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -48,6 +48,12 @@ fuzz: ## Run every fuzz target for FUZZTIME (10s) each
 			echo "$$package: $$name"; \
 			go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) "$$package"; \
 		done
+
+deb: ## Build the Debian package, with RDMA, into dist/
+	packaging/build-deb goiser dist
+
+deb-ceph: ## The same with Ceph too; needs librbd-dev
+	packaging/build-deb goiser-ceph dist
 
 clean: ## Remove what was built
 	rm -rf bin dist
