@@ -3,6 +3,7 @@ package iser
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/regpool"
@@ -20,6 +21,8 @@ type DialOptions struct {
 	Strategy regpool.Strategy
 	// Buffers is the mapped memory that all commands' data lies in, or nil if there will be none.
 	Buffers []byte
+	// Timestamps asks for [Terms.Arrival].
+	Timestamps bool
 }
 
 // Terms is what a connection has settled on.
@@ -27,6 +30,9 @@ type Terms struct {
 	Plan regpool.Plan
 	// RemoteInvalidation says that the target kills each command's key with its response.
 	RemoteInvalidation bool
+	// Arrival returns when the PDU that is being delivered arrived, by Clock.
+	Arrival func() time.Duration
+	Clock   verbs.Clock
 }
 
 // receiveShare is the part of the locked memory limit that an initiator's receives may take.
@@ -37,6 +43,7 @@ type initiator struct {
 	buffers *regpool.Memory
 	params  *iscsi.Params
 	tasks   []initiatorTask
+	arrival time.Duration
 }
 
 type initiatorTask struct {
@@ -46,13 +53,14 @@ type initiatorTask struct {
 
 // Dial connects a resolved endpoint to a target. It owns the endpoint, even when it fails.
 func Dial(ctx context.Context, endpoint verbs.Endpoint, options DialOptions) (Initiator, Terms, error) {
-	i := &initiator{link: link{endpoint: endpoint}}
+	i := &initiator{link: link{endpoint: endpoint, timed: options.Timestamps}}
 	if err := i.connect(ctx, options); err != nil {
 		_ = i.Close() // The cause is the better error.
 		return nil, Terms{}, err
 	}
 	invalidation := i.plan.Strategy == regpool.Window && offersInvalidation(endpoint.Peer().PrivateData)
-	return i, Terms{Plan: i.plan, RemoteInvalidation: invalidation}, nil
+	arrival := func() time.Duration { return i.arrival }
+	return i, Terms{Plan: i.plan, RemoteInvalidation: invalidation, Arrival: arrival, Clock: i.qp.Clock()}, nil
 }
 
 func (i *initiator) connect(ctx context.Context, options DialOptions) error {
@@ -199,6 +207,7 @@ func (i *initiator) deliver(a arrival) error {
 			return iscsi.Violation("the target invalidated a key that is not its command's")
 		}
 	}
+	i.arrival = a.time
 	return i.events.Received(iscsi.NoSlot, pdu)
 }
 

@@ -7,6 +7,7 @@ package iser
 
 import (
 	"errors"
+	"time"
 
 	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/iscsi"
@@ -27,6 +28,7 @@ type link struct {
 	qp       verbs.QueuePair
 	pool     *regpool.Pool
 	events   iscsi.Events
+	timed    bool // Whether completions carry a time.
 
 	ring     []verbs.Span // Indexed by receive ID.
 	mappings []*regpool.Memory
@@ -39,12 +41,15 @@ type arrival struct {
 	receive     int
 	length      int
 	invalidated verbs.Key
+	time        time.Duration
 }
 
 // open makes the queue pair, and the pool with its login slot.
 func (l *link) open(endpoint verbs.Endpoint, domain verbs.Domain, plan regpool.Plan) (err error) {
 	l.domain, l.plan, l.node = domain, plan, endpoint.Device().Limits().NUMANode
-	qp, err := endpoint.NewQueuePair(domain, plan.QueueConfig())
+	config := plan.QueueConfig()
+	config.Timestamps = l.timed
+	qp, err := endpoint.NewQueuePair(domain, config)
 	if err != nil {
 		return err
 	}
@@ -87,7 +92,7 @@ func (l *link) harvest() (progress bool, err error) {
 		if c.ID < regpool.FirstReceiveID {
 			l.pool.Complete(c.ID)
 		} else {
-			l.arrived.Push(arrival{int(c.ID - regpool.FirstReceiveID), int(c.Length), c.Invalidated})
+			l.arrived.Push(arrival{int(c.ID - regpool.FirstReceiveID), int(c.Length), c.Invalidated, c.Time})
 		}
 		progress = true
 	}

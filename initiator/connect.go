@@ -1,0 +1,146 @@
+package initiator
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/internal/socket"
+	"github.com/goiser/goiser/iser"
+	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/ibv"
+	"github.com/goiser/goiser/verbs/iwarp"
+)
+
+const (
+	rdmaConnectTimeout = 5 * time.Second
+	diagnosisTimeout   = time.Second
+)
+
+// dialer is all that it takes to make a session, again and again.
+type dialer struct {
+	options *Options
+	url     URL // Without a target for discovery.
+	isid    [6]byte
+	depth   int
+	buffers []byte // Nil if the session will move no data.
+	// heard, if set, is called when the target has answered at all.
+	heard func()
+	// diagnose spends a further connection on explaining a refusal.
+	diagnose bool
+}
+
+// connect returns a session that has yet to log in.
+func (d *dialer) connect(ctx context.Context, at URL) (*session, error) {
+	s := newSession(d.options)
+	var err error
+	if at.Transport == TCP {
+		s.mover, err = d.connectTCP(ctx, at)
+	} else {
+		err = d.connectRDMA(ctx, at, s)
+	}
+	if errors.Is(err, syscall.ECONNREFUSED) && at.Transport != ISER {
+		return nil, fmt.Errorf("%w at %s; check the port, and that the target is running", ErrRefused, at.Address())
+	} else if err != nil {
+		return nil, err
+	}
+	s.mover.Attach(s)
+	s.capacity = s.mover.Capacity()
+	return s, nil
+}
+
+func (d *dialer) connectTCP(ctx context.Context, at URL) (iscsi.InitiatorMover, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", at.Address())
+	if err != nil {
+		return nil, fmt.Errorf("%w; check the address and the network", err)
+	}
+	polled, err := socket.Adopt(conn.(*net.TCPConn))
+	if err != nil {
+		return nil, err
+	}
+	return iscsi.NewTCPInitiator(polled, d.depth), nil
+}
+
+func (d *dialer) connectRDMA(ctx context.Context, at URL, s *session) error {
+	provider, err := d.provider()
+	if err != nil {
+		return err
+	}
+	addresses, err := addressesOf(ctx, at.Host)
+	if err != nil {
+		return err
+	}
+	var first error
+	for _, address := range addresses {
+		err := d.establish(ctx, provider, netip.AddrPortFrom(address.Unmap(), at.Port), s)
+		if err == nil {
+			return nil
+		} else if first == nil {
+			first = err
+		}
+	}
+	if d.diagnose && errors.Is(first, verbs.ErrRefused) && takesTCP(ctx, at) {
+		return &explained{ErrTCPOnly.Error() + "; enable iSER on the target, or use iscsi://", []error{ErrTCPOnly, first}}
+	}
+	return first
+}
+
+func addressesOf(ctx context.Context, host string) ([]netip.Addr, error) {
+	if address, err := netip.ParseAddr(host); err == nil {
+		return []netip.Addr{address}, nil // A look-up would lose its zone.
+	}
+	addresses, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	if err != nil {
+		return nil, fmt.Errorf("%w; check the host name", err)
+	}
+	return addresses, nil
+}
+
+func (d *dialer) provider() (verbs.Provider, error) {
+	switch {
+	case d.options.Provider != nil:
+		return d.options.Provider, nil
+	case d.url.Transport == ISERTCP:
+		return iwarp.New(iwarp.Options{}), nil
+	}
+	return ibv.New(ibv.Options{})
+}
+
+func (d *dialer) establish(ctx context.Context, provider verbs.Provider, address netip.AddrPort, s *session) error {
+	ctx, cancel := context.WithTimeout(ctx, rdmaConnectTimeout)
+	defer cancel()
+	endpoint, err := provider.Resolve(ctx, address)
+	if err == nil {
+		s.device = endpoint.Device().Name()
+		s.mover, s.terms, err = iser.Dial(ctx, endpoint, iser.DialOptions{
+			Commands: d.depth, Strategy: d.options.Registration, Buffers: d.buffers, Timestamps: d.options.Timestamps,
+		})
+	}
+	if err != nil && ctx.Err() != nil && !errors.Is(err, verbs.ErrRefused) {
+		return &explained{fmt.Sprintf("no answer to the RDMA connection request to %v; check the address and the fabric", address),
+			[]error{ErrTimeout, verbs.ErrRefused, err}}
+	}
+	return err
+}
+
+func takesTCP(ctx context.Context, at URL) bool {
+	conn, err := (&net.Dialer{Timeout: diagnosisTimeout}).DialContext(ctx, "tcp", at.Address())
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err == nil
+}
+
+// explained puts one clear line in place of its causes' own.
+type explained struct {
+	message string
+	causes  []error
+}
+
+func (e *explained) Error() string   { return e.message }
+func (e *explained) Unwrap() []error { return e.causes }

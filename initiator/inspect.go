@@ -1,0 +1,215 @@
+package initiator
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/verbs"
+)
+
+// answerSize is the room given to an answer of unknown length.
+const answerSize = 4096
+
+// description is what one inspection found. It never changes afterwards.
+type description struct {
+	Info
+	identity identity
+	portNumbers
+
+	state         PathState
+	alua          bool // Whether the target rated the port's group.
+	takesOver     bool // Whether it takes SET TARGET PORT GROUPS.
+	servingGroups []uint16
+
+	takesFUA, takesUnmap   bool
+	maxUnmap, maxWriteSame int64
+}
+
+// portNumbers is how the disk knows the port that a session came in by.
+type portNumbers struct {
+	relativePort, group uint16
+}
+
+// sized reports whether the disk's size and limits are known. A standby path need not tell them.
+func (d *description) sized() bool { return d.BlockSize != 0 }
+
+// inspect asks the disk who and what it is, and returns how many doubts that settles. It runs outside
+// the owner. The last description of the same session, if any, stands in for what the disk cannot
+// tell while it is not ready.
+func (s *session) inspect(ctx context.Context, last *description) (d *description, doubts uint32, err error) {
+	// This fetches the unit attentions, which would otherwise outdate the answers that follow.
+	_, readiness := s.run(ctx, scsi.TestUnitReady(), nil, 0)
+	if _, answered := errors.AsType[*SCSIError](readiness); readiness != nil && !answered {
+		return nil, 0, readiness
+	}
+	select {
+	case <-s.recheck:
+	default:
+	}
+	doubts = s.doubts.Load()
+
+	d = &description{Info: s.info(), state: PathActive}
+	pages, err := s.readIdentity(ctx, d)
+	if err == nil {
+		err = s.path.queue.checkIdentity(d.identity)
+	}
+	if err != nil {
+		return nil, 0, err
+	}
+	if e := pathFault(readiness); e != nil && d.state.serves() {
+		d.state = e.pathState()
+	}
+	if last == nil && d.state.serves() && hasSense(readiness, scsi.KeyNotReady) {
+		if err := s.startUnit(ctx, readiness); err != nil {
+			return nil, 0, err
+		}
+	}
+	switch err = s.readShape(ctx, d, pages); {
+	case err == nil:
+	case pathFault(err) != nil || !d.state.serves():
+		if d.BlockSize = 0; d.state.serves() {
+			d.state = pathFault(err).pathState()
+		}
+	case last != nil && last.sized() && hasSense(err, scsi.KeyNotReady):
+		kept := *last // Requests then get the disk's own answer.
+		kept.state, kept.servingGroups = d.state, d.servingGroups
+		d = &kept
+	default:
+		return nil, 0, err
+	}
+	return d, doubts, nil
+}
+
+// startUnit starts a disk that is only stopped.
+func (s *session) startUnit(ctx context.Context, readiness error) error {
+	if e, _ := errors.AsType[*SCSIError](readiness); e.Code != scsi.CodeStartRequired {
+		return fmt.Errorf("the disk is not ready: %w", readiness)
+	}
+	const start = 0x01
+	_, err := s.run(ctx, scsi.CDB{0: byte(scsi.OpStartStopUnit), 4: start}, nil, 0)
+	return err
+}
+
+// pathFault returns the answer in err if it says that the port does not serve I/O.
+func pathFault(err error) *SCSIError {
+	if e, ok := errors.AsType[*SCSIError](err); ok && e.Key == scsi.KeyNotReady && e.blamesPath() {
+		return e
+	}
+	return nil
+}
+
+func (e *SCSIError) pathState() PathState {
+	if e.Code == scsi.CodePortInStandby {
+		return PathStandby
+	}
+	return PathUnavailable
+}
+
+// info returns what the login settled.
+func (s *session) info() Info {
+	u, plan := s.path.url, s.terms.Plan
+	info := Info{
+		Target: u.Target, LUN: u.LUN, Transport: u.Transport, InitiatorName: s.options.InitiatorName,
+		Depth: s.capacity.Commands, MaxTransfer: min(maxChunk, s.capacity.Transfer),
+		HeaderDigest: s.params.HeaderDigest, DataDigest: s.params.DataDigest,
+		Device: s.device, Registration: plan.Strategy, RemoteInvalidation: s.terms.RemoteInvalidation,
+		Plan: Plan{plan.RequestsPerCommand, plan.Sends, plan.Receives, plan.ShortOfMemory},
+	}
+	if s.options.Timestamps {
+		info.Clock = cmp.Or(s.terms.Clock, verbs.SoftwareClock)
+	}
+	return info
+}
+
+// vpd is the pages of vital product data that a disk has, each without its header.
+type vpd map[scsi.VPDPage][]byte
+
+// readIdentity reads all that a path tells in any state.
+func (s *session) readIdentity(ctx context.Context, d *description) (vpd, error) {
+	const inquirySize, directAccess, implicitALUA, explicitALUA = 36, 0x00, 0x10, 0x20
+	b, err := s.run(ctx, scsi.Inquiry(inquirySize), nil, inquirySize)
+	if errors.Is(err, ErrNoLUN) || err == nil && (len(b) == 0 || b[0] != directAccess) {
+		return nil, s.missingLUN(ctx)
+	} else if err != nil {
+		return nil, err
+	}
+	b = padded(b, inquirySize)
+	d.Vendor, d.Product, d.Revision = label(b[8:16]), label(b[16:32]), label(b[32:36])
+	d.takesOver = b[5]&explicitALUA != 0
+
+	pages, err := s.readVPD(ctx)
+	if err != nil {
+		return nil, err
+	}
+	d.Serial = label(pages[scsi.VPDSerialNumber])
+	d.readDesignators(pages[scsi.VPDDeviceIdentification])
+	if b[5]&(implicitALUA|explicitALUA) != 0 {
+		err = s.readAccess(ctx, d)
+	}
+	return pages, err
+}
+
+func (s *session) readVPD(ctx context.Context) (vpd, error) {
+	const headerSize = 4
+	pages := vpd{}
+	for _, page := range []scsi.VPDPage{
+		scsi.VPDSupportedPages, scsi.VPDSerialNumber, scsi.VPDDeviceIdentification,
+		scsi.VPDBlockLimits, scsi.VPDBlockCharacteristics, scsi.VPDProvisioning,
+	} {
+		if page != scsi.VPDSupportedPages && !slices.Contains(pages[scsi.VPDSupportedPages], byte(page)) {
+			continue
+		}
+		b, err := s.run(ctx, scsi.InquiryVPD(page, answerSize), nil, answerSize)
+		if err != nil && (!hasSense(err, scsi.KeyIllegalRequest) || errors.Is(err, ErrNoLUN)) {
+			return nil, err
+		}
+		if err == nil && len(b) >= headerSize && b[1] == byte(page) {
+			pages[page] = b[headerSize:min(len(b), headerSize+int(binary.BigEndian.Uint16(b[2:])))]
+		}
+	}
+	return pages, nil
+}
+
+// missingLUN returns the error for a LUN with no disk, which names the LUNs to try.
+func (s *session) missingLUN(ctx context.Context) error {
+	const entrySize, mostNamed = 8, 16
+	b, err := s.run(ctx, scsi.ReportLUNs(answerSize), nil, answerSize)
+	var others []string
+	if err == nil && len(b) >= entrySize {
+		for b = b[entrySize:min(int64(len(b)), entrySize+int64(binary.BigEndian.Uint32(b)))]; len(b) >= entrySize; b = b[entrySize:] {
+			if lun, ok := scsi.DecodeLUN(binary.BigEndian.Uint64(b)); ok && int(lun) != s.path.url.LUN {
+				others = append(others, strconv.Itoa(int(lun)))
+			}
+		}
+	}
+	remedy := "add one on the target, and map it to this initiator"
+	if len(others) > mostNamed {
+		others = append(others[:mostNamed], "...")
+	}
+	if len(others) > 0 {
+		remedy = "try one of its others: " + strings.Join(others, ", ")
+	}
+	return fmt.Errorf("%w: the target has no disk at LUN %d; %s", ErrNoLUN, s.path.url.LUN, remedy)
+}
+
+// padded returns b with zeros added up to size, so that fields which a short answer lacks read as zero.
+func padded(b []byte, size int) []byte {
+	return append(b[:len(b):len(b)], make([]byte, max(size-len(b), 0))...)
+}
+
+// label returns a peer's ASCII field without its padding, and with nothing that a terminal acts on.
+func label(field []byte) string {
+	return strings.Map(func(r rune) rune {
+		if r < ' ' || r > '~' {
+			return '?'
+		}
+		return r
+	}, strings.Trim(string(field), " \x00"))
+}

@@ -1,0 +1,243 @@
+package initiator
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/fifo"
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/iser"
+)
+
+// Requests other than commands do not keep their slots, so their tags name one that never exists.
+const (
+	controlSlot iscsi.Slot = iscsi.MaxCommands * 2
+
+	loginTag  = uint32(controlSlot) + 1
+	textTag   = uint32(controlSlot) + 2
+	pingTag   = uint32(controlSlot) + 3
+	logoutTag = uint32(controlSlot) + 4
+)
+
+// maxControls bounds the answers owed to a target that pings and does not read.
+const maxControls = 2 * iscsi.MaxCommands
+
+var errLoggedOut = errors.New("the session logged out")
+
+// session is one login on one connection. It belongs to the goroutine that dials it, and then to the
+// owner of the queue that adopts it.
+type session struct {
+	options *Options
+	mover   iscsi.InitiatorMover
+	params  iscsi.Params
+	terms   iser.Terms
+	device  string
+	port    targetPort
+	// capacity is the datamover's, kept here for goroutines that may not call it.
+	capacity iscsi.Capacity
+
+	cmdSN, maxCmdSN, expStatSN uint32
+	uses                       uint32       // Of tags.
+	header                     iscsi.Header // Of the PDU being sent; a local would escape.
+	controls                   fifo.Queue[control]
+	conversation               conversation
+	managing                   []management
+	failure                    error // From a call that cannot return one; the next exchange does.
+
+	heard, used     bool // Whether a PDU came, and a command went, since the last tick.
+	leaving, logout bool // Whether it takes no new commands, and has asked to log out.
+
+	// doubts counts the hints that the disk has changed. I/O waits until an inspection that began
+	// after the last has ended.
+	doubts  atomic.Uint32
+	recheck chan struct{}
+	lost    chan struct{} // Closed with the session.
+
+	adoption
+}
+
+// adoption is the part of a session that a queue fills in.
+type adoption struct {
+	path     *path
+	disk     *description // From the latest inspection that succeeded.
+	resolved uint32       // How many doubts that covered.
+
+	flights  []flight // By slot.
+	inFlight int
+	pinned   fifo.Queue[task]
+	poke     Request // A TEST UNIT READY, which fetches unit attentions when idle.
+
+	lastHeard, lastUsed time.Duration
+	pinged, shut, left  time.Duration // When each wait began, or zero.
+}
+
+// control is a request other than a command.
+type control struct {
+	header iscsi.Header
+	data   []byte
+}
+
+func newSession(options *Options) *session {
+	return &session{options: options, cmdSN: 1, recheck: make(chan struct{}, 1), lost: make(chan struct{})}
+}
+
+// number gives a request its sequence numbers.
+func (s *session) number(h *iscsi.Header) {
+	h.Set(iscsi.CmdSN, s.cmdSN)
+	h.Set(iscsi.ExpStatSN, s.expStatSN)
+	if !h.Immediate() {
+		s.cmdSN++
+	}
+}
+
+func (s *session) windowOpen() bool { return !iscsi.Before(s.maxCmdSN, s.cmdSN) }
+
+func (s *session) sendControls() (sent bool) {
+	for s.controls.Len() > 0 {
+		c := s.controls.Front()
+		slot, ok := s.mover.Reserve(c.header.Opcode())
+		if !ok {
+			break
+		}
+		s.controls.Pop()
+		s.header, sent = c.header, true
+		s.number(&s.header)
+		s.mover.SendControl(slot, &s.header, c.data)
+	}
+	return sent
+}
+
+func immediate(op iscsi.Opcode, flags iscsi.Flags, tag uint32) iscsi.Header {
+	h := iscsi.NewHeader(op, iscsi.Final|flags, tag)
+	h.SetImmediate()
+	return h
+}
+
+func (s *session) sendNOP(taskTag, transferTag uint32, lun uint64) {
+	h := immediate(iscsi.OpNOPOut, 0, taskTag)
+	h.Set(iscsi.TransferTag, transferTag)
+	h.SetLUN(lun)
+	s.controls.Push(control{header: h})
+}
+
+func (s *session) requestLogout() {
+	s.leaving, s.logout = true, true
+	s.controls.Push(control{header: immediate(iscsi.OpLogout, iscsi.LogoutSession, logoutTag)})
+}
+
+// exchange sends what is queued and handles what has arrived.
+func (s *session) exchange() (progress bool, err error) {
+	released, err := s.flush()
+	if err != nil {
+		return false, err
+	}
+	if progress, err = s.mover.Poll(); err != nil || !progress {
+		return released, err
+	}
+	_, err = s.flush()
+	return true, err
+}
+
+func (s *session) flush() (released bool, err error) {
+	if s.failure != nil {
+		return false, s.failure
+	}
+	return s.mover.Flush()
+}
+
+func (s *session) arm(waiter *wait.Waiter) error {
+	interest, err := s.mover.Arm()
+	if err != nil {
+		return err
+	}
+	return waiter.Watch(interest)
+}
+
+// Received implements [iscsi.Events].
+func (s *session) Received(_ iscsi.Slot, pdu iscsi.PDU) error {
+	s.heard = true
+	if pdu.AdvancesStatSN() {
+		s.expStatSN = pdu.Get(iscsi.StatSN) + 1
+	}
+	if limit := pdu.Get(iscsi.MaxCmdSN); iscsi.Before(s.maxCmdSN, limit) && !iscsi.Before(limit, pdu.Get(iscsi.ExpCmdSN)-1) {
+		s.maxCmdSN = limit
+	}
+	switch pdu.Opcode() {
+	case iscsi.OpResponse:
+		return s.receiveStatus(pdu)
+	case iscsi.OpDataIn:
+		if pdu.Has(iscsi.HasStatus) {
+			return s.receiveStatus(pdu)
+		}
+	case iscsi.OpR2T: // The datamover has answered it.
+	case iscsi.OpNOPIn:
+		return s.receiveNOP(pdu.Header)
+	case iscsi.OpTaskResponse:
+		return s.receiveManagement(pdu.Header)
+	case iscsi.OpAsync:
+		return s.receiveEvent(pdu.Header)
+	case iscsi.OpLoginResponse, iscsi.OpTextResponse:
+		return s.receiveText(pdu)
+	case iscsi.OpLogoutResponse:
+		return errLoggedOut
+	case iscsi.OpReject:
+		return fmt.Errorf("the target rejected a request with reason %#02x", pdu.Response())
+	default:
+		return iscsi.Violation("the peer sent opcode %#02x, which no target does", byte(pdu.Opcode()))
+	}
+	return nil
+}
+
+func (s *session) receiveNOP(h *iscsi.Header) error {
+	if s.controls.Len() >= maxControls {
+		return iscsi.Violation("the target pings faster than it takes answers")
+	}
+	if tag := h.Get(iscsi.TransferTag); tag != iscsi.NoTag {
+		s.sendNOP(iscsi.NoTag, tag, h.LUN())
+	}
+	return nil
+}
+
+func (s *session) receiveEvent(h *iscsi.Header) error {
+	const renegotiate = 4 // A new login is one of the ways to comply.
+	switch h.Event() {
+	case iscsi.EventSCSI:
+		s.doubt()
+	case iscsi.EventLogoutRequest, renegotiate:
+		if s.leaving = true; s.path != nil {
+			s.path.queue.soon(0)
+		}
+	case iscsi.EventConnectionDrop, iscsi.EventSessionDrop:
+		return errors.New("the target dropped the session")
+	}
+	return nil
+}
+
+// doubt holds I/O back until the disk has been inspected again.
+func (s *session) doubt() {
+	s.doubts.Add(1)
+	select {
+	case s.recheck <- struct{}{}:
+	default:
+	}
+}
+
+func (s *session) inDoubt() bool { return s.doubts.Load() != s.resolved }
+
+// discardOutput keeps the kernel from delivering, after the close, what a socket still holds.
+func (s *session) discardOutput() {
+	if interest, _ := s.mover.Arm(); interest.FD > 0 {
+		_ = unix.SetsockoptLinger(interest.FD, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}) // A device has no socket.
+	}
+}
+
+// close ends the connection. Afterwards the target cannot reach any buffer.
+func (s *session) close() {
+	_ = s.mover.Close() // There is nothing more to try.
+	close(s.lost)
+}

@@ -1,0 +1,123 @@
+package initiator
+
+import (
+	"context"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Wait is Poll that spins briefly and then sleeps until a request has finished. It returns none after
+// a Wake, and fails only when ctx ends or the queue has been closed.
+func (q *Queue) Wait(ctx context.Context) ([]*Request, error) {
+	if q.mapping == nil {
+		return nil, ErrClosed
+	}
+	if q.spinner == nil {
+		spinner := crowd().Join()
+		q.spinner = &spinner
+	}
+	for {
+		progress := q.turn()
+		if progress {
+			q.spinner.Worked()
+		}
+		if q.signalled {
+			// Its goroutine is queued on this processor, where spinning would keep it waiting.
+			q.signalled = false
+			runtime.Gosched()
+		}
+		switch {
+		case len(q.finished) > 0 || q.takeWake():
+			return q.take(), nil
+		case ctx.Err() != nil:
+			return nil, ctx.Err()
+		case progress || q.spinner.Spin(q.clock.time(q.now)):
+		case q.arm():
+			q.watch(ctx)
+			q.spinner.Park(q.waiter, q.clock.time(q.due))
+		}
+	}
+}
+
+// Arm is for an owner that sleeps by its own means. If idle, it may sleep until fd is readable or the
+// deadline has passed; otherwise there is work now. Either way it then calls Poll. The descriptor is
+// always the same.
+func (q *Queue) Arm() (fd int, deadline time.Time, idle bool) {
+	armed := q.arm()
+	fd, idle = q.waiter.Export()
+	return fd, q.clock.time(q.due), !q.takeWake() && armed && idle
+}
+
+// Wake ends the owner's present or next sleep.
+func (q *Queue) Wake() {
+	q.woken.Store(true)
+	q.waiter.Wake()
+}
+
+func (q *Queue) takeWake() bool { return q.woken.Load() && q.woken.Swap(false) }
+
+// arm asks for wake-ups, looks once more, and reports whether there is still nothing to do.
+func (q *Queue) arm() bool {
+	dropped := q.eachSession(func(s *session) (bool, error) { return false, s.arm(q.waiter) })
+	return !q.turn() && !dropped && len(q.finished) == 0 && !q.woken.Load()
+}
+
+// watch has the end of ctx wake the owner. That allocates, but only for a new context.
+func (q *Queue) watch(ctx context.Context) {
+	if ctx.Done() == q.watched {
+		return
+	}
+	if q.unwatch != nil {
+		q.unwatch()
+	}
+	q.watched, q.unwatch = ctx.Done(), context.AfterFunc(ctx, q.waiter.Wake)
+}
+
+// runUntil serves the sessions for an owner that is opening or closing the queue.
+func (q *Queue) runUntil(ctx context.Context, done func() bool) error {
+	q.watch(ctx)
+	for !done() {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if !q.turn() && q.arm() {
+			q.waiter.Park(q.clock.time(q.due))
+		}
+	}
+	return nil
+}
+
+// clock reads CLOCK_MONOTONIC without a system call, through the time package's view of it.
+type clock struct {
+	epoch time.Time
+	base  time.Duration
+}
+
+func newClock() (c clock) {
+	// The closest of a few pairs of readings, since the thread may be preempted between two.
+	closest := Forever
+	for range 4 {
+		var reading unix.Timespec
+		before := time.Now()
+		_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &reading) // It cannot fail with these arguments.
+		if took := time.Since(before); took < closest {
+			c, closest = clock{before.Add(took / 2), time.Duration(reading.Nano())}, took
+		}
+	}
+	return c
+}
+
+func (c clock) now() time.Duration { return c.base + time.Since(c.epoch) }
+
+func (c clock) time(reading time.Duration) time.Time { return c.epoch.Add(reading - c.base) }
+
+// pause sleeps, and reports whether ctx has outlasted that.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
