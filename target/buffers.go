@@ -1,18 +1,22 @@
 package target
 
 import (
+	"slices"
 	"time"
 
+	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/scsi"
 )
 
 // unit is a session's dealings with one disk. Its commands get their buffers in order, so one that
-// waits for an older one never holds what that one needs.
+// waits for an older one never holds what that one needs. The accounts of all sessions with a disk
+// form a group, so a disk that stalls cannot take the buffers of the others.
 type unit struct {
-	reserved int
-	waiting  fifo.Queue[*task]
-	meters   *[operations]meter // Nil if there is no disk.
+	account          *arena.Account
+	waiting          fifo.Queue[*task]
+	starved, caching bool               // Whether it is in the session's list of that name.
+	meters           *[operations]meter // Nil if there is no disk.
 }
 
 func (s *session) unitOf(address uint64) *unit {
@@ -29,6 +33,7 @@ func (s *session) unitOf(address uint64) *unit {
 		s.metersMu.Lock()
 		u = &unit{meters: s.meters.of(meterKey{s.targetName, number, s.transport})}
 		s.metersMu.Unlock()
+		u.account = s.buffers.OpenIn(s.catalog.byName[s.key.target].disks[number].config.Name, s.quota, s.waiter.Wake)
 		s.units[number] = u
 	}
 	s.lastLUN, s.lastUnit = address, u
@@ -38,67 +43,63 @@ func (s *session) unitOf(address uint64) *unit {
 // borrow gives a new task its buffer, or queues it for one and returns false.
 func (s *session) borrow(t *task) bool {
 	u := t.unit
-	switch {
-	case t.need == 0:
+	if t.need == 0 || u.waiting.Len() == 0 && s.lend(t) {
 		return true
-	case u.waiting.Len() > 0 || u.reserved+t.need > s.quota:
-		t.enter(overQuota)
-		u.waiting.Push(t)
-		return false
-	}
-	t.reserve()
-	if s.starved.Len() == 0 {
-		if t.Data = s.account.Get(t.need); t.Data != nil {
-			return true
-		}
 	}
 	t.enter(starved)
-	s.starved.Push(t)
+	if u.waiting.Push(t); !u.starved {
+		u.starved, s.starved = true, append(s.starved, u)
+	}
 	return false
 }
 
-func (t *task) reserve() {
-	t.reserved = t.need
-	t.unit.reserved += t.need
-}
-
-// promote lets in the tasks that a unit's quota now has room for.
-func (s *session) promote(u *unit) {
-	for u.waiting.Len() > 0 && u.reserved+u.waiting.Front().need <= s.quota {
-		t := u.waiting.Pop()
-		t.reserve()
-		t.enter(starved)
-		s.starved.Push(t)
+// lend tries to give a task its buffer.
+func (s *session) lend(t *task) bool {
+	if s.lent+t.need > 2*s.quota {
+		t.unit.account.StopWaiting()
+		return false
 	}
+	t.Data = t.unit.account.Get(t.need)
+	s.lent += cap(t.Data)
+	return t.Data != nil
 }
 
-// feedStarved moves on the tasks that the arena now has buffers for, and reports whether there were any.
+// feedStarved moves on the tasks that there now are buffers for, and reports whether there were any.
 func (s *session) feedStarved() (fed bool) {
-	for s.starved.Len() > 0 {
-		t := s.starved.Front()
-		if t.Data = s.account.Get(t.need); t.Data == nil {
-			break
+	for _, u := range s.starved {
+		for u.waiting.Len() > 0 && s.lend(u.waiting.Front()) {
+			t := u.waiting.Pop()
+			copy(t.Data, t.spill)
+			s.fetch(t)
+			fed = true
 		}
-		s.starved.Pop()
-		copy(t.Data, t.spill)
-		s.fetch(t)
-		fed = true
+		u.starved = u.waiting.Len() > 0
+	}
+	s.starved = slices.DeleteFunc(s.starved, func(u *unit) bool { return !u.starved })
+	if fed && len(s.starved) > 1 { // Units take turns at the session's quota.
+		first := s.starved[0]
+		s.starved = append(slices.Delete(s.starved, 0, 1), first)
 	}
 	return fed
 }
 
-// stopWaiting takes a task out of the queue that it is in, if any.
+// stopWaiting takes a task out of its unit's queue, if it is there.
 func (s *session) stopWaiting(t *task) {
-	same := func(other *task) bool { return other == t }
-	switch t.stage {
-	case overQuota:
-		t.unit.waiting.DeleteFunc(same)
-	case starved:
-		if s.starved.DeleteFunc(same); s.starved.Len() == 0 {
-			s.account.StopWaiting()
+	if u := t.unit; t.stage == starved {
+		u.waiting.DeleteFunc(func(other *task) bool { return other == t })
+		if u.waiting.Len() == 0 {
+			u.account.StopWaiting()
 		}
-	default:
 	}
+}
+
+// trimBuffers gives back the buffers that are kept for reuse.
+func (s *session) trimBuffers() {
+	for _, u := range s.caching {
+		u.caching = false
+		u.account.Trim()
+	}
+	s.caching = s.caching[:0]
 }
 
 // spillOver holds data for a task that has no buffer, unless the server holds too much already. The
@@ -117,15 +118,16 @@ func (s *session) spillOver(t *task, data []byte) bool {
 }
 
 func (s *session) returnBuffer(t *task) {
-	if t.Data != nil {
-		s.account.Put(t.Data)
+	if u := t.unit; t.Data != nil {
+		s.lent -= cap(t.Data)
+		if u.account.Put(t.Data); !u.caching {
+			u.caching, s.caching = true, append(s.caching, u)
+		}
 	}
 	if cap(t.spill) > 0 && s.server.spilled.Load() > maxSpill/2 {
 		s.dropSpill(t)
 	}
-	t.unit.reserved -= t.reserved
-	t.Data, t.spill, t.reserved, t.arrived = nil, t.spill[:0], 0, time.Time{}
-	s.promote(t.unit)
+	t.Data, t.spill, t.arrived = nil, t.spill[:0], time.Time{}
 }
 
 func (s *session) dropSpill(t *task) {
@@ -137,9 +139,17 @@ func (s *session) dropSpill(t *task) {
 func (s *session) dropTasks() {
 	for _, t := range s.tasks {
 		if t.Data != nil {
-			s.account.Put(t.Data)
+			t.unit.account.Put(t.Data)
 		}
 		s.dropSpill(t)
 	}
 	s.tasks = nil
+}
+
+// closeAccounts follows dropTasks at the session's end.
+func (s *session) closeAccounts() {
+	s.noUnit.account.Close()
+	for _, u := range s.units {
+		u.account.Close()
+	}
 }

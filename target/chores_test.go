@@ -66,7 +66,7 @@ func TestPingsOnISERNeedNoAnswer(t *testing.T) {
 
 func TestOnlyThePeerIsBlamedForASlowTask(t *testing.T) {
 	for waitsIn, want := range map[stage]error{
-		overQuota: nil, starved: nil, running: nil, managing: nil,
+		starved: nil, running: nil, managing: nil,
 		gathering: errStuck, fetching: errStuck, draining: errStuck, ending: errStuck,
 	} {
 		r := newRecorder(TCP)

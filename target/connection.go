@@ -76,7 +76,9 @@ func (s *Server) serve(a arrival) {
 	context.AfterFunc(c.ctx, c.waiter.Wake)
 	s.add(c)
 	if err = c.open(a); err == nil {
-		err = c.run()
+		if err = c.run(); c.lastWord != iscsi.NoSlot {
+			err = c.parting // The peer may be the quicker to hang up.
+		}
 		c.close()
 	}
 	c.waiter.Close()
@@ -108,7 +110,7 @@ func (c *connection) close() {
 	}
 	if c.session != nil {
 		c.session.dropTasks()
-		c.session.account.Close()
+		c.session.closeAccounts()
 	}
 }
 
@@ -128,7 +130,7 @@ func (c *connection) run() error {
 		case armed:
 			armed = false
 			if c.session != nil {
-				c.session.account.Trim()
+				c.session.trimBuffers()
 			}
 			spinner.Park(c.waiter, c.deadline)
 		case !spinner.Spin(c.now):

@@ -36,7 +36,7 @@ const (
 	// tcpBuffers is the data buffers of all iscsi:// sessions. Package iser has each device's.
 	tcpBuffers = 96 << 20
 	// unitQuota is what one session's commands to one disk may hold. A session may hold twice that,
-	// so a stalled disk leaves room for its others.
+	// and all sessions' commands to one disk half of the buffers, so a stalled disk leaves room for others.
 	unitQuota = 8 << 20
 	// maxSpill is the unsolicited data, of all sessions, that may wait for a buffer. Past it, a write
 	// is answered BUSY.

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/arena"
-	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/target/internal/lun"
 )
@@ -25,9 +24,11 @@ type session struct {
 	managers  []*manager // Requests that wait for other tasks to end.
 	sense     [maxSenseSegment]byte
 
-	account *arena.Account
-	quota   int               // Of each unit.
-	starved fifo.Queue[*task] // Within their unit's quota, and waiting for the arena.
+	buffers *arena.Arena
+	quota   int // Of each unit.
+	lent    int
+	starved []*unit // Those with tasks that wait for a buffer.
+	caching []*unit // Those that may keep buffers for reuse.
 
 	units    map[uint16]*unit // By the target's numbers, made as they are needed.
 	lastLUN  uint64
@@ -49,10 +50,10 @@ type session struct {
 func newSession(c *connection, targetName string, granted *grant) *session {
 	buffers := c.mover.Buffers()
 	s := &session{
-		connection: c, targetName: targetName, grant: granted, lastHeard: c.now,
+		connection: c, targetName: targetName, grant: granted, lastHeard: c.now, buffers: buffers,
 		quota: min(unitQuota, max(len(buffers.Memory())/2, lun.MaxTransfer)), units: map[uint16]*unit{}, meters: meters{},
 	}
-	s.account = buffers.Open(2*s.quota, c.waiter.Wake)
+	s.noUnit.account = buffers.Open(s.quota, c.waiter.Wake)
 	s.nexus = lun.NewNexus(lun.NexusConfig{
 		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks, Wake: c.waiter.Wake,
 	})
@@ -74,7 +75,10 @@ func (s *session) regrant(granted *grant) error {
 // advance is the part of a turn between taking requests and sending replies. It reports whether it
 // did anything.
 func (s *session) advance() (worked bool) {
-	if s.starved.Len() > 0 {
+	if s.buffers.Short() {
+		s.trimBuffers()
+	}
+	if len(s.starved) > 0 {
 		worked = s.feedStarved()
 	}
 	done, aborts := s.nexus.Collect()

@@ -16,7 +16,6 @@ type stage byte
 
 const (
 	idle      stage = iota
-	overQuota       // Room in its unit's quota.
 	starved         // A buffer.
 	gathering       // Data that the initiator sends unasked.
 	fetching        // The rest of its data.
@@ -42,12 +41,11 @@ type task struct {
 	unit      *unit
 	arrived   time.Time // Zero unless it is a sample of latency.
 
-	need     int    // The size of its buffer.
-	reserved int    // What it holds of its unit's quota.
-	have     int    // The bytes of data-out that have come unasked,
-	more     bool   // whether others will,
-	dataSN   uint32 // and the number of the next Data-Out.
-	spill    []byte // Holds them until there is a buffer.
+	need   int    // The size of its buffer.
+	have   int    // The bytes of data-out that have come unasked,
+	more   bool   // whether others will,
+	dataSN uint32 // and the number of the next Data-Out.
+	spill  []byte // Holds them until there is a buffer.
 }
 
 func (t *task) slot() iscsi.Slot { return iscsi.Slot(t.Slot) }
@@ -55,7 +53,7 @@ func (t *task) slot() iscsi.Slot { return iscsi.Slot(t.Slot) }
 func (t *task) enter(next stage) { t.stage, t.ticks = next, 0 }
 
 // unstarted reports whether the task is admitted, and still the session's to withdraw.
-func (t *task) unstarted() bool { return overQuota <= t.stage && t.stage <= fetching }
+func (t *task) unstarted() bool { return starved <= t.stage && t.stage <= fetching }
 
 // command takes in a SCSI command.
 func (s *session) command(slot iscsi.Slot, pdu iscsi.PDU) error {

@@ -1,25 +1,29 @@
 package arena
 
+import "math"
+
 // Account is one borrower's share of an arena. It keeps returned buffers for reuse, so a busy owner
 // takes no lock. One goroutine at a time may use it.
 type Account struct {
 	arena        *Arena
+	group        *group
 	wake         func()
 	quota        int
 	lent, cached int // In bytes.
 	cache        [orders][]int32
 
-	// queued is set from joining the arena's queue until the grant is taken or given up. Meanwhile
-	// the arena's lock guards wanted and granted.
-	queued  bool
-	wanted  int
-	granted int32
+	// queued is set from joining the group's queue until the grant is taken or given up. Meanwhile
+	// the arena's lock guards the rest.
+	queued   bool
+	admitted bool // Whether the group has let it on to the arena's queue.
+	wanted   int
+	granted  int32
 }
 
 // Open returns an account that may hold quota bytes, at least MaxBuffer. Any goroutine may call wake,
 // which must not block, to say that a Get that failed is worth repeating.
 func (a *Arena) Open(quota int, wake func()) *Account {
-	return &Account{arena: a, quota: quota, wake: wake}
+	return &Account{arena: a, group: &group{room: math.MaxInt}, quota: quota, wake: wake}
 }
 
 // Get lends a buffer of 1 to MaxBuffer bytes, with stale contents. If it returns nil, repeat it after
@@ -52,16 +56,18 @@ func (c *Account) borrow(order int) int32 {
 		if c.lent+c.cached+sizeOf(order) > c.quota {
 			c.emptyCache()
 		}
-		if a.waiting.Len() == 0 {
+		if g := c.group; a.waiting.Len()+g.waiting.Len() == 0 && g.room >= sizeOf(order) {
 			if first := a.take(order); first != none {
+				g.room -= sizeOf(order)
 				return first
 			}
 		}
-		c.queued, c.wanted, c.granted = true, order, none
-		a.waiting.Push(c)
+		c.queued, c.admitted, c.wanted, c.granted = true, false, order, none
+		c.group.waiting.Push(c)
+		a.heldBack++
 		c.emptyCache()
 	}
-	a.serve()
+	a.serve(c.group)
 	c.queued = c.granted == none
 	return c.granted
 }
@@ -86,7 +92,7 @@ func (c *Account) Trim() {
 		c.arena.mu.Lock()
 		defer c.arena.mu.Unlock()
 		c.emptyCache()
-		c.arena.serve()
+		c.arena.serve(c.group)
 	}
 }
 
@@ -96,7 +102,7 @@ func (c *Account) StopWaiting() {
 		c.arena.mu.Lock()
 		defer c.arena.mu.Unlock()
 		c.leaveQueue()
-		c.arena.serve()
+		c.arena.serve(c.group)
 	}
 }
 
@@ -107,15 +113,22 @@ func (c *Account) Close() {
 	}
 	c.StopWaiting()
 	c.Trim()
+	c.arena.leave(c.group)
 }
 
 func (c *Account) leaveQueue() {
 	c.queued = false
-	if c.granted != none {
-		c.arena.give(c.granted, c.wanted)
+	same := func(other *Account) bool { return other == c }
+	if !c.admitted {
+		c.group.waiting.DeleteFunc(same)
+		c.arena.heldBack--
 		return
 	}
-	c.arena.waiting.DeleteFunc(func(other *Account) bool { return other == c })
+	if c.group.room += sizeOf(c.wanted); c.granted != none {
+		c.arena.give(c.granted, c.wanted)
+	} else {
+		c.arena.waiting.DeleteFunc(same)
+	}
 }
 
 func (c *Account) emptyCache() {
@@ -125,5 +138,6 @@ func (c *Account) emptyCache() {
 		}
 		c.cache[order] = buffers[:0]
 	}
+	c.group.room += c.cached
 	c.cached = 0
 }

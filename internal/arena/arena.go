@@ -25,11 +25,13 @@ type Arena struct {
 	memory []byte
 	short  atomic.Bool // Whether anyone waits; accounts then stop caching.
 
-	mu      sync.Mutex
-	pages   []page
-	free    [orders]int32 // Heads of the free lists.
-	lent    int
-	waiting fifo.Queue[*Account]
+	mu       sync.Mutex
+	pages    []page
+	free     [orders]int32 // Heads of the free lists.
+	lent     int
+	waiting  fifo.Queue[*Account]
+	groups   map[string]*group
+	heldBack int // How many accounts wait for their groups.
 }
 
 // page describes the free buffer that starts at it, if there is one.
@@ -41,7 +43,7 @@ type page struct {
 
 // New lends out memory, whose length is a multiple of MaxBuffer. The caller keeps it mapped.
 func New(memory []byte) *Arena {
-	a := &Arena{memory: memory, pages: make([]page, len(memory)>>pageShift)}
+	a := &Arena{memory: memory, pages: make([]page, len(memory)>>pageShift), groups: map[string]*group{}}
 	for order := range a.free {
 		a.free[order] = none
 	}
@@ -60,6 +62,9 @@ func (a *Arena) Lent() int {
 	defer a.mu.Unlock()
 	return a.lent
 }
+
+// Short reports whether anyone waits for a buffer. Owners of several accounts should then trim them.
+func (a *Arena) Short() bool { return a.short.Load() }
 
 func orderOf(size int) int { return bits.Len(uint(size-1) >> pageShift) }
 
@@ -97,7 +102,15 @@ func (a *Arena) give(first int32, order int) {
 }
 
 // serve hands buffers to waiting accounts, strictly in order, so that large loans are not starved.
-func (a *Arena) serve() {
+// The group is the one that has just changed.
+func (a *Arena) serve(g *group) {
+	for g.waiting.Len() > 0 && g.room >= sizeOf(g.waiting.Front().wanted) {
+		account := g.waiting.Pop()
+		g.room -= sizeOf(account.wanted)
+		account.admitted = true
+		a.heldBack--
+		a.waiting.Push(account)
+	}
 	for a.waiting.Len() > 0 {
 		account := a.waiting.Front()
 		if account.granted = a.take(account.wanted); account.granted == none {
@@ -106,7 +119,7 @@ func (a *Arena) serve() {
 		a.waiting.Pop()
 		account.wake()
 	}
-	a.short.Store(a.waiting.Len() > 0)
+	a.short.Store(a.waiting.Len()+a.heldBack > 0)
 }
 
 func (a *Arena) link(first int32, order int) {

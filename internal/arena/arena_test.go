@@ -89,6 +89,29 @@ func TestSmallLoansDoNotOvertakeALargeOne(t *testing.T) {
 	}
 }
 
+func TestAGroupHoldsHalf(t *testing.T) {
+	a, woken := New(make([]byte, 4*MaxBuffer)), false
+	first, second := a.OpenIn("stalled", 4*MaxBuffer, func() {}), a.OpenIn("stalled", 4*MaxBuffer, func() { woken = true })
+	other := a.OpenIn("other", 4*MaxBuffer, func() {})
+	held := [][]byte{first.Get(MaxBuffer), first.Get(MaxBuffer)}
+	if second.Get(1) != nil || first.Get(1) != nil {
+		t.Fatal("a group got more than half")
+	}
+	first.StopWaiting()
+	other.Put(other.Get(MaxBuffer))
+	if first.Put(held[0]); !woken {
+		t.Fatal("the one that waits was not woken")
+	}
+	second.Put(second.Get(1))
+	first.Put(held[1])
+	for _, account := range []*Account{first, second, other} {
+		account.Close()
+	}
+	if a.Lent() != 0 || a.Short() || len(a.groups) != 0 {
+		t.Errorf("at the end %d bytes are lent, with %d groups", a.Lent(), len(a.groups))
+	}
+}
+
 func TestMapOnANode(t *testing.T) {
 	for _, node := range []int{AnyNode, 0, 200} {
 		memory, err := Map(MaxBuffer, node)
