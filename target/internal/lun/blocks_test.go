@@ -177,7 +177,8 @@ func TestWriteSame(t *testing.T) {
 		h.want(good, cdb("93 01 %016x 00000001", 4), nil) // NDOB
 		h.holds(0, 0, 5, 0, 5, 0, 5)
 		h.holds(1000, 5, 0)
-		h.want(good, scsi.WriteSame16(diskBlocks-2, 0, false), filled(6))
+		h.want(invalidCDB, scsi.WriteSame16(diskBlocks-3, 0, false), filled(6))
+		h.want(good, scsi.WriteSame16(diskBlocks-2, 2, false), filled(6))
 		h.holds(diskBlocks-3, 0, 6, 6)
 		h.want(invalidCDB, scsi.WriteSame16(0, 0, false), filled(6))
 		h.want(invalidCDB, scsi.WriteSame16(0, maxWriteSameBlocks+1, false), filled(6))

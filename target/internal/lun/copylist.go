@@ -67,7 +67,7 @@ func parseCopyList(list []byte, paths []*path) (copyList, error) {
 // parseCopyTargets returns a path for each descriptor, or nil if the nexus has
 // none to that disk. Initiators cannot tell another's disk from no disk.
 func parseCopyTargets(list []byte, paths []*path) (targets []*path, err error) {
-	const idTypeMask, nullDevice, deviceTypeMask = 0xc0, 0x20, 0x1f
+	const nullDevice, deviceTypeMask = 0x20, 0x1f // LU ID TYPE means nothing in this descriptor
 	for at := copyHeaderLength; at < len(list); at += targetLength {
 		b := list[at:]
 		switch {
@@ -77,8 +77,6 @@ func parseCopyTargets(list []byte, paths []*path) (targets []*path, err error) {
 			return nil, illegal(scsi.CodeParameterListLength)
 		case len(targets) == maxCopyTargets:
 			return nil, illegal(scsi.CodeTooManyTargetDescriptors)
-		case b[1]&idTypeMask != 0:
-			return nil, badParameter(at + 1)
 		case b[1]&nullDevice != 0:
 			targets = append(targets, nil)
 			continue

@@ -120,7 +120,7 @@ func decodeExtent(c *Command) (err error) {
 	return err
 }
 
-// decodeExtentToEnd is for the commands to which no blocks means all the rest.
+// decodeExtentToEnd is for PRE-FETCH, to which no blocks means all the rest.
 func decodeExtentToEnd(c *Command) error {
 	if err := decodeExtent(c); err != nil || c.extent.length > 0 {
 		return err

@@ -24,7 +24,7 @@ func TestInquiry(t *testing.T) {
 		"00 83 006e 01030008 %x 0201000a %x 51940004 00000001 51950004 00000001 53980024 %x00000000 53a80018 %x00",
 		id.NAA, "GOISER  S1", targetName+",t,0x0001", targetName))
 	h.replies(scsi.InquiryVPD(scsi.VPDBlockLimits, 44), fmt.Sprintf(
-		"00 b0 003c 00 ff 0001 00000800 00000800 00000000 00200000 00000100 %08x 80000000 000000000000ffff", os.Getpagesize()/512))
+		"00 b0 003c 01 ff 0001 00000800 00000800 00000000 00100000 00000100 %08x 80000000 000000000000ffff", os.Getpagesize()/512))
 	h.replies(scsi.InquiryVPD(scsi.VPDBlockCharacteristics, 6), "00 b1 003c 0001")
 	h.replies(scsi.InquiryVPD(scsi.VPDProvisioning, 255), "00 b2 0004 00 e4 02 00")
 	for _, page := range h.get(scsi.InquiryVPD(scsi.VPDSupportedPages, 255))[4:] {

@@ -146,7 +146,8 @@ func extendedInquiry(_ *path, b []byte) []byte {
 func blockLimits(p *path, b []byte) []byte {
 	d := p.disk
 	b = grown(b, 64)
-	b[5] = d.maxCompareAndWrite()
+	const writeSameNonZero = 0x01
+	b[4], b[5] = writeSameNonZero, d.maxCompareAndWrite()
 	be.PutUint16(b[6:], 1<<d.physicalExponent()) // optimal granularity
 	be.PutUint32(b[8:], d.blocksIn(MaxTransfer))
 	be.PutUint32(b[12:], d.blocksIn(MaxTransfer)) // optimal length

@@ -11,7 +11,7 @@ import (
 // These limits bound how long one command can take. Block Limits advertises them.
 const (
 	maxWriteSameBlocks  = 0xffff
-	maxUnmapBytes       = 1 << 30
+	maxUnmapBytes       = 512 << 20
 	maxUnmapDescriptors = 256
 	maxStatusRuns       = 255
 )
@@ -28,10 +28,11 @@ func decodeWriteSame(c *Command) error {
 	if c.CDB[1]&scsi.FlagUnmap != 0 && !d.thin() {
 		return badCDB(1, 3)
 	}
-	if err := decodeExtentToEnd(c); err != nil {
+	if err := decodeExtent(c); err != nil {
 		return err
 	}
-	if c.extent.length>>d.blockShift > maxWriteSameBlocks {
+	// A count of zero could stand for the rest of the disk, which makes a slip costly.
+	if c.extent.length == 0 || c.extent.length>>d.blockShift > maxWriteSameBlocks {
 		return c.badBlockCount()
 	}
 	if c.CDB[1]&noDataOut != 0 {
