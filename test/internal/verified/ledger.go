@@ -1,0 +1,81 @@
+package verified
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// BlockSize is that of the disks that a Load works on.
+const BlockSize = 512
+
+// ErrWrong means that a disk holds what it must not.
+var ErrWrong = errors.New("wrong data")
+
+// version numbers the changes of a Load. Version 0 is the zeros of a new disk.
+type version uint32
+
+// ledger knows what each block of a region may hold. A block names its own address and version, so
+// one that is stale, misplaced or torn shows.
+type ledger struct {
+	start  int64
+	latest version
+	// By block: the last change that was acknowledged, that is known to be durable, and that tried
+	// to zero it. A later change than the acknowledged one may have landed too.
+	acknowledged, durable, zeroed []version
+}
+
+func newLedger(start, size int64) ledger {
+	blocks := size / BlockSize
+	return ledger{start: start, acknowledged: make([]version, blocks), durable: make([]version, blocks), zeroed: make([]version, blocks)}
+}
+
+// set notes a version for a range of the disk.
+func (l *ledger) set(of []version, offset, length int64, v version) {
+	first := (offset - l.start) / BlockSize
+	for i := range length / BlockSize {
+		of[first+i] = v
+	}
+}
+
+// flushed notes that what had been acknowledged at some time is durable.
+func (l *ledger) flushed(acknowledged []version) {
+	for i, v := range acknowledged {
+		l.durable[i] = max(l.durable[i], v)
+	}
+}
+
+// PowerCut lets the disk forget what was never made durable.
+func (l *ledger) PowerCut() { l.acknowledged = slices.Clone(l.durable) }
+
+// stamp fills data with what a version writes at an offset.
+func stamp(data []byte, offset int64, v version) {
+	for at := 0; at < len(data); at += 16 {
+		binary.LittleEndian.PutUint64(data[at:], uint64(offset)+uint64(at))
+		binary.LittleEndian.PutUint64(data[at+8:], uint64(v))
+	}
+}
+
+// check judges data that was read at an offset.
+func (l *ledger) check(data []byte, offset int64) error {
+	for block := range slices.Chunk(data, BlockSize) {
+		i := (offset - l.start) / BlockSize
+		var want [BlockSize]byte
+		v := version(binary.LittleEndian.Uint64(block[8:]))
+		if v == 0 {
+			v = l.zeroed[i]
+		} else {
+			stamp(want[:], offset, v)
+		}
+		switch {
+		case !bytes.Equal(block, want[:]) || v > l.latest:
+			return fmt.Errorf("%w: nobody wrote the block at byte %d: %x", ErrWrong, offset, block)
+		case v < l.acknowledged[i]:
+			return fmt.Errorf("%w: the block at byte %d has change %d, and has lost change %d", ErrWrong, offset, v, l.acknowledged[i])
+		}
+		offset += BlockSize
+	}
+	return nil
+}
