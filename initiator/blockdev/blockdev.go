@@ -1,0 +1,275 @@
+// Package blockdev makes a remote disk a Linux block device, served by the calling process.
+//
+// That process stands between the kernel's dirty pages and their disk, so none of its allocations
+// may wait for write-back. Set PR_SET_IO_FLUSHER before it starts, since only then do all its
+// threads have it; lock its memory; keep its files off the device; and do not open the device from
+// it, or being killed will wait for writes that nobody serves.
+package blockdev
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/initiator/blockdev/internal/block"
+	"github.com/goiser/goiser/initiator/blockdev/internal/loop"
+	"github.com/goiser/goiser/initiator/blockdev/internal/ublk"
+)
+
+const (
+	// flushPatience bounds each attempt to get data to safety when a device ends.
+	flushPatience = 4 * time.Second
+	sizeInterval  = 250 * time.Millisecond
+)
+
+// ErrNotFlushed means that a device ended while its disk could not be reached.
+var ErrNotFlushed = errors.New("the disk's cache was not flushed")
+
+// Options configure a device.
+type Options struct {
+	// Label names the device to the kernel, for [Find], [Remove] and a later [Attach]. It is a file
+	// name, and no two running processes may use the same one.
+	Label string
+	// Frontend defaults to Ublk where that works, and to Loop elsewhere.
+	Frontend Frontend
+	// ReadOnly refuses writes even if the disk would take them.
+	ReadOnly bool
+	// Queues is how many threads serve a ublk device, each with sessions of its own. It defaults to
+	// one for every two processors, up to four, and is cut down to the number of processors.
+	Queues int
+	// Initiator configures each queue. Its ISID must be the same for every Attach with this Label.
+	Initiator initiator.Options
+	// Verify may refuse the disk before any I/O is sent to it. Without it, a resumed device is
+	// joined to any disk that is large enough.
+	Verify func(initiator.Info) error
+}
+
+// Device is an attached disk. Its methods are safe for concurrent use.
+type Device struct {
+	label    string
+	frontend Frontend
+	readOnly bool
+	resumed  bool
+	logger   *zap.Logger
+	queues   []*initiator.Queue
+	server   server
+	size     atomic.Int64
+
+	watching  sync.WaitGroup
+	closeOnce sync.Once
+	closeErr  error
+}
+
+// Attach makes a device for the disk at url, and returns once it works. If a process that died has
+// left one with the same label, a ublk device is resumed, with the queues that it had, and a loop
+// device is replaced unless it is in use. The context bounds only the attaching.
+func Attach(ctx context.Context, url string, options Options) (*Device, error) {
+	if options.Label == "" || options.Queues < 0 || options.Queues > MaxQueues {
+		return nil, fmt.Errorf("a device needs a label, and at most %d queues", MaxQueues)
+	}
+	if err := options.Frontend.Check(); err != nil {
+		return nil, err
+	}
+	orphan, err := adopt(options.Label, options.Frontend)
+	if err != nil {
+		return nil, err
+	}
+	d := &Device{
+		label: options.Label, frontend: cmp.Or(options.Frontend, Ublk), resumed: orphan != nil,
+		logger: cmp.Or(options.Initiator.Logger, zap.NewNop()),
+	}
+	if options.Frontend == "" && Ublk.Check() != nil {
+		d.frontend = Loop
+	}
+	shape := options.shape(d.frontend)
+	if orphan != nil {
+		shape = orphan.Shape()
+	}
+	if err = d.connect(ctx, url, options, shape); err == nil {
+		err = d.serve(options, shape, orphan)
+	}
+	if err != nil {
+		d.disconnect()
+		return nil, err
+	}
+	d.watching.Go(d.followSize)
+	return d, nil
+}
+
+func (d *Device) connect(ctx context.Context, url string, options Options, shape block.Shape) error {
+	for i := range shape.Queues {
+		o := options.Initiator
+		o.Depth = shape.Depth
+		if o.ISID != [6]byte{} {
+			o.ISID[2] ^= byte(i) // A queue counts its own sessions in the next byte.
+		}
+		q, err := initiator.OpenQueue(ctx, url, shape.Depth*shape.BufferSize, o)
+		if err != nil {
+			return err
+		}
+		d.queues = append(d.queues, q)
+		if first, this := d.queues[0].Info(), q.Info(); this.NAA != first.NAA || this.Serial != first.Serial {
+			return fmt.Errorf("%w: two logins to one URL reached different disks; name one server in it", initiator.ErrIdentityChanged)
+		}
+	}
+	if options.Verify != nil {
+		return options.Verify(d.queues[0].Info())
+	}
+	return nil
+}
+
+func (d *Device) disconnect() {
+	var closing sync.WaitGroup
+	for _, q := range d.queues {
+		closing.Go(func() { _ = q.Close() }) // A logout that fails loses nothing.
+	}
+	closing.Wait()
+}
+
+func (d *Device) serve(options Options, shape block.Shape, orphan *ublk.Device) (err error) {
+	info := d.queues[0].Info()
+	d.readOnly = info.ReadOnly || options.ReadOnly
+	geometry := block.Geometry{
+		Size: info.Size, BlockSize: info.BlockSize, PhysicalBlockSize: max(info.PhysicalBlockSize, info.BlockSize),
+		ReadOnly: d.readOnly, Rotational: info.Rotational,
+		DiscardSize: max(int(info.DiscardGranularity), info.BlockSize),
+		Discards:    info.Thin, Zeroes: info.WriteSame, Holes: info.ZeroingFrees,
+	}
+	size := info.Size
+	switch {
+	case orphan != nil:
+		d.server, size, err = orphan.Resume(geometry, d.queues)
+	case d.frontend == Ublk:
+		d.server, err = ublk.Serve(d.label, geometry, shape, d.queues)
+	default:
+		d.server, err = loop.Serve(d.label, geometry, shape, d.queues[0])
+	}
+	d.size.Store(size)
+	return err
+}
+
+// followSize grows the device with its disk. It never shrinks it under its users.
+func (d *Device) followSize() {
+	ticker := time.NewTicker(sizeInterval)
+	defer ticker.Stop()
+	for tried := d.Size(); ; {
+		select {
+		case <-d.Done():
+			return
+		case <-ticker.C:
+		}
+		// Each queue refuses I/O past the end that it knows.
+		size := d.queues[0].Info().Size
+		for _, q := range d.queues[1:] {
+			size = min(size, q.Info().Size)
+		}
+		if size == tried {
+			continue
+		}
+		if tried = size; size <= d.Size() {
+			d.logger.Warn("the disk has changed size, and the device keeps its own", zap.Int64("size", size))
+		} else if err := d.server.Grow(size); err != nil {
+			d.logger.Warn("the disk has grown; attach it again to use the space", zap.Int64("size", size), zap.Error(err))
+		} else {
+			d.size.Store(size)
+			d.logger.Info("the device has grown", zap.Int64("size", size))
+		}
+	}
+}
+
+// Path returns the device's path in /dev.
+func (d *Device) Path() string { return d.server.Path() }
+
+// Frontend returns the front end in use.
+func (d *Device) Frontend() Frontend { return d.frontend }
+
+// Size returns the device's size in bytes. It differs from the disk's if it could not follow that.
+func (d *Device) Size() int64 { return d.size.Load() }
+
+// ReadOnly reports whether the device refuses writes.
+func (d *Device) ReadOnly() bool { return d.readOnly }
+
+// Resumed reports whether the device was taken over from a process that died.
+func (d *Device) Resumed() bool { return d.resumed }
+
+// Failures returns how many of the kernel's requests have failed.
+func (d *Device) Failures() int64 { return d.server.Failures() }
+
+// Queues returns the device's queues. The device owns them, so call only those of their methods
+// that are safe from any goroutine.
+func (d *Device) Queues() []*initiator.Queue { return d.queues }
+
+// Done is closed when the device is no longer served, whatever the cause. Call Close then.
+func (d *Device) Done() <-chan struct{} { return d.server.Done() }
+
+// Detach removes the device; call Close after it. Without force it fails with [ErrInUse] if the
+// device is, and the device goes on working. With force it gives cached data a few seconds to
+// reach the disk and then fails all I/O, and a loop device keeps its name until its last user has
+// gone.
+func (d *Device) Detach(force bool) error {
+	select {
+	case <-d.Done(): // The path may be another's by now.
+		return nil
+	default:
+	}
+	abort := func() {
+		for _, q := range d.queues {
+			q.Abort()
+		}
+	}
+	if force {
+		defer time.AfterFunc(flushPatience, abort).Stop()
+		writeBack(d.Path())
+		return d.server.Stop()
+	}
+	if err := whileUnused(d.Path(), d.server.Stop); err != nil {
+		return err
+	}
+	select {
+	case <-d.Done():
+		return nil
+	case <-time.After(udevPatience):
+		return lingers(d.Path())
+	}
+}
+
+// Close stops serving, flushes the disk's cache and logs out. A device that was not detached is
+// left as if the process had died.
+func (d *Device) Close() error {
+	d.closeOnce.Do(func() {
+		d.closeErr = d.server.Close()
+		d.watching.Wait()
+		if !d.readOnly {
+			d.closeErr = errors.Join(d.closeErr, flush(d.queues[0]))
+		}
+		d.disconnect()
+	})
+	return d.closeErr
+}
+
+func flush(q *initiator.Queue) error {
+	ctx, cancel := context.WithTimeout(context.Background(), flushPatience)
+	defer cancel()
+	request := &initiator.Request{Op: initiator.OpFlush}
+	q.Submit(request)
+	for {
+		finished, err := q.Wait(ctx)
+		if slices.Contains(finished, request) {
+			if err = request.Err; err == nil {
+				return nil
+			}
+		}
+		if err != nil {
+			q.Abort() // There is no use in waiting for a logout as well.
+			return fmt.Errorf("%w, so writes since the last sync may not be durable: %w", ErrNotFlushed, err)
+		}
+	}
+}

@@ -1,0 +1,92 @@
+package blockdev
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/initiator/blockdev/internal/block"
+	"github.com/goiser/goiser/initiator/blockdev/internal/loop"
+	"github.com/goiser/goiser/initiator/blockdev/internal/ublk"
+	"github.com/goiser/goiser/regpool"
+)
+
+// Frontend is the kernel's driver that a device uses.
+type Frontend string
+
+// The front ends.
+const (
+	// Ublk has several queues, and its devices outlive their server.
+	Ublk Frontend = "ublk"
+	// Loop is a FUSE file under a loop device, for kernels and containers without ublk.
+	Loop Frontend = "loop"
+)
+
+// Check says why this process cannot use the front end, if so, with the remedy. The empty Frontend
+// stands for any.
+func (f Frontend) Check() error {
+	var capabilities [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
+	if err == nil && capabilities[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
+		return errors.New("block devices need the privilege CAP_SYS_ADMIN; run as root, and in a container add that capability")
+	}
+	switch f {
+	case Ublk:
+		err = ublk.Check()
+	case Loop:
+		err = loop.Check()
+	case "":
+		if noUblk, noLoop := Ublk.Check(), Loop.Check(); noUblk != nil && noLoop != nil {
+			return fmt.Errorf("%w; %w", noUblk, noLoop)
+		}
+	default:
+		return fmt.Errorf("unknown front end %q; use %s or %s", string(f), Ublk, Loop)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot use %s: %w", f, err)
+	}
+	return nil
+}
+
+// server is a front end at work.
+type server interface {
+	Path() string
+	Done() <-chan struct{}
+	Grow(size int64) error
+	Failures() int64
+	Stop() error
+	Close() error
+}
+
+// MaxQueues is the most queues that a device may have.
+const MaxQueues = 16
+
+const (
+	defaultDepth     = 128 // Of all queues together.
+	maxDefaultQueues = 4
+	// Each request in flight has a buffer of its own. They share bufferBudget if they can.
+	bufferBudget         = 32 << 20
+	minBuffer, maxBuffer = 32 << 10, 512 << 10
+)
+
+// shapeFor fills in the defaults, for a process with so many processors and bytes that it may pin.
+func shapeFor(frontend Frontend, queues, depth, cpus, lockable int) block.Shape {
+	if queues == 0 {
+		queues = min(max(cpus/2, 1), maxDefaultQueues)
+	}
+	if queues = min(queues, cpus); frontend == Loop {
+		queues = 1
+	}
+	if depth == 0 {
+		depth = max(defaultDepth/queues, 32)
+	}
+	share := min(max(min(bufferBudget, lockable/2)/(queues*depth), minBuffer), maxBuffer)
+	return block.Shape{Queues: queues, Depth: depth, BufferSize: 1 << (bits.Len(uint(share)) - 1)}
+}
+
+func (o Options) shape(frontend Frontend) block.Shape {
+	return shapeFor(frontend, o.Queues, o.Initiator.Depth, runtime.NumCPU(), regpool.LockedMemoryLimit())
+}

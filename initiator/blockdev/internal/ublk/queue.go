@@ -1,0 +1,164 @@
+package ublk
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/initiator"
+)
+
+// diskReady marks the completion of the poll on the initiator's descriptor. All others carry a tag.
+const diskReady = maxDepth
+
+// queue joins one of the device's hardware queues to a queue of the initiator. The driver copies
+// straight to and from each tag's part of the initiator's registered memory.
+type queue struct {
+	driver     driver
+	char       int // The character device.
+	number     uint16
+	bufferSize int
+	disk       *initiator.Queue
+	requests   []initiator.Request // By tag.
+	abandoned  atomic.Bool
+	failures   atomic.Int64
+
+	ring        *ring
+	descriptors []descriptor
+	liveTags    int
+	polling     bool
+}
+
+// serve returns when the driver has taken back every tag, or after abandon.
+func (q *queue) serve() error {
+	// The tags belong to the thread that fetches them. It is never unlocked, and so ends with them.
+	runtime.LockOSThread()
+
+	const descriptorSize = int(unsafe.Sizeof(descriptor{}))
+	page := os.Getpagesize()
+	stride := (maxDepth*descriptorSize + page - 1) / page * page
+	mapped, err := unix.Mmap(q.char, int64(q.number)*int64(stride), len(q.requests)*descriptorSize,
+		unix.PROT_READ, unix.MAP_SHARED|unix.MAP_POPULATE)
+	if err != nil {
+		return fmt.Errorf("map a queue's descriptors: %w", err)
+	}
+	defer func() { _ = unix.Munmap(mapped) }()
+	q.descriptors = unsafe.Slice(at[descriptor](mapped, 0), len(q.requests))
+	if q.ring, err = newRing(len(q.requests) + 1); err != nil {
+		return err
+	}
+	defer q.ring.close()
+
+	for tag := range q.requests {
+		q.push(cmdFetch, tag, 0)
+	}
+	for q.liveTags = len(q.requests); q.liveTags > 0 && !q.abandoned.Load(); {
+		if err := q.turn(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// abandon makes serve return. To the driver that looks like the server's death.
+func (q *queue) abandon() {
+	q.abandoned.Store(true)
+	q.disk.Wake()
+}
+
+// turn hands back what the disk has finished and takes new requests, in one system call.
+func (q *queue) turn() error {
+	var patience time.Duration
+	finished := q.disk.Poll()
+	for _, r := range finished {
+		q.push(cmdCommitAndFetch, r.Tag, q.result(r))
+	}
+	if len(finished) == 0 {
+		patience = q.arm()
+	}
+	if err := q.ring.enter(patience); err != nil {
+		return err
+	}
+	for c, ok := q.ring.pop(); ok; c, ok = q.ring.pop() {
+		switch {
+		case c.userData == diskReady:
+			q.polling = false
+		case c.result == 0:
+			q.begin(int(c.userData))
+		case c.result == -int32(unix.ENODEV):
+			q.liveTags--
+		default:
+			return fmt.Errorf("fetch a request: %w", unix.Errno(-c.result))
+		}
+	}
+	return nil
+}
+
+// arm makes the ring wake for the disk too, and returns how long it may sleep.
+func (q *queue) arm() time.Duration {
+	fd, deadline, idle := q.disk.Arm()
+	if !idle || q.abandoned.Load() {
+		return 0
+	}
+	if !q.polling {
+		q.ring.push(opPollAdd, fd, diskReady).pollEvents = unix.POLLIN
+		q.polling = true
+	}
+	if deadline.IsZero() {
+		return forever
+	}
+	return time.Until(deadline)
+}
+
+func (q *queue) begin(tag int) {
+	d, r := q.descriptors[tag], &q.requests[tag]
+	*r = initiator.Request{Tag: tag, Offset: int64(d.firstSector) << sectorShift}
+	length := int64(d.sectors) << sectorShift
+	switch uint8(d.opAndFlags) {
+	case opRead:
+		r.Op, r.Data = initiator.OpRead, q.buffer(tag)[:length]
+	case opWrite:
+		r.Op, r.Data, r.FUA = initiator.OpWrite, q.buffer(tag)[:length], d.opAndFlags&flagFUA != 0
+	case opFlush:
+		r.Op, r.Offset = initiator.OpFlush, 0
+	case opDiscard:
+		r.Op, r.Length = initiator.OpDiscard, length
+	case opWriteZeroes:
+		r.Op, r.Length, r.KeepAllocated = initiator.OpWriteZeroes, length, d.opAndFlags&flagNoUnmap != 0
+	default:
+		q.push(cmdCommitAndFetch, tag, -int32(unix.EOPNOTSUPP))
+		return
+	}
+	q.disk.Submit(r)
+}
+
+func (q *queue) buffer(tag int) []byte {
+	return q.disk.Memory()[tag*q.bufferSize:][:q.bufferSize]
+}
+
+func (q *queue) push(c command, tag int, result int32) {
+	*pushCommand[ioCommand](q.ring, q.char, q.driver.encode(c), uint64(tag)) = ioCommand{
+		queue: q.number, tag: uint16(tag), result: result, address: uint64(uintptr(unsafe.Pointer(&q.buffer(tag)[0]))),
+	}
+}
+
+// result is a count of bytes, or the error that a SCSI disk would give.
+func (q *queue) result(r *initiator.Request) int32 {
+	if r.Err == nil {
+		return int32(len(r.Data))
+	}
+	q.failures.Add(1)
+	switch {
+	case errors.Is(r.Err, initiator.ErrReservationConflict):
+		return -int32(unix.EBADE)
+	case errors.Is(r.Err, initiator.ErrNoSpace):
+		return -int32(unix.ENOSPC)
+	}
+	return -int32(unix.EIO)
+}

@@ -1,0 +1,156 @@
+// Package ublk serves a disk through Linux's user-space block driver.
+package ublk
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/initiator/blockdev/internal/block"
+)
+
+const (
+	// If a server dies holding every tag, the driver notices only when a request times out. While
+	// the server lives a timeout does nothing, so a short one is free.
+	timeoutMilliseconds = "1000"
+	// quiescePatience covers the default timeout too.
+	quiescePatience = 45 * time.Second
+)
+
+// Server serves one ublk device.
+type Server struct {
+	device *Device
+	char   int
+	queues []*queue
+	done   chan struct{}
+	errs   []error // By queue.
+}
+
+// Serve makes a device for disks, which are queues to one disk, and owns them until Close returns.
+func Serve(label string, geometry block.Geometry, shape block.Shape, disks []*initiator.Queue) (*Server, error) {
+	d, err := add(label, geometry, shape)
+	if err != nil {
+		return nil, err
+	}
+	s, err := d.serve(cmdStart, disks)
+	if err != nil {
+		return nil, errors.Join(err, d.Remove())
+	}
+	_ = os.WriteFile(filepath.Join(block.SysDir(d.Path()), "queue/io_timeout"), []byte(timeoutMilliseconds), 0)
+	if err := block.MakeNode(d.Path(), block.SysDir(d.Path()), unix.S_IFBLK); err != nil {
+		return nil, errors.Join(err, s.Stop(), s.Close())
+	}
+	return s, nil
+}
+
+// Resume serves a device whose server has died, and returns its size. The driver issues again what
+// was in flight. After a failure the device still waits.
+func (d *Device) Resume(geometry block.Geometry, disks []*initiator.Queue) (s *Server, size int64, err error) {
+	if size, err = d.check(geometry); err != nil {
+		return nil, 0, err
+	}
+	err = block.RetryBusy(quiescePatience, func() error { return d.driver.tell(cmdStartRecovery, d.info.id, 0) })
+	// EINVAL: an earlier attempt got this far.
+	if err != nil && (!errors.Is(err, unix.EINVAL) || d.info.state != stateQuiesced) {
+		return nil, 0, fmt.Errorf("take over %s: %w", d.Path(), err)
+	}
+	s, err = d.serve(cmdEndRecovery, disks)
+	return s, size, err
+}
+
+// serve starts the queues and then sends start, which waits until they have fetched every tag.
+func (d *Device) serve(start command, disks []*initiator.Queue) (*Server, error) {
+	name := fmt.Sprintf("ublkc%d", d.info.id)
+	s := &Server{device: d, done: make(chan struct{}), errs: make([]error, len(disks))}
+	err := block.MakeNode("/dev/"+name, charClass+name, unix.S_IFCHR)
+	if err != nil {
+		return nil, err
+	}
+	if s.char, err = unix.Open("/dev/"+name, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
+		return nil, fmt.Errorf("open /dev/%s: %w", name, err)
+	}
+	shape := d.Shape()
+	for i, disk := range disks {
+		s.queues = append(s.queues, &queue{
+			driver: d.driver, char: s.char, number: uint16(i), bufferSize: shape.BufferSize,
+			disk: disk, requests: make([]initiator.Request, shape.Depth),
+		})
+	}
+	go s.run()
+
+	started := make(chan error, 1)
+	go func() { started <- d.driver.tell(start, d.info.id, uint64(os.Getpid())) }()
+	select {
+	case err = <-started:
+	case <-s.done:
+		err = errors.New("its queues ended")
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("start %s: %w", d.Path(), err), s.Close())
+	}
+	return s, nil
+}
+
+func (s *Server) run() {
+	var running sync.WaitGroup
+	for i, q := range s.queues {
+		running.Go(func() {
+			if s.errs[i] = q.serve(); s.errs[i] != nil {
+				s.abandon()
+			}
+		})
+	}
+	running.Wait()
+	close(s.done)
+}
+
+func (s *Server) abandon() {
+	for _, q := range s.queues {
+		q.abandon()
+	}
+}
+
+// Path returns the device's path.
+func (s *Server) Path() string { return s.device.Path() }
+
+// Done is closed when the device has gone, or serving it has failed.
+func (s *Server) Done() <-chan struct{} { return s.done }
+
+// Grow enlarges the device, or returns [errors.ErrUnsupported].
+func (s *Server) Grow(size int64) error {
+	if s.device.info.features&featureUpdateSize == 0 {
+		return fmt.Errorf("this kernel cannot resize a ublk device: %w", errors.ErrUnsupported)
+	}
+	return s.device.driver.tell(cmdUpdateSize, s.device.info.id, uint64(size>>sectorShift))
+}
+
+// Failures returns how many requests have failed.
+func (s *Server) Failures() (count int64) {
+	for _, q := range s.queues {
+		count += q.failures.Load()
+	}
+	return count
+}
+
+// Stop ends the block device, once the requests in flight are done.
+func (s *Server) Stop() error { return s.device.Stop() }
+
+// Close stops serving, and returns the failure that ended it earlier, if any. A block device that
+// is still there waits for [Device.Resume] or [Device.Remove].
+func (s *Server) Close() error {
+	s.abandon()
+	<-s.done
+	var now deviceInfo
+	stopped := exchange(s.device.driver, cmdGetInfo, s.device.info.id, &now) == nil && now.state == stateDead
+	_ = unix.Close(s.char)
+	if stopped {
+		return errors.Join(errors.Join(s.errs...), s.device.Remove())
+	}
+	return errors.Join(s.errs...)
+}

@@ -1,0 +1,89 @@
+package blockdev
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/initiator/blockdev/internal/block"
+)
+
+// ErrInUse means that a device was not removed because something uses it.
+var ErrInUse = errors.New("in use")
+
+// udevPatience outlasts udev, which opens a device for a moment after each change.
+const udevPatience = 2 * time.Second
+
+// whileUnused calls stop if nothing uses the device, and meanwhile keeps it from being mounted.
+func whileUnused(path string, stop func() error) error {
+	var claim int
+	var why string
+	err := block.RetryBusy(udevPatience, func() (err error) {
+		if why = openers(path); why != "" {
+			return unix.EBUSY
+		}
+		why = "it or a partition is mounted, or is part of swap, LVM or RAID"
+		claim, err = unix.Open(path, unix.O_RDONLY|unix.O_EXCL|unix.O_CLOEXEC, 0)
+		return err
+	})
+	switch {
+	case errors.Is(err, unix.EBUSY):
+		return fmt.Errorf("%s is %w: %s", path, ErrInUse, why)
+	case err == nil:
+		defer unix.Close(claim)
+	case !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENXIO):
+		return fmt.Errorf("open %s: %w", path, err)
+	}
+	return stop()
+}
+
+// openers names a user that makes no exclusive claim, such as a database on the raw device. The
+// kernel shows no count of them.
+func openers(path string) string {
+	var numbers []uint64
+	for _, dir := range withPartitions(path) {
+		if number, err := block.Number(dir); err == nil {
+			numbers = append(numbers, number)
+		}
+	}
+	descriptors, _ := filepath.Glob("/proc/[0-9]*/fd/*")
+	for _, fd := range descriptors {
+		// Look only at devices: any other file may be on a filesystem that does not answer.
+		if target, _ := os.Readlink(fd); !strings.HasPrefix(target, "/dev/") {
+			continue
+		}
+		var stat unix.Stat_t
+		if unix.Stat(fd, &stat) == nil && stat.Mode&unix.S_IFMT == unix.S_IFBLK && slices.Contains(numbers, stat.Rdev) {
+			process := filepath.Dir(filepath.Dir(fd))
+			return fmt.Sprintf("process %s (%s) has it open", filepath.Base(process), strconv.Quote(block.Attribute(process, "comm")))
+		}
+	}
+	// A process that is closing the device has no descriptor left, but may still be writing.
+	if strings.Trim(block.Attribute(block.SysDir(path), "inflight"), " 0") != "" {
+		return "I/O is waiting for the disk"
+	}
+	return ""
+}
+
+// withPartitions returns the folders in sysfs of a disk and its partitions.
+func withPartitions(path string) []string {
+	partitions, _ := filepath.Glob(filepath.Join(block.SysDir(path), filepath.Base(path)+"p*"))
+	return append(partitions, block.SysDir(path))
+}
+
+// writeBack sends a device what the kernel has cached for it, and for filesystems on it.
+func writeBack(path string) {
+	for _, dir := range withPartitions(path) {
+		if fd, err := unix.Open("/dev/"+filepath.Base(dir), unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
+			_ = unix.IoctlSetInt(fd, unix.BLKFLSBUF, 0) // The users of the data get the errors.
+			_ = unix.Close(fd)
+		}
+	}
+}

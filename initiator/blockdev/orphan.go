@@ -1,0 +1,80 @@
+package blockdev
+
+import (
+	"cmp"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/initiator/blockdev/internal/block"
+	"github.com/goiser/goiser/initiator/blockdev/internal/loop"
+	"github.com/goiser/goiser/initiator/blockdev/internal/ublk"
+)
+
+// Find asks the kernel for the device with the given label, served or not. The path is empty if
+// there is none.
+func Find(label string) (path string, frontend Frontend, err error) {
+	if path := loop.Find(label); path != "" {
+		return path, Loop, nil
+	}
+	device, err := ublk.Find(label)
+	if device == nil {
+		return "", "", err
+	}
+	return device.Path(), Ublk, nil
+}
+
+// Remove ends the device with the given label, if there is one. Its server must have died. Without
+// force it fails with [ErrInUse] if the device is. With force, I/O on it fails from now on, and a
+// loop device keeps its name until its last user has gone.
+func Remove(label string, force bool) error {
+	unless := whileUnused
+	if force {
+		unless = func(_ string, stop func() error) error { return stop() }
+	}
+	if path := loop.Find(label); path != "" {
+		if err := unless(path, func() error { return loop.Clear(path, label) }); err != nil {
+			return err
+		}
+		if gone := awaitLoop(label); !gone && !force {
+			return lingers(path)
+		}
+	}
+	device, err := ublk.Find(label)
+	if device == nil {
+		return err
+	}
+	if err := unless(device.Path(), device.Stop); err != nil {
+		return err
+	}
+	return device.Remove()
+}
+
+// awaitLoop waits a moment for a cleared loop device to go, and reports whether it has.
+func awaitLoop(label string) bool {
+	return block.RetryBusy(udevPatience, func() error {
+		if loop.Find(label) != "" {
+			return unix.EBUSY
+		}
+		return nil
+	}) == nil
+}
+
+func lingers(path string) error {
+	return fmt.Errorf("%s is %w by a process that cannot be seen from here, and will go when that closes it", path, ErrInUse)
+}
+
+// adopt returns the orphan with the given label if it can be resumed, and removes any other.
+func adopt(label string, frontend Frontend) (*ublk.Device, error) {
+	orphan, err := ublk.Find(label)
+	if err != nil {
+		return nil, err
+	}
+	if orphan != nil && orphan.Resumable() && cmp.Or(frontend, Ublk) == Ublk {
+		return orphan, nil
+	}
+	if err := Remove(label, false); err != nil {
+		return nil, fmt.Errorf("an earlier device has lost its server and cannot be resumed; stop using it, then attach again: %w", err)
+	}
+	return nil, nil
+}
