@@ -86,6 +86,9 @@ func (p *Proxy) BlackHole() {
 	p.Hold()
 }
 
+// Readmit ends BlackHole for new connections only.
+func (p *Proxy) Readmit() { p.change(func() { p.blackHoled = false }) }
+
 // Release ends Hold and BlackHole, and delivers what was kept.
 func (p *Proxy) Release() {
 	p.change(func() { p.blackHoled = false })
