@@ -61,7 +61,7 @@ func Main(root *cobra.Command) int {
 	case errors.As(err, new(usageError)):
 		status = exitUsage
 	case ctx.Err() != nil:
-		message = strings.ReplaceAll(message, context.Canceled.Error(), "interrupted")
+		message = strings.NewReplacer(ctx.Err().Error(), "interrupted", context.Cause(ctx).Error(), "interrupted").Replace(message)
 	}
 	fmt.Fprintf(root.ErrOrStderr(), "%s: %s\n", root.Name(), Printable(strings.ReplaceAll(message, "\n", "; ")))
 	return status

@@ -1,0 +1,186 @@
+package main
+
+import (
+	"context"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/regpool"
+)
+
+// oneShotPatience is how long a command that someone waits for rides out a lost connection.
+const oneShotPatience = 15 * time.Second
+
+// connection holds the flags of every command that logs in.
+type connection struct {
+	name, chapFile, targetCHAPFile string
+	registration, logLevel         string
+	isid                           isid
+	depth                          int
+	failAfter                      patience
+	loginTimeout                   time.Duration
+}
+
+// addLoginFlags adds the flags that matter even without a disk.
+func (c *connection) addLoginFlags(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.StringVar(&c.name, "initiator-name", "", "log in under this `name` (default: from /etc/iscsi/initiatorname.iscsi, else a generated one)")
+	flags.StringVar(&c.chapFile, "chap-file", "", "`file` with our CHAP user on one line and the secret on the next")
+	flags.StringVar(&c.targetCHAPFile, "target-chap-file", "", "the same kind of `file` with what the target must prove, for mutual CHAP")
+	flags.DurationVar(&c.loginTimeout, "login-timeout", 15*time.Second, "give up connecting and logging in after this long")
+	flags.StringVar(&c.logLevel, "log-level", "warn", "log from this `level` up: debug, info, warn or error")
+}
+
+// addFlags adds all the flags. A command that has its own --depth defines it first.
+func (c *connection) addFlags(cmd *cobra.Command, failAfter time.Duration) {
+	c.addLoginFlags(cmd)
+	c.failAfter = patience(failAfter)
+	flags := cmd.Flags()
+	flags.Var(&c.isid, "isid", "the session's identifier, 12 hex digits; reservations belong to it and the name")
+	flags.StringVar(&c.registration, "registration", string(regpool.Window), "how iSER opens buffers to the target: `strategy` window, per-command or static")
+	flags.Var(&c.failAfter, "fail-after", "fail I/O once the target has been unreachable this long, or never")
+	if flags.Lookup("depth") == nil {
+		flags.IntVar(&c.depth, "depth", 32, "most commands in flight on a session")
+	}
+}
+
+// options checks the flags and reads the files that they name.
+func (c *connection) options() (initiator.Options, error) {
+	options := initiator.Options{
+		InitiatorName: c.name,
+		ISID:          c.isid,
+		Depth:         c.depth,
+		FailAfter:     time.Duration(c.failAfter),
+		LoginTimeout:  c.loginTimeout,
+	}
+	if c.depth < 0 || c.depth > iscsi.MaxCommands {
+		return options, cli.Usagef("--depth is %d; use 1 to %d", c.depth, iscsi.MaxCommands)
+	}
+	if c.loginTimeout <= 0 {
+		return options, cli.Usagef("--login-timeout is %v; use a time like 15s", c.loginTimeout)
+	}
+	var err error
+	if options.Registration, err = regpool.ParseStrategy(c.registration); err != nil {
+		return options, cli.Usagef("--registration: %w", err)
+	}
+	if options.Logger, err = cli.NewLogger(c.logLevel); err != nil {
+		return options, err
+	}
+	if options.CHAP, err = readCredentials("--chap-file", c.chapFile); err != nil {
+		return options, err
+	}
+	if options.TargetCHAP, err = readCredentials("--target-chap-file", c.targetCHAPFile); err != nil {
+		return options, err
+	}
+	if c.name == "" {
+		options.InitiatorName, err = initiator.DefaultName(cli.StateDir())
+		if errors.Is(err, fs.ErrPermission) || errors.Is(err, unix.EROFS) {
+			options.InitiatorName, err = initiator.DefaultName("")
+		}
+	} else if err = iscsi.CheckName(c.name); err != nil {
+		err = cli.Usagef("--initiator-name: %w", err)
+	}
+	return options, err
+}
+
+// optionsFor is options, after checking that url names a disk.
+func (c *connection) optionsFor(url string) (initiator.Options, error) {
+	if _, err := parseDiskURL(url); err != nil {
+		return initiator.Options{}, err
+	}
+	return c.options()
+}
+
+func (c *connection) dial(ctx context.Context, url string) (*initiator.Disk, error) {
+	options, err := c.optionsFor(url)
+	if err != nil {
+		return nil, err
+	}
+	return initiator.Dial(ctx, url, options)
+}
+
+func readCredentials(flag, path string) (iscsi.Credentials, error) {
+	if path == "" {
+		return iscsi.Credentials{}, nil
+	}
+	credentials, err := cli.ReadCredentials(path)
+	if err != nil {
+		return credentials, fmt.Errorf("%s: %w", flag, err)
+	}
+	return credentials, nil
+}
+
+// parseURL treats a malformed URL as wrong usage.
+func parseURL(text string) (initiator.URL, error) {
+	url, err := initiator.ParseURL(text)
+	if err != nil {
+		return url, cli.Usagef("%w", err)
+	}
+	return url, nil
+}
+
+// parseDiskURL also insists on a target and a LUN.
+func parseDiskURL(text string) (initiator.URL, error) {
+	url, err := parseURL(text)
+	if err == nil && url.LUN == initiator.NoLUN {
+		err = cli.Usagef("%v names no disk; write it as %s://%s/TARGET/LUN, and run `iser-init discover` for the targets", url, url.Transport, url.Address())
+	}
+	return url, err
+}
+
+// isid is the value of --isid.
+type isid [6]byte
+
+func (*isid) Type() string { return "hex" }
+
+func (i *isid) String() string {
+	if *i == (isid{}) {
+		return ""
+	}
+	return hex.EncodeToString(i[:])
+}
+
+func (i *isid) Set(text string) error {
+	digits := strings.TrimPrefix(strings.ToLower(strings.ReplaceAll(text, ":", "")), "0x")
+	raw, err := hex.DecodeString(digits)
+	if err != nil || len(raw) != len(i) || isid(raw) == (isid{}) {
+		return errors.New("an ISID is 12 hex digits, not all zero, like 800000000001")
+	}
+	*i = isid(raw)
+	return nil
+}
+
+// patience is the value of --fail-after.
+type patience time.Duration
+
+func (*patience) Type() string { return "duration" }
+
+func (p *patience) String() string {
+	if time.Duration(*p) == initiator.Forever {
+		return "never"
+	}
+	return time.Duration(*p).String()
+}
+
+func (p *patience) Set(text string) error {
+	if strings.EqualFold(text, "never") {
+		*p = patience(initiator.Forever)
+		return nil
+	}
+	duration, err := time.ParseDuration(text)
+	if err != nil || duration <= 0 {
+		return errors.New("use a time above zero, like 30s or 2m, or the word never")
+	}
+	*p = patience(duration)
+	return nil
+}

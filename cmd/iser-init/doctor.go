@@ -1,0 +1,286 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/regpool"
+	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/ibv"
+)
+
+// caution is a finding that does not stop the walk.
+type caution string
+
+func (c caution) Error() string { return string(c) }
+
+// step is one thing that must be so. Its check says what it found, or what is wrong and the fix.
+type step struct {
+	name  string
+	check func() (string, error)
+}
+
+// doctor is one walk from the kernel's modules to a remote disk.
+type doctor struct {
+	host
+	ctx     context.Context
+	options initiator.Options
+	text    string // The URL as given, or empty.
+	url     initiator.URL
+
+	provider verbs.Provider
+	port     rdmaPort
+	device   string
+	limits   verbs.Limits
+
+	// A single attempt answers for several steps: its error says how far it got.
+	loginErr error
+	disk     *initiator.Disk
+	targets  int
+}
+
+func doctorCommand() *cobra.Command {
+	var conn connection
+	cmd := &cobra.Command{
+		Use:   "doctor [URL]",
+		Short: "Find what keeps this machine from using RDMA, or from reaching a disk",
+		Long: `Find what keeps this machine from using RDMA, or from reaching a disk.
+
+It walks the kernel modules, device, port state, GID, route, MTU, locked memory, listener, login and
+one real read, as far as the URL's transport needs them, and stops at the first that fails. Without a
+URL it checks this machine alone. It prints the sizing plan for the device, and writes nothing.`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			d := doctor{host: host{root: os.DirFS("/")}, ctx: cmd.Context()}
+			if len(args) == 1 {
+				d.text = args[0]
+				if d.url, err = parseURL(d.text); err != nil {
+					return err
+				}
+			}
+			if d.options, err = conn.options(); err != nil {
+				return err
+			}
+			err = walk(cmd.OutOrStdout(), d.steps())
+			if d.disk != nil {
+				_ = d.disk.Close()
+			}
+			return err
+		},
+	}
+	conn.addFlags(cmd, oneShotPatience)
+	return cmd
+}
+
+func walk(w io.Writer, steps []step) error {
+	for _, s := range steps {
+		found, err := s.check()
+		verdict := "ok"
+		if c, ok := errors.AsType[caution](err); ok {
+			verdict, found = "note", string(c)
+		} else if err != nil {
+			fmt.Fprintf(w, "FAIL  %s\n", s.name)
+			return fmt.Errorf("%s: %w", s.name, err)
+		}
+		fmt.Fprintf(w, "%-6s%-15s%s\n", verdict, s.name, cli.Printable(found))
+	}
+	return nil
+}
+
+func (d *doctor) steps() []step {
+	steps := []step{{"route", d.checkIPRoute}}
+	if d.text == "" || d.url.Transport == initiator.ISER {
+		steps = []step{
+			{"modules", d.checkModules},
+			{"device", d.checkDevices},
+			{"port state", d.checkPorts},
+			{"GID", d.checkGIDs},
+			{"library", d.checkLibrary},
+			{"route", d.checkRDMARoute},
+			{"MTU", func() (string, error) { return d.checkMTU(d.port) }},
+			{"locked memory", d.checkLockedMemory},
+			{"plan", d.checkPlan},
+		}
+	}
+	if d.text == "" {
+		return steps
+	}
+	steps = append(steps, step{"listener", d.checkListener}, step{"login", d.checkLogin})
+	if d.url.LUN == initiator.NoLUN {
+		return steps
+	}
+	if d.url.Transport == initiator.ISERTCP {
+		steps = append(steps, step{"plan", d.sessionPlan})
+	}
+	return append(steps, step{"read", d.checkRead})
+}
+
+// route returns the target's addresses that the kernel can route to, and the source for the first.
+func (d *doctor) route() (local netip.Addr, remotes []netip.AddrPort, err error) {
+	ctx, cancel := context.WithTimeout(d.ctx, d.options.LoginTimeout)
+	defer cancel()
+	all, err := net.DefaultResolver.LookupNetIP(ctx, "ip", d.url.Host)
+	if err != nil {
+		return local, nil, fmt.Errorf("%w; check the host's name, or use its address", err)
+	}
+	for _, address := range slices.Backward(all) {
+		remote := netip.AddrPortFrom(address.Unmap(), d.url.Port)
+		// Connecting a datagram socket picks a route and sends nothing.
+		if socket, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(remote)); err == nil {
+			local, remotes = socket.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), slices.Insert(remotes, 0, remote)
+			_ = socket.Close()
+		}
+	}
+	if len(remotes) == 0 {
+		return local, nil, fmt.Errorf("no route to %s; check `ip route`, and that the interface is up", d.url.Host)
+	}
+	return local, remotes, nil
+}
+
+func (d *doctor) checkIPRoute() (string, error) {
+	local, remotes, err := d.route()
+	if err != nil {
+		return "", err
+	}
+	found := fmt.Sprintf("to %v from %v", remotes[0].Addr(), local)
+	if link := interfaceWith(local); link != nil {
+		found += fmt.Sprintf(" on %s, MTU %d", link.Name, link.MTU)
+	}
+	return found, nil
+}
+
+func (d *doctor) checkLibrary() (found string, err error) {
+	d.provider, err = ibv.New(ibv.Options{})
+	return "libibverbs can open a device", err
+}
+
+// checkRDMARoute finds the device that leads to the target or, without one, to our own address.
+func (d *doctor) checkRDMARoute() (string, error) {
+	d.port = d.ports[0]
+	remote := netip.AddrPortFrom(d.port.address, 0)
+	if d.text != "" {
+		local, remotes, err := d.route()
+		if err != nil {
+			return "", err
+		}
+		remote = remotes[0]
+		link := interfaceWith(local)
+		i := slices.IndexFunc(d.ports, func(p rdmaPort) bool { return link != nil && p.link.Index == link.Index })
+		if i < 0 {
+			return "", fmt.Errorf("traffic to %v leaves from %v, which is on no active RDMA port; use the target's address on the network of %s",
+				remote.Addr(), local, d.port.link.Name)
+		}
+		d.port = d.ports[i]
+	}
+	ctx, cancel := context.WithTimeout(d.ctx, d.options.LoginTimeout)
+	defer cancel()
+	endpoint, err := d.provider.Resolve(ctx, remote)
+	if err != nil {
+		return "", err
+	}
+	defer endpoint.Close()
+	d.device, d.limits = endpoint.Device().Name(), endpoint.Device().Limits()
+	return fmt.Sprintf("to %v through %s", remote.Addr(), d.device), nil
+}
+
+func (d *doctor) checkLockedMemory() (string, error) {
+	const usual = 8 << 20
+	if d.login(); errors.Is(d.loginErr, verbs.ErrLockedMemory) {
+		return "", d.loginErr
+	}
+	switch limit := cli.Size(regpool.LockedMemoryLimit()); {
+	case limit == math.MaxInt:
+		return "unlimited", nil
+	case limit < usual:
+		return "", caution(fmt.Sprintf("%v is too little for full speed, and for copy; raise it with `ulimit -l`, or LimitMEMLOCK= in a systemd unit", limit))
+	default:
+		return limit.String(), nil
+	}
+}
+
+func (d *doctor) checkPlan() (string, error) {
+	if d.disk != nil {
+		return d.sessionPlan()
+	}
+	plan, err := regpool.NewPlan(d.limits, regpool.Needs{
+		Role: regpool.Initiator, Commands: d.options.Depth, Strategy: d.options.Registration, LockedMemory: regpool.LockedMemoryLimit(),
+	})
+	if err != nil {
+		return "", err
+	}
+	return describePlan(initiator.Info{Device: d.device, Registration: plan.Strategy, Depth: plan.Commands, MaxTransfer: plan.Chunk, Plan: initiator.Plan{
+		RequestsPerCommand: plan.RequestsPerCommand, SendQueue: plan.Sends, ReceiveQueue: plan.Receives, ShortOfMemory: plan.ShortOfMemory,
+	}})
+}
+
+func (d *doctor) sessionPlan() (string, error) { return describePlan(d.disk.Info()) }
+
+func describePlan(info initiator.Info) (string, error) {
+	found := fmt.Sprintf("%s: %d commands of up to %s, %d work requests each; send queue %d, receive queue %d; %s registration",
+		info.Device, info.Depth, cli.Size(info.MaxTransfer).Rounded(), info.Plan.RequestsPerCommand, info.Plan.SendQueue, info.Plan.ReceiveQueue, info.Registration)
+	if info.Plan.ShortOfMemory {
+		return "", caution(found + "; cut down to fit locked memory")
+	}
+	return found, nil
+}
+
+// login tries, once, what the URL asks for: a session to a disk, or discovery.
+func (d *doctor) login() {
+	switch {
+	case d.text == "" || d.disk != nil || d.targets > 0 || d.loginErr != nil:
+	case d.url.LUN != initiator.NoLUN:
+		d.disk, d.loginErr = initiator.Dial(d.ctx, d.text, d.options)
+	default:
+		var targets []initiator.Target
+		targets, d.loginErr = discover(d.ctx, d.url, d.text, d.options)
+		d.targets = len(targets)
+	}
+}
+
+func (d *doctor) checkListener() (string, error) {
+	d.login()
+	for _, absent := range []error{initiator.ErrRefused, initiator.ErrTCPOnly, initiator.ErrTimeout, verbs.ErrRefused, verbs.ErrNoDevice, context.Canceled} {
+		if errors.Is(d.loginErr, absent) {
+			return "", d.loginErr
+		}
+	}
+	if failure, ok := errors.AsType[*net.OpError](d.loginErr); ok && failure.Op == "dial" {
+		return "", d.loginErr
+	}
+	return fmt.Sprintf("%s takes connections", d.url.Address()), nil
+}
+
+func (d *doctor) checkLogin() (string, error) {
+	if d.disk == nil {
+		return fmt.Sprintf("as %s, for discovery; targets on offer: %d", d.options.InitiatorName, d.targets), d.loginErr
+	}
+	info := d.disk.Info()
+	return fmt.Sprintf("as %s; LUN %d is a %s of %s", info.InitiatorName, info.LUN,
+		strings.TrimSpace(info.Vendor+" "+info.Product), cli.Size(info.Size).Rounded()), nil
+}
+
+// checkRead reads enough to fill many packets, which a login does not.
+func (d *doctor) checkRead() (string, error) {
+	data := make([]byte, min(64<<10, d.disk.Size()))
+	ctx, cancel := context.WithTimeout(d.ctx, d.options.LoginTimeout)
+	defer cancel()
+	start := time.Now()
+	_, err := d.disk.ReadAtContext(ctx, data, 0)
+	if errors.Is(err, initiator.ErrTimeout) || errors.Is(err, context.DeadlineExceeded) {
+		return "", errors.New("the login worked but no data came; check the target's storage, and that every hop has the same MTU")
+	}
+	return fmt.Sprintf("%v in %v", cli.Size(len(data)), time.Since(start).Round(time.Microsecond)), err
+}
