@@ -84,10 +84,13 @@ func (d *dialer) connectRDMA(ctx context.Context, at URL, s *session) error {
 			first = err
 		}
 	}
-	if d.diagnose && errors.Is(first, verbs.ErrRefused) && takesTCP(ctx, at) {
+	switch {
+	case !errors.Is(first, verbs.ErrRefused):
+		return first
+	case d.diagnose && takesTCP(ctx, at):
 		return &explained{ErrTCPOnly.Error() + "; enable iSER on the target, or use iscsi://", []error{ErrTCPOnly, first}}
 	}
-	return first
+	return &explained{first.Error(), []error{ErrRefused, first}}
 }
 
 func addressesOf(ctx context.Context, host string) ([]netip.Addr, error) {
@@ -128,7 +131,11 @@ func (d *dialer) establish(ctx context.Context, provider verbs.Provider, address
 	return err
 }
 
+// takesTCP has its own time limit, since the refusal may have used up the login's.
 func takesTCP(ctx context.Context, at URL) bool {
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		ctx = context.WithoutCancel(ctx)
+	}
 	conn, err := (&net.Dialer{Timeout: diagnosisTimeout}).DialContext(ctx, "tcp", at.Address())
 	if err == nil {
 		_ = conn.Close()

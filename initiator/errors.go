@@ -11,7 +11,7 @@ import (
 
 // Errors that callers tell apart with [errors.Is]. They come wrapped with the detail and the remedy.
 var (
-	// ErrRefused means that nothing listens at the portal.
+	// ErrRefused means that nothing at the portal accepts the connection.
 	ErrRefused = errors.New("connection refused")
 	// ErrTCPOnly means that an iSER URL leads to a portal that takes only plain TCP.
 	ErrTCPOnly = errors.New("the portal takes TCP but not iSER")

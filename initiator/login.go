@@ -210,6 +210,10 @@ func (l *login) refusal(status iscsi.LoginStatus, text iscsi.Text) error {
 		return redirect(address)
 	case iscsi.LoginAuthFailed:
 		remedy = l.auth.remedy()
+	case iscsi.LoginInitiatorError: // That is how tgt refuses a CHAP answer that it cannot read.
+		if l.auth.step == awaitChallenge || l.auth.step == awaitProof {
+			remedy = l.auth.remedy()
+		}
 	case iscsi.LoginForbidden:
 		remedy = "allow " + l.options.InitiatorName + " and its address on the target"
 	case iscsi.LoginNotFound, iscsi.LoginRemoved:
