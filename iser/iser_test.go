@@ -81,6 +81,9 @@ func (s setup) connect(t testing.TB) connection {
 	must(t, <-accepted)
 	t.Cleanup(func() { must(t, errors.Join(client.Close(), server.Close())) })
 
+	if l := server.(*target); len(l.ring) != loginReceives || l.pool.Slot(1) != nil || l.site.buffers != nil {
+		t.Error("the target has registered more than a login needs")
+	}
 	c := connection{Pair: movertest.Join(t, client, server, memory, s.wishes), terms: terms, target: server.(*target)}
 	c.target.invalidates = c.target.invalidates && !s.localInvalidation
 	return c

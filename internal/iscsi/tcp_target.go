@@ -5,6 +5,10 @@ import (
 	"github.com/goiser/goiser/internal/socket"
 )
 
+// bulkyReply is the size from which a copied reply must be sent before another request is taken, so
+// that an initiator which does not read cannot fill the heap with them.
+const bulkyReply = 512
+
 // tcpTarget is the target's datamover on TCP: it sends Data-In, and fetches writes with R2T.
 type tcpTarget struct {
 	tcpStream
@@ -13,6 +17,7 @@ type tcpTarget struct {
 	buffers  *arena.Arena
 	tasks    []targetTransfer
 	r2ts     uint64
+	bulkyEnd socket.Mark // Of the last bulky reply.
 }
 
 // targetTransfer is a command's data phase.
@@ -48,6 +53,9 @@ func (t *tcpTarget) Wish(w *Wishes) {
 }
 
 func (t *tcpTarget) deliver(pdu PDU) (bool, error) {
+	if t.socket.Sent() < t.bulkyEnd {
+		return false, nil
+	}
 	slot, ok := t.Reserve(pdu.Opcode())
 	if !ok {
 		return false, nil
@@ -58,7 +66,9 @@ func (t *tcpTarget) deliver(pdu PDU) (bool, error) {
 
 func (t *tcpTarget) SendControl(slot Slot, h *Header, data []byte) {
 	t.sequence.Stamp(h)
-	t.send(h, data, false)
+	if t.send(h, data, false); len(data) >= bulkyReply {
+		t.bulkyEnd = t.socket.Queued()
+	}
 	t.end(slot)
 }
 

@@ -21,7 +21,7 @@ import (
 const patience = 20 * time.Second
 
 // lab returns a provider and the address of the guest's device, with port 0.
-func lab(t *testing.T, options Options) (verbs.Provider, netip.AddrPort) {
+func lab(t testing.TB, options Options) (verbs.Provider, netip.AddrPort) {
 	t.Helper()
 	if os.Getenv("LAB_IP") == "" {
 		t.Skip("needs an RDMA device at $LAB_IP: run it with test/guest/run")
@@ -33,14 +33,14 @@ func lab(t *testing.T, options Options) (verbs.Provider, netip.AddrPort) {
 
 func anyPort(ip string) netip.AddrPort { return netip.AddrPortFrom(netip.MustParseAddr(ip), 0) }
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func wantError(t *testing.T, got, want error, words ...string) {
+func wantError(t testing.TB, got, want error, words ...string) {
 	t.Helper()
 	if !errors.Is(got, want) {
 		t.Fatalf("got %v, want %v", got, want)
@@ -60,7 +60,7 @@ func shell(script string) error {
 }
 
 // addLink adds a dummy link with the address 198.51.100.n, and an RDMA device on it if asked.
-func addLink(t *testing.T, n int, rdma bool) netip.AddrPort {
+func addLink(t testing.TB, n int, rdma bool) netip.AddrPort {
 	t.Helper()
 	ip := fmt.Sprintf("198.51.100.%d", n)
 	script := fmt.Sprintf("ip link add extra%d type dummy; ip addr add %s/32 dev extra%[1]d; ip link set extra%[1]d up", n, ip)
@@ -71,7 +71,7 @@ func addLink(t *testing.T, n int, rdma bool) netip.AddrPort {
 	return anyPort(ip)
 }
 
-func listen(t *testing.T, p verbs.Provider, addr netip.AddrPort) verbs.Listener {
+func listen(t testing.TB, p verbs.Provider, addr netip.AddrPort) verbs.Listener {
 	t.Helper()
 	l, err := p.Listen(addr)
 	must(t, err)
@@ -79,7 +79,7 @@ func listen(t *testing.T, p verbs.Provider, addr netip.AddrPort) verbs.Listener 
 	return l
 }
 
-func mapped(t *testing.T, size int) []byte {
+func mapped(t testing.TB, size int) []byte {
 	t.Helper()
 	memory, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	must(t, err)
@@ -96,7 +96,7 @@ type side struct {
 	memory []byte
 }
 
-func newSide(t *testing.T, e verbs.Endpoint) *side {
+func newSide(t testing.TB, e verbs.Endpoint, config verbs.QueueConfig) *side {
 	t.Helper()
 	s := &side{Endpoint: e, memory: mapped(t, 4096)}
 	var err error
@@ -104,32 +104,41 @@ func newSide(t *testing.T, e verbs.Endpoint) *side {
 	must(t, err)
 	s.region, err = s.domain.Register(s.memory, verbs.LocalWrite|verbs.BindWindows)
 	must(t, err)
-	s.qp, err = e.NewQueuePair(s.domain, verbs.QueueConfig{Sends: 8, Receives: 8, Prepared: 8})
+	s.qp, err = e.NewQueuePair(s.domain, config)
 	must(t, err)
 	t.Cleanup(func() { s.close(t) })
 	must(t, s.qp.Post([]verbs.Receive{{ID: 1, To: verbs.Span{Bytes: s.memory[:2048], Key: s.region.LocalKey()}}}, nil))
 	return s
 }
 
-func (s *side) close(t *testing.T) {
+func (s *side) close(t testing.TB) {
 	t.Helper()
 	if err := errors.Join(s.qp.Close(), s.region.Close(), s.domain.Close(), s.Close()); err != nil {
 		t.Error(err)
 	}
 }
 
-func resolve(t *testing.T, p verbs.Provider, addr netip.AddrPort) *side {
+func shortQueues() verbs.QueueConfig { return verbs.QueueConfig{Sends: 8, Receives: 8, Prepared: 8} }
+
+func resolve(t testing.TB, p verbs.Provider, addr netip.AddrPort) *side {
 	t.Helper()
 	e, err := p.Resolve(t.Context(), addr)
 	must(t, err)
-	return newSide(t, e)
+	return newSide(t, e, shortQueues())
 }
 
-func connect(t *testing.T, p verbs.Provider, l verbs.Listener, ip netip.Addr) (client, server *side) {
+func connect(t testing.TB, p verbs.Provider, l verbs.Listener, ip netip.Addr) (client, server *side) {
+	t.Helper()
+	return connectWith(t, p, l, ip, shortQueues())
+}
+
+func connectWith(t testing.TB, p verbs.Provider, l verbs.Listener, ip netip.Addr, config verbs.QueueConfig) (client, server *side) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
-	client = resolve(t, p, netip.AddrPortFrom(ip, l.Addr().Port()))
+	e, err := p.Resolve(ctx, netip.AddrPortFrom(ip, l.Addr().Port()))
+	must(t, err)
+	client = newSide(t, e, config)
 	connected := make(chan error, 1)
 	go func() {
 		err := client.Establish(ctx, verbs.Offer{ReadsOut: 2, ReadsIn: 8})
@@ -139,9 +148,9 @@ func connect(t *testing.T, p verbs.Provider, l verbs.Listener, ip netip.Addr) (c
 		}
 		connected <- err
 	}()
-	e, err := l.Accept()
+	e, err = l.Accept()
 	must(t, err)
-	server = newSide(t, e)
+	server = newSide(t, e, config)
 	must(t, server.Establish(ctx, verbs.Offer{ReadsOut: 8, ReadsIn: 2}))
 	must(t, <-connected)
 	return client, server
@@ -166,7 +175,7 @@ func (s *side) next() (verbs.Completion, error) {
 	}
 }
 
-func (s *side) post(t *testing.T, requests ...verbs.Request) {
+func (s *side) post(t testing.TB, requests ...verbs.Request) {
 	t.Helper()
 	chain, err := s.qp.Prepare(requests...)
 	must(t, err)
@@ -174,7 +183,7 @@ func (s *side) post(t *testing.T, requests ...verbs.Request) {
 }
 
 // greet checks that a message gets from one side to the other.
-func greet(t *testing.T, from, to *side) {
+func greet(t testing.TB, from, to *side) {
 	t.Helper()
 	const text = "hello"
 	n := copy(from.memory[2048:], text)

@@ -1,0 +1,214 @@
+package engine
+
+import (
+	"context"
+	"encoding/binary"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/fifo"
+	"github.com/goiser/goiser/verbs"
+)
+
+// payload is the size from which data is not copied: moving it is a card's work, not the engine's.
+const payload = 4096
+
+// joined is a provider whose queue pairs are joined in memory. It checks nothing, and looks like a
+// RoCE card with memory windows. It is its own listener, device and domain.
+type joined struct {
+	addr     netip.AddrPort
+	requests chan *end
+	keys     atomic.Uint32
+	// The time that the owners of the accepting and of the connecting ends have spent at work.
+	target, initiator atomic.Int64
+}
+
+func (j *joined) Listen(addr netip.AddrPort) (verbs.Listener, error) {
+	j.addr, j.requests = netip.AddrPortFrom(addr.Addr(), 1), make(chan *end)
+	return j, nil
+}
+
+func (j *joined) Accept() (verbs.Endpoint, error) {
+	if e := <-j.requests; e != nil {
+		return e, nil
+	}
+	return nil, net.ErrClosed
+}
+
+func (j *joined) Addr() netip.AddrPort { return j.addr }
+func (j *joined) Close() error         { close(j.requests); return nil }
+func (j *joined) Name() string         { return "joined" }
+
+func (j *joined) NewDomain() (verbs.Domain, error) { return resource(0), nil }
+
+func (j *joined) Limits() verbs.Limits {
+	const many = 1 << 20
+	return verbs.Limits{
+		MaxRequests: many, MaxCompletions: many, MaxSpans: 2, MaxTransfer: many, MaxWindows: many,
+		MaxReadsOut: 16, MaxReadsIn: 16, NUMANode: -1,
+	}
+}
+
+func (j *joined) Resolve(context.Context, netip.AddrPort) (verbs.Endpoint, error) {
+	established := make(chan struct{})
+	near := &end{joined: j, work: &j.initiator, established: established}
+	near.peer = &end{joined: j, work: &j.target, established: established, peer: near}
+	return near, nil
+}
+
+// resource is a domain, a region or a window.
+type resource verbs.Key
+
+func (resource) Register([]byte, verbs.Access) (verbs.Region, error) { return resource(1), nil }
+func (r resource) LocalKey() verbs.Key                               { return verbs.Key(r) }
+func (r resource) RemoteKey() verbs.Key                              { return verbs.Key(r) }
+func (r resource) InitialKey() verbs.Key                             { return verbs.Key(r) }
+func (resource) Close() error                                        { return nil }
+
+// end is an endpoint and its queue pair.
+type end struct {
+	joined      *joined
+	peer        *end
+	offer       verbs.Offer
+	established chan struct{}
+	chains      [][]verbs.Request
+	own, taken  []verbs.Completion
+
+	// The time from one Poll to the next is work if the first found something or there was a Post.
+	// The time in Post and Poll is the provider's.
+	work   *atomic.Int64
+	since  time.Time
+	worked bool
+
+	mu            sync.Mutex // Guards what the peer's Post uses.
+	receives      fifo.Queue[verbs.Receive]
+	arrived       []verbs.Completion
+	bell          int
+	armed, closed bool
+}
+
+func (e *end) Device() verbs.Device       { return e.joined }
+func (e *end) LocalAddr() netip.AddrPort  { return e.joined.addr }
+func (e *end) RemoteAddr() netip.AddrPort { return e.joined.addr }
+func (e *end) Peer() verbs.Offer          { return e.peer.offer }
+func (e *end) Clock() verbs.Clock         { return verbs.NoClock }
+
+func (e *end) NewQueuePair(verbs.Domain, verbs.QueueConfig) (_ verbs.QueuePair, err error) {
+	e.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	return e, err
+}
+
+func (e *end) Establish(_ context.Context, offer verbs.Offer) error {
+	if e.offer = offer; e.work == &e.joined.target {
+		close(e.established)
+	} else {
+		e.joined.requests <- e.peer
+	}
+	<-e.established
+	return nil
+}
+
+func (e *end) NewWindow() (verbs.Window, error) { return resource(e.joined.keys.Add(1) << 8), nil }
+
+func (e *end) Prepare(requests ...verbs.Request) (verbs.Chain, error) {
+	e.chains = append(e.chains, requests)
+	return verbs.Chain(len(e.chains) - 1), nil
+}
+
+func (e *end) Post(receives []verbs.Receive, chains []verbs.Chain) error {
+	began := time.Now()
+	e.mu.Lock()
+	for _, receive := range receives {
+		e.receives.Push(receive)
+	}
+	e.mu.Unlock()
+	e.peer.mu.Lock()
+	for _, chain := range chains {
+		for _, request := range e.chains[chain] {
+			e.run(request)
+		}
+	}
+	if len(e.peer.arrived) > 0 {
+		e.peer.ring()
+	}
+	e.peer.mu.Unlock()
+	e.since, e.worked = e.since.Add(time.Since(began)), true
+	return nil
+}
+
+func (e *end) run(request verbs.Request) {
+	switch r := request.(type) {
+	case *verbs.Send:
+		receive := e.peer.receives.Pop()
+		n := copy(receive.To.Bytes, r.Head.Bytes)
+		move(receive.To.Bytes[n:], r.Tail.Bytes)
+		e.peer.arrived = append(e.peer.arrived, verbs.Completion{ID: receive.ID, Length: uint32(n + len(r.Tail.Bytes)), Invalidated: r.Invalidate})
+	case *verbs.Write:
+		move(at(r.To, len(r.From.Bytes)), r.From.Bytes)
+	case *verbs.Read:
+		move(r.To.Bytes, at(r.From, len(r.To.Bytes)))
+	}
+	if work := request.Common(); work.Signal {
+		e.own = append(e.own, verbs.Completion{ID: work.ID})
+	}
+}
+
+func move(to, from []byte) {
+	if len(from) < payload {
+		copy(to, from)
+	}
+}
+
+// at returns the mapped memory at an address.
+func at(remote verbs.Remote, size int) []byte {
+	return unsafe.Slice(*(**byte)(unsafe.Pointer(&remote.Address)), size)
+}
+
+func (e *end) Poll() (_ []verbs.Completion, err error) {
+	if e.worked && !e.since.IsZero() {
+		e.work.Add(int64(time.Since(e.since)))
+	}
+	e.mu.Lock()
+	e.taken = append(append(e.taken[:0], e.own...), e.arrived...)
+	e.own, e.arrived = e.own[:0], e.arrived[:0]
+	if e.closed && len(e.taken) == 0 {
+		err = verbs.ErrDisconnected
+	}
+	e.mu.Unlock()
+	e.since, e.worked = time.Now(), len(e.taken) > 0
+	return e.taken, err
+}
+
+func (e *end) Arm() (verbs.Wakeup, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	var count [8]byte
+	_, _ = unix.Read(e.bell, count[:]) // Fails if it has not rung.
+	e.armed = true
+	return verbs.Wakeup{FD: e.bell}, nil
+}
+
+func (e *end) ring() {
+	if e.armed {
+		e.armed = false
+		_, _ = unix.Write(e.bell, binary.NativeEndian.AppendUint64(make([]byte, 0, 8), 1)) // It cannot be full.
+	}
+}
+
+func (e *end) Close() (err error) {
+	for _, side := range []*end{e, e.peer} {
+		side.mu.Lock()
+		side.closed = true
+		if side.ring(); side == e && e.bell != 0 {
+			err, e.bell = unix.Close(e.bell), 0
+		}
+		side.mu.Unlock()
+	}
+	return err
+}
