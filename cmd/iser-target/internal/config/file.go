@@ -20,8 +20,8 @@ import (
 // MaxText is the size of the largest file that is read, ours or a peer's.
 const MaxText = 16 << 20
 
-// maxBrackets bounds nesting, for which the parser's time and stack grow without limit.
-const maxBrackets = 32
+// maxNesting is a limit that the parser lacks: its time and its stack grow with the depth.
+const maxNesting = 500
 
 // ReadText reads a text file, whatever its byte-order mark and line ends.
 func ReadText(path string) (string, error) {
@@ -70,11 +70,30 @@ func Parse(text string) (*Config, error) { return (&source{text: text}).parse() 
 // source is the text of a file.
 type source struct{ path, text string }
 
-var deepNesting = regexp.MustCompile(fmt.Sprintf(`(?m)(?:[\[{][^\[\]{}#]*){%d}|^[^#=\n]*(?:\.[^#=.\n]*){%[1]d}`, maxBrackets))
+// tooDeep returns the offset at which brackets and dotted keys pass maxNesting, or -1.
+func tooDeep(text string) int {
+	var brackets, dots int
+	for i := range len(text) {
+		switch text[i] {
+		case '[', '{':
+			brackets++
+		case ']', '}':
+			brackets = max(0, brackets-1)
+		case '.':
+			dots++
+		case '\n', ',':
+			dots = 0
+		}
+		if brackets+dots > maxNesting {
+			return i
+		}
+	}
+	return -1
+}
 
 func (s *source) parse() (*Config, error) {
-	if at := deepNesting.FindStringIndex(s.text); at != nil {
-		return nil, fmt.Errorf("%s:%d: nested more than %d deep; close the brackets, or shorten the key", s.path, s.lineAt(at[0]), maxBrackets)
+	if at := tooDeep(s.text); at >= 0 {
+		return nil, fmt.Errorf("%s:%d: nested more than %d deep; close the brackets, or shorten the key", s.path, s.lineAt(at), maxNesting)
 	}
 	var document map[string]any
 	if _, err := toml.Decode(s.text, &document); err != nil {

@@ -64,6 +64,10 @@ func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]boo
 			g.luns = nil
 		}
 		grants = append(grants, g)
+		if demoMode && acl.User != "" && group.User != "" && acl.User != group.User {
+			// Or the initiator could pass over its own rule, with the credentials of the last.
+			grants = append(grants, grant{config.Rule{Initiator: acl.Initiator, Auth: group.ours()}, map[int]int{}})
+		}
 	}
 	return grants, writable
 }
