@@ -38,7 +38,7 @@ func (c *connection) addLoginFlags(cmd *cobra.Command) {
 	flags.StringVar(&c.chapFile, "chap-file", "", "`file` with our CHAP user on one line and the secret on the next")
 	flags.StringVar(&c.targetCHAPFile, "target-chap-file", "", "the same kind of `file` with what the target must prove, for mutual CHAP")
 	flags.DurationVar(&c.loginTimeout, "login-timeout", 15*time.Second, "give up connecting and logging in after this long")
-	flags.StringVar(&c.logLevel, "log-level", "warn", "log from this `level` up: debug, info, warn or error")
+	flags.StringVar(&c.logLevel, "log-level", "warn", "log from this `level` up: debug, info, warn, error or none")
 }
 
 // addFlags adds all the flags. A command that has its own --depth defines it first.

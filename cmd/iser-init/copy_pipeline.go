@@ -10,7 +10,7 @@ import (
 // its end, so a stalled pipe never keeps a session from answering pings.
 const (
 	cellSize   = 256 << 10
-	ringLength = 16
+	ringLength = 12 // The rings of two disks fit in the usual 8 MiB of locked memory.
 )
 
 var zeroCell [cellSize]byte

@@ -205,7 +205,7 @@ func (d *doctor) checkLockedMemory() (string, error) {
 	case limit == math.MaxInt:
 		return "unlimited", nil
 	case limit < usual:
-		return "", caution(fmt.Sprintf("%v is too little for full speed, and for copy; raise it with `ulimit -l`, or LimitMEMLOCK= in a systemd unit", limit))
+		return "", caution(fmt.Sprintf("%v is less than the 8 MiB that the defaults are made for; raise it with `ulimit -l`, or LimitMEMLOCK= in a systemd unit", limit))
 	default:
 		return limit.String(), nil
 	}

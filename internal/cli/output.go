@@ -59,11 +59,14 @@ func WriteJSON(w io.Writer, v any) error {
 	return err
 }
 
-// NewLogger returns a logger that writes lines to stderr, from the named level up.
+// NewLogger returns a logger that writes lines to stderr, from the named level up, or "none".
 func NewLogger(level string) (*zap.Logger, error) {
+	if strings.EqualFold(level, "none") {
+		return zap.NewNop(), nil
+	}
 	least, err := zapcore.ParseLevel(strings.ToLower(level))
 	if err != nil {
-		return nil, Usagef("unknown log level %q; use debug, info, warn or error", level)
+		return nil, Usagef("unknown log level %q; use debug, info, warn, error or none", level)
 	}
 	encoder := zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig())
 	return zap.New(zapcore.NewCore(encoder, zapcore.AddSync(logWriter{os.Stderr}), least)), nil

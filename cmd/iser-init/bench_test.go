@@ -1,0 +1,77 @@
+package main
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/backend"
+)
+
+func TestLedgerCatchesStaleAndMisplacedData(t *testing.T) {
+	l := newLedger(2)
+	write := func(block int64) []byte {
+		r := &initiator.Request{Op: initiator.OpWrite, Data: make([]byte, 512)}
+		l.end(l.begin(block, r), r)
+		return r.Data
+	}
+	stale, fresh, neighbour := write(0), write(0), write(1)
+	for name, data := range map[string][]byte{"stale": stale, "fresh": fresh, "neighbour": neighbour, "zeros": make([]byte, 512)} {
+		r := &initiator.Request{Op: initiator.OpRead, Data: data}
+		if compared, same := l.end(l.begin(0, r), r); !compared || same != (name == "fresh") {
+			t.Errorf("%s: compared %v, same %v", name, compared, same)
+		}
+	}
+}
+
+func TestBucketsHoldEveryIO(t *testing.T) {
+	tally := newTally(false)
+	for _, ns := range []int64{500, 1500, 1900, 9000} {
+		_ = tally.latency.RecordValue(ns)
+	}
+	want := []bucket{{1, 1}, {2, 2}, {4, 0}, {8, 0}, {16, 1}}
+	if got := buckets(tally.latency); !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+// TestLoopsAllocateNothingPerIO counts for the whole process, the target included.
+func TestLoopsAllocateNothingPerIO(t *testing.T) {
+	const size, ios = 1 << 40, 2000
+	server, err := target.Start(target.Config{
+		Portals: []target.Portal{{Address: "127.0.0.1:0", Transports: []target.Transport{target.TCP}}},
+		Targets: []target.Target{{Name: scriptTarget, Disks: []target.Disk{{Backend: backend.NewNull(size)}}}},
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer server.Close()
+	disk, err := openRemote(t.Context(), server.URLs()[0], initiator.Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer disk.Close()
+
+	j := newJob(disk.Queue, workload{random: true, readPercent: 50, size: 4096, depth: 32, blocks: 1024}, true, false)
+	g := grid{length: ios * cellSize}
+	for name, loop := range map[string]func() error{
+		"bench": func() (err error) {
+			for j.reads, j.writes = 0, 0; j.reads+j.writes < ios && err == nil; {
+				err = j.run(t.Context(), 10*time.Millisecond)
+			}
+			return err
+		},
+		"copy": func() error {
+			p := &pipeline{}
+			p.source.end, p.destination.end = &remoteReader{disk, g}, &comparer{&digest{sums: make([]uint64, ios)}, newSleeper(), "null"}
+			return p.run(t.Context())
+		},
+	} {
+		allocations := testing.AllocsPerRun(1, func() { err = loop() })
+		if err != nil || allocations > ios/10 {
+			t.Errorf("%s: %v allocations in %d I/Os, %v", name, allocations, ios, err)
+		}
+	}
+}
