@@ -18,8 +18,10 @@ import (
 )
 
 const (
-	rdmaConnectTimeout = 5 * time.Second
-	diagnosisTimeout   = time.Second
+	// builtinConnectTimeout is short because a TCP-only target meets iWARP's greeting with silence. A
+	// device's peer gets all of the login's time: tgt pins a gibibyte before its first answer.
+	builtinConnectTimeout = 5 * time.Second
+	diagnosisTimeout      = time.Second
 )
 
 // dialer is all that it takes to make a session, again and again.
@@ -115,8 +117,11 @@ func (d *dialer) provider() (verbs.Provider, error) {
 }
 
 func (d *dialer) establish(ctx context.Context, provider verbs.Provider, address netip.AddrPort, s *session) error {
-	ctx, cancel := context.WithTimeout(ctx, rdmaConnectTimeout)
-	defer cancel()
+	if d.url.Transport == ISERTCP {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, builtinConnectTimeout)
+		defer cancel()
+	}
 	endpoint, err := provider.Resolve(ctx, address)
 	if err == nil {
 		s.device = endpoint.Device().Name()
