@@ -34,6 +34,7 @@ type Waiter struct {
 
 	bellMu sync.RWMutex // Keeps Wake off a closed descriptor.
 	bell   int
+	ring   [8]byte // What Wake writes. A local would escape under the race detector.
 }
 
 // New returns a Waiter that watches nothing.
@@ -44,7 +45,7 @@ func New() (*Waiter, error) {
 	}
 	// os.NewFile hands only non-blocking descriptors to the netpoller.
 	err = unix.SetNonblock(epollFD, true)
-	w := &Waiter{epoll: os.NewFile(uintptr(epollFD), "epoll"), epollFD: epollFD, bell: -1}
+	w := &Waiter{epoll: os.NewFile(uintptr(epollFD), "epoll"), epollFD: epollFD, bell: -1, ring: [8]byte{1}}
 	w.ready = func(uintptr) bool { return w.takeEvents() }
 	if err == nil {
 		w.raw, err = w.epoll.SyscallConn()
@@ -91,8 +92,7 @@ func (w *Waiter) Wake() {
 	w.bellMu.RLock()
 	defer w.bellMu.RUnlock()
 	if w.bell >= 0 {
-		one := [8]byte{1}
-		_, _ = unix.Write(w.bell, one[:]) // Fails only when the counter is full, and so has rung.
+		_, _ = unix.Write(w.bell, w.ring[:]) // Fails only when the counter is full, and so has rung.
 	}
 }
 
