@@ -14,7 +14,7 @@ lint_version := v2.15.0
 tools := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/goiser
 linter := $(tools)/golangci-lint-$(lint_version)/golangci-lint
 
-.PHONY: build deb deb-ceph demo test deps lint fuzz clean help
+.PHONY: build test-install deb deb-ceph demo test deps lint fuzz clean help
 
 build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
 	$(if $(TAGS),,CGO_ENABLED=0 )go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -54,6 +54,9 @@ deb: ## Build the Debian package, with RDMA, into dist/
 
 deb-ceph: ## The same with Ceph too; needs librbd-dev
 	packaging/build-deb goiser-ceph dist
+
+test-install: ## Run the README's quick start from the package and from go install (root)
+	GOISER_REQUIRE_PEERS=1 go test -count=1 ./test/admin -run Install -install
 
 clean: ## Remove what was built
 	rm -rf bin dist
