@@ -51,3 +51,13 @@ func (g *TGT) try(args ...string) Result {
 	cmd.Env = append(cmd.Env, g.socket)
 	return Try(g.t, cmd)
 }
+
+// Configure adds the targets of a targets.conf, with tgt's own tool.
+func (g *TGT) Configure(file string) {
+	g.t.Helper()
+	cmd := Command(g.t, "tgt-admin", "--execute", "--conf", file)
+	cmd.Env = append(cmd.Env, g.socket)
+	if result := Try(g.t, cmd); result.Status != 0 {
+		g.t.Fatalf("tgt-admin: %s%s", result.Stdout, result.Stderr)
+	}
+}

@@ -1,0 +1,134 @@
+package admin
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/test/internal/guest"
+	"github.com/goiser/goiser/test/internal/rig"
+)
+
+// serveImported serves what import makes of a file, after replacing one portal.
+func serveImported(t *testing.T, file, portal, with string) {
+	converted := filepath.Join(t.TempDir(), "target.toml")
+	text := rig.Run(t, "iser-target", "import", file)
+	if strings.Count(text, "listen = ") != 1 || !strings.Contains(text, `listen = "`+portal+`"`) {
+		t.Fatalf("the portal is not %s:\n%s", portal, text)
+	}
+	rig.Check(t, os.WriteFile(converted, []byte(strings.ReplaceAll(text, portal, with)), 0o600))
+	rig.ServeProcess(t, "--config", converted)
+}
+
+// look returns what an initiator recognises a disk by: its serial number, its longest NAA, its
+// geometry, whether it is write protected, and its first byte.
+func look(t *testing.T, address, name string, lun uint16) string {
+	peer := rig.Connect(t, address)
+	peer.Login(rig.InitiatorName, name)
+	peer.Attentions(lun)
+	ask := func(cdb scsi.CDB, length int) []byte {
+		reply := peer.Do(lun, cdb, length, nil)
+		if reply.Status != scsi.StatusGood {
+			t.Fatalf("%s LUN %d: %v: %v", name, lun, cdb.Opcode(), reply.Sense)
+		}
+		return reply.Data
+	}
+	serial := ask(scsi.InquiryVPD(scsi.VPDSerialNumber, 255), 255)
+	var naa []byte
+	for list := ask(scsi.InquiryVPD(scsi.VPDDeviceIdentification, 1024), 1024)[4:]; len(list) >= 4; list = list[4+int(list[3]):] {
+		const naaOfLogicalUnit = 0x03
+		if list[1]&0x3f == naaOfLogicalUnit && int(list[3]) > len(naa) {
+			naa = bytes.Clone(list[4 : 4+int(list[3])])
+		}
+	}
+	capacity := bytes.Clone(ask(scsi.ReadCapacity10(), 8))
+	protected := ask(scsi.ModeSense6(0x3f, 255), 255)[2]&0x80 != 0
+	first := ask(scsi.Read(0, 1), int(capacity[6])<<8)[0]
+	return fmt.Sprintf("serial %q, NAA %x, capacity %x, protected %t, data %d", serial[4:4+int(serial[3])], naa, capacity, protected, first)
+}
+
+func TestADiskFromTGTLooksTheSame(t *testing.T) {
+	t.Parallel()
+	const apple, pear = "iqn.2026-01.test.lab:apple", "iqn.2026-01.test.lab:pear"
+	guest.Need(t, "tgt-admin")
+	tgt := rig.ServeTGT(t, rig.File(t, 1<<20))
+	tgt.Admin("--op", "delete", "--mode", "target", "--tid", "1", "--force")
+	file := filepath.Join(t.TempDir(), "targets.conf")
+	var stores []any
+	for n := range byte(5) {
+		stores = append(stores, rig.File(t, int64(n+1)<<20, n+1))
+	}
+	rig.Check(t, os.WriteFile(file, fmt.Appendf(nil, `
+<target `+pear+`>
+	backing-store %[2]s
+	backing-store %[1]s
+	readonly 1
+</target>
+<target `+apple+`>
+	initiator-address 127.0.0.0/8
+	<backing-store %[3]s>
+		block-size 4096
+	</backing-store>
+	<backing-store %[4]s>
+		lun 1
+		scsi_sn SN-42
+		scsi_id My-Disk-0123456789abcdef0123456789ABCD
+	</backing-store>
+	<backing-store %[5]s>
+		lun 26
+	</backing-store>
+</target>
+`, stores...), 0o600))
+	tgt.Configure(file)
+
+	lookAtAll := func(address string) (disks []string) {
+		return []string{
+			look(t, address, apple, 1), look(t, address, apple, 2), look(t, address, apple, 26),
+			look(t, address, pear, 1), look(t, address, pear, 2),
+		}
+	}
+	before := lookAtAll(tgt.Address)
+	tgt.Kill()
+	serveImported(t, file, "0.0.0.0:3260", tgt.Address)
+	for i, after := range lookAtAll(tgt.Address) {
+		if t.Log(after); after != before[i] {
+			t.Errorf("tgt had %s", before[i])
+		}
+	}
+}
+
+func TestInTheGuest(t *testing.T) {
+	t.Parallel()
+	guest.Run(t, guest.Options{}, "./test/admin", "^TestADiskFromLIO")
+}
+
+// The kernel's initiator sees the disk over iSER, before and after.
+func TestADiskFromLIOLooksTheSame(t *testing.T) {
+	addr, _ := guest.Inside(t)
+	guest.Need(t, "targetcli")
+	const name, port = "iqn.2026-01.test.lab:lio", "3261"
+	file := filepath.Join(t.TempDir(), "saveconfig.json")
+	look := func() string {
+		return guest.Peers(t, `
+			disk=$(kernel_login "$1" "$2" iser)
+			cd "/sys/block/${disk##*/}"
+			echo "$(tail -c +5 device/vpd_pg80 | tr -d '\0') $(<device/wwid) $(<size) $(<ro) $(head -c 5 "$disk")"
+			kernel_logout "$1" "$2"`, name, port)
+	}
+	guest.Peers(t, `
+		echo hello >/dev/shm/lio && truncate -s 16M /dev/shm/lio
+		lio_target "$1" /dev/shm/lio "$2"
+		targetcli saveconfig "$3"`, name, port, file)
+	before := look()
+	guest.Peers(t, `targetcli clearconfig confirm=true`)
+	portal := addr.String() + ":" + port
+	serveImported(t, file, portal, portal)
+	after := look()
+	if t.Log(after); after != before || !strings.Contains(after, " naa.6001405") || !strings.HasSuffix(after, " hello") {
+		t.Errorf("LIO had %s", before)
+	}
+}

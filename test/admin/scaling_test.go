@@ -1,0 +1,76 @@
+package admin
+
+import (
+	"encoding/json"
+	"fmt"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/test/internal/rig"
+)
+
+// turnstile holds reads on the connections' own goroutines until it is opened.
+type turnstile struct {
+	*backend.Null
+	inside atomic.Int32
+	open   chan struct{}
+}
+
+func (s *turnstile) TryReadAt(p []byte, off int64) bool {
+	s.inside.Add(1)
+	<-s.open
+	return s.Null.TryReadAt(p, off)
+}
+
+// Other targets put all of a target's connections on one thread. Here eight sessions must be
+// executing a command on one LUN at the same instant, which no shared thread or lock would allow.
+func TestSessionsOfOneLUNRunInParallel(t *testing.T) {
+	for _, scheme := range []string{"iscsi", "iser+tcp"} {
+		t.Run(scheme, func(t *testing.T) {
+			const sessions = 8
+			null := &turnstile{Null: backend.NewNull(1 << 30), open: make(chan struct{})}
+			s := &site{t: t, address: rig.FreeAddress(t)}
+			server, err := target.Start(target.Config{
+				Portals: []target.Portal{{Address: s.address}},
+				Targets: []target.Target{{Name: rig.TargetName, Disks: []target.Disk{{Backend: null}}}},
+			})
+			rig.Check(t, err)
+			t.Cleanup(func() { _ = server.Close() })
+			var wg sync.WaitGroup
+			defer wg.Wait()
+			defer close(null.open)
+			for range sessions {
+				disk, err := s.dial(scheme, 0, initiator.Options{Depth: 4})
+				rig.Check(t, err)
+				wg.Go(func() {
+					if _, err := disk.ReadAt(make([]byte, 4096), 0); err != nil {
+						t.Error(err)
+					}
+				})
+			}
+			rig.Eventually(t, "all sessions are in the backend", func() bool { return null.inside.Load() >= sessions })
+		})
+	}
+}
+
+// BenchmarkSessions shows how the rate rises with sessions. Each takes up to two cores here, one
+// at either end.
+func BenchmarkSessions(b *testing.B) {
+	url := rig.ServeProcess(b, "--listen", "127.0.0.1:0", "null:1G").URL("iscsi")
+	for _, sessions := range []int{1, 2, 4, 8} {
+		b.Run(fmt.Sprint(sessions), func(b *testing.B) {
+			var result struct{ IOPS float64 }
+			for b.Loop() {
+				output := rig.Run(b, "iser-init", "bench", url, "--json", "--time=2s", "--depth=8", "--jobs="+strconv.Itoa(sessions))
+				rig.Check(b, json.Unmarshal([]byte(output), &result))
+			}
+			b.ReportMetric(result.IOPS, "IOPS")
+			b.ReportMetric(0, "ns/op")
+		})
+	}
+}
