@@ -31,7 +31,7 @@ lio_target() {
 tgt_target() {
 	local iqn=$1 file=$2 initiator
 	shift 2
-	tgtd -f --iscsi portal=127.0.0.1:3299 >/run/tgtd.log 2>&1 &
+	tgtd -f --iser pool_sz_mb=128 --iscsi portal=127.0.0.1:3299 >/run/tgtd.log 2>&1 &
 	echo $! >/run/tgtd.pid
 	for _ in $(seq 50); do tgtadm --op show --mode sys >/dev/null 2>&1 && break; sleep 0.2; done
 	tgtadm --lld iser --op new --mode target --tid 1 -T "$iqn"

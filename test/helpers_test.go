@@ -1,0 +1,267 @@
+// Package test holds the end-to-end tests: both ends against each other, and each against other
+// people's. Tests that use eachTransport run twice: on the host, and in the guest for iser://.
+package test
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"net/netip"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/test/internal/guest"
+	"github.com/goiser/goiser/test/internal/rig"
+)
+
+const (
+	kib   = 1 << 10
+	mib   = 1 << 20
+	block = 512
+
+	alice = "iqn.2026-01.test.lab:alice"
+	bob   = "iqn.2026-01.test.lab:bob"
+)
+
+// transport is a URL's scheme.
+type transport = string
+
+const (
+	tcp     transport = "iscsi"
+	builtin transport = "iser+tcp"
+	device  transport = "iser"
+)
+
+func inGuest() bool { return os.Getenv("LAB_IP") != "" }
+
+// scaled picks an amount of work: the guest's processor is emulated.
+func scaled(onHost, emulated int) int {
+	if inGuest() {
+		return emulated
+	}
+	return onHost
+}
+
+func eachTransport(t *testing.T, test func(*testing.T, transport)) {
+	transports := []transport{tcp, builtin}
+	if inGuest() {
+		transports = []transport{device}
+	}
+	for _, over := range transports {
+		t.Run(over, func(t *testing.T) { test(t, over) })
+	}
+}
+
+// eachTCPTransport is for tests that put a proxy in between.
+func eachTCPTransport(t *testing.T, test func(*testing.T, transport)) {
+	for _, over := range []transport{tcp, builtin} {
+		t.Run(over, func(t *testing.T) { test(t, over) })
+	}
+}
+
+var guestPorts atomic.Uint32
+
+// freeAddress returns a host:port that a transport can listen on, again and again.
+func freeAddress(t *testing.T, over transport) string {
+	if over != device {
+		return rig.FreeAddress(t)
+	}
+	addr, _ := guest.Inside(t)
+	return netip.AddrPortFrom(addr, uint16(4000+guestPorts.Add(1))).String()
+}
+
+// serve starts our target for a transport, open to anybody unless it has rules.
+func serve(t *testing.T, over transport, config target.Config) *rig.Server {
+	t.Helper()
+	config.Portals = []target.Portal{{Address: freeAddress(t, over)}}
+	if over == device {
+		config.Portals[0].Transports = []target.Transport{target.ISER}
+	}
+	for i := range config.Targets {
+		if config.Targets[i].Access == nil {
+			config.Targets[i].Access = []target.Rule{{}}
+		}
+	}
+	return rig.Serve(t, config)
+}
+
+func urlOf(over transport, address string, lun int) string {
+	return fmt.Sprintf("%s://%s/%s/%d", over, address, rig.TargetName, lun)
+}
+
+func login(t *testing.T, server *rig.Server, name string, items ...string) *rig.Peer {
+	t.Helper()
+	peer := rig.Connect(t, server.Address)
+	peer.Login(name, rig.TargetName, items...)
+	return peer
+}
+
+// contents returns n bytes of a disk or a backend.
+func contents(t *testing.T, from io.ReaderAt, offset int64, n int) []byte {
+	t.Helper()
+	data := make([]byte, n)
+	_, err := from.ReadAt(data, offset)
+	rig.Check(t, err)
+	return data
+}
+
+func put(t *testing.T, to io.WriterAt, offset int64, data []byte) {
+	t.Helper()
+	_, err := to.WriteAt(data, offset)
+	rig.Check(t, err)
+}
+
+// roundTrip copies a file to a disk and back with iser-init, run through a wrapper if there is one.
+func roundTrip(t *testing.T, url, backing string, wrapper ...string) {
+	t.Helper()
+	sent := rig.Random(uint64(crc32.ChecksumIEEE([]byte(url))), 5*mib+block)
+	rig.Check(t, os.WriteFile(backing+".sent", sent, 0o600))
+	copyArgs := append(wrapper, rig.Programs(t)+"/iser-init", "copy", "--initiator-name", rig.InitiatorName)
+	for _, args := range [][]string{
+		{backing + ".sent", url},
+		{"--length", fmt.Sprint(len(sent)), url, backing + ".received"},
+	} {
+		rig.Run(t, copyArgs[0], append(copyArgs[1:], args...)...)
+	}
+	stored, err := os.Open(backing)
+	rig.Check(t, err)
+	defer stored.Close()
+	rig.Same(t, "the target's file", contents(t, stored, 0, len(sent)), sent)
+	received, err := os.ReadFile(backing + ".received")
+	rig.Check(t, errors.Join(err, os.Remove(backing+".received")))
+	rig.Same(t, "the copy", received, sent)
+}
+
+// load is verified I/O in the background: each worker writes its own mebibyte and reads it back.
+type load struct {
+	rounds  atomic.Int64
+	stopped atomic.Bool
+	workers sync.WaitGroup
+	failure atomic.Pointer[error]
+}
+
+// startLoad starts workers, which take turns at the sizes.
+func startLoad(t *testing.T, disk *initiator.Disk, workers int, sizes ...int) *load {
+	l := new(load)
+	for worker := range workers {
+		l.workers.Go(func() {
+			size, offset := sizes[worker%len(sizes)], int64(worker)*mib
+			written, read := rig.Random(uint64(worker), size), make([]byte, size)
+			for !l.stopped.Load() {
+				for i := 0; i < size; i += block {
+					written[i]++
+				}
+				_, err := disk.WriteAt(written, offset)
+				if err == nil {
+					_, err = disk.ReadAt(read, offset)
+				}
+				if err == nil && !bytes.Equal(read, written) {
+					err = fmt.Errorf("%d bytes at %d do not read back as written", size, offset)
+				}
+				if err != nil {
+					l.failure.CompareAndSwap(nil, &err)
+					return
+				}
+				l.rounds.Add(1)
+			}
+		})
+	}
+	t.Cleanup(func() { l.stopped.Store(true) })
+	return l
+}
+
+// advance waits for n more rounds.
+func (l *load) advance(t *testing.T, n int) {
+	t.Helper()
+	goal := l.rounds.Load() + int64(n)
+	rig.Eventually(t, "I/O goes on", func() bool { return l.rounds.Load() >= goal || l.failure.Load() != nil })
+	l.check(t)
+}
+
+func (l *load) stop(t *testing.T) {
+	t.Helper()
+	l.stopped.Store(true)
+	l.workers.Wait()
+	l.check(t)
+}
+
+func (l *load) check(t *testing.T) {
+	t.Helper()
+	if err := l.failure.Load(); err != nil {
+		t.Fatal(*err)
+	}
+}
+
+func reconnects(disk *initiator.Disk) int { return int(disk.Paths()[0].Reconnects) }
+
+// whole waits until a target has no connection, and all of its buffers back.
+func whole(t *testing.T, server *rig.Server) {
+	t.Helper()
+	rig.Eventually(t, "the target has let go of everything", func() bool {
+		status := server.Status()
+		return status.Connections == 0 && status.BuffersLent == 0 && len(status.Sessions) == 0
+	})
+}
+
+func wantStatus(t *testing.T, what string, reply rig.Reply, want scsi.Status) {
+	t.Helper()
+	if reply.Status != want {
+		t.Fatalf("%s: got %v (%v), want %v", what, reply.Status, reply.Sense, want)
+	}
+}
+
+func wantText(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Fatalf("%q is missing from:\n%s", part, text)
+		}
+	}
+}
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+func wantError(t *testing.T, got, want error) {
+	t.Helper()
+	if !errors.Is(got, want) {
+		t.Fatalf("got the error %v, want %v", got, want)
+	}
+}
+
+// refusal runs a command that must fail with one line, and returns that.
+func refusal(t *testing.T, cmd *exec.Cmd) string {
+	t.Helper()
+	result := rig.Try(t, cmd)
+	if result.Status != 1 || strings.Count(result.Stderr, "\n") != 1 {
+		t.Fatalf("%s: got exit status %d, want 1 and one line:\n%s", cmd, result.Status, result.Stderr)
+	}
+	t.Log(strings.TrimSpace(result.Stderr))
+	return result.Stderr
+}
+
+// allocated returns how many bytes of a backend take up space.
+func allocated(t *testing.T, memory *backend.Memory) (total int64) {
+	for offset := int64(0); offset < memory.Size(); {
+		used, length, err := memory.Allocation(offset)
+		rig.Check(t, err)
+		if offset += length; used {
+			total += length
+		}
+	}
+	return total
+}
