@@ -73,20 +73,29 @@ type takeover struct {
 // idle initiator leaves the disk where it is, since another may be using it there.
 func (q *Queue) seekTakeover() {
 	t := &q.takeover
-	needed := q.opened && q.now-q.outage >= takeoverGrace && (q.waiting.Len()+len(q.delayed) > 0 || q.wanted || q.failure != nil) ||
-		q.disk == nil && q.allTried()
-	if !needed || t.running || q.now-t.ended < takeoverGrace ||
+	if t.running || !slices.ContainsFunc(q.paths, (*path).canTakeOver) ||
 		slices.ContainsFunc(q.paths, func(p *path) bool { return p.verified() && p.state.serves() }) {
 		return
 	}
-	for range q.paths {
+	switch needed := q.waiting.Len()+len(q.delayed) > 0 || q.wanted || q.failure != nil; {
+	case q.disk == nil && q.allTried(): // Opening needs a size, which this standby does not tell.
+	case q.disk != nil && !needed:
+		q.outage = max(q.outage, q.now-takeoverGrace) // An outage that is our own choice does not count.
+		return
+	case q.disk == nil || q.now-q.outage < takeoverGrace:
+		return
+	}
+	for i := 0; i < len(q.paths) && q.now-t.ended >= takeoverGrace; i++ {
 		p := q.paths[t.next]
-		t.next = (t.next + 1) % len(q.paths)
-		if p.verified() && p.state == PathStandby && p.session.disk.takesOver && !p.session.inDoubt() {
+		if t.next = (t.next + 1) % len(q.paths); p.canTakeOver() && !p.session.inDoubt() {
 			q.takeOver(p.session)
 			return
 		}
 	}
+}
+
+func (p *path) canTakeOver() bool {
+	return p.verified() && p.state == PathStandby && p.session.disk.takesOver
 }
 
 func (q *Queue) takeOver(s *session) {

@@ -56,7 +56,7 @@ func TestDiskAgreesWithAModel(t *testing.T) {
 		"a tiny device": {scheme: initiator.ISERTCP, options: initiator.Options{Provider: tiny}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := serve(t, oneDisk(target.Disk{LUN: 300, Backend: memory(t, diskSize), BlockSize: c.blockSize}))
+			s := serve(t, oneDisk(target.Disk{LUN: 300, Backend: memory(t), BlockSize: c.blockSize}))
 			disk := dial(t, s.url(c.scheme)+c.arguments, c.options)
 			exercise(t, disk, 40)
 			info, digests := disk.Info(), c.arguments != ""
@@ -108,7 +108,7 @@ func TestEdgesOfTheDisk(t *testing.T) {
 }
 
 func TestDiscardFreesOnlyWholeBlocks(t *testing.T) {
-	backing := memory(t, diskSize)
+	backing := memory(t)
 	disk := dial(t, serve(t, oneDisk(target.Disk{Backend: backing})).url(initiator.ISERTCP), initiator.Options{})
 	data := random(3, 1<<20)
 	check(t, write(disk, data, 0))
@@ -121,7 +121,7 @@ func TestDiscardFreesOnlyWholeBlocks(t *testing.T) {
 }
 
 func TestReadOnlyDisk(t *testing.T) {
-	disk := dial(t, serve(t, oneDisk(target.Disk{Backend: memory(t, diskSize), ReadOnly: true})).url(initiator.TCP), initiator.Options{})
+	disk := dial(t, serve(t, oneDisk(target.Disk{Backend: memory(t), ReadOnly: true})).url(initiator.TCP), initiator.Options{})
 	wantError(t, write(disk, make([]byte, 512), 0), initiator.ErrReadOnly, "writable")
 	if !disk.Info().ReadOnly {
 		t.Error("Info does not say read-only")

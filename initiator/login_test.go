@@ -37,7 +37,7 @@ func dialError(t *testing.T, url string, options initiator.Options) error {
 
 func TestCHAP(t *testing.T) {
 	eachTransport(t, func(t *testing.T, scheme initiator.Transport) {
-		config := oneDisk(target.Disk{Backend: memory(t, diskSize)})
+		config := oneDisk(target.Disk{Backend: memory(t)})
 		config.Targets[0].Access = []target.Rule{{CHAP: alice, MutualCHAP: bob}}
 		config.DiscoveryCHAP, config.DiscoveryMutualCHAP = alice, bob
 		url := serve(t, config).url(scheme)
@@ -120,7 +120,7 @@ func TestRedirects(t *testing.T) {
 		check(t, err)
 		wantError(t, dialError(t, front.url(scheme), initiator.Options{}), nil, "loop")
 
-		backing := memory(t, diskSize)
+		backing := memory(t)
 		front.config.Targets = slices.Clone(front.config.Targets)
 		front.config.Targets[0].Redirect = serve(t, oneDisk(target.Disk{Backend: backing})).address()
 		_, err = front.Reload(front.config)
@@ -151,7 +151,7 @@ func TestDiscoveryOverSeveralPDUs(t *testing.T) {
 }
 
 func TestEachMistakeHasItsMessage(t *testing.T) {
-	config := oneDisk(target.Disk{LUN: 7, Backend: memory(t, diskSize)})
+	config := oneDisk(target.Disk{LUN: 7, Backend: memory(t)})
 	config.Targets[0].Disks = append(config.Targets[0].Disks, target.Disk{LUN: 8})
 	s, gone := serve(t, config), serveMemory(t)
 	check(t, gone.Close())

@@ -164,7 +164,7 @@ func isMistake(err error) bool {
 	if login, ok := errors.AsType[*LoginError](err); ok {
 		return login.Status>>8 == initiatorFault
 	}
-	return slices.ContainsFunc([]error{ErrAuthentication, ErrNoLUN, ErrIdentityChanged, ErrTCPOnly, ibv.ErrNotBuilt, verbs.ErrLockedMemory},
+	return slices.ContainsFunc([]error{ErrAuthentication, ErrNoLUN, ErrIdentityChanged, ibv.ErrNotBuilt, verbs.ErrLockedMemory},
 		func(mistake error) bool { return errors.Is(err, mistake) })
 }
 

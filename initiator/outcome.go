@@ -54,7 +54,9 @@ func (q *Queue) settleAnswer(s *session, t task, e *SCSIError) {
 	case e.blamesPath() && t.request.pinned == nil:
 		s.doubt()
 		q.retry(t, e)
-	case e.Code == scsi.CodeBecomingReady, e.Key == scsi.KeyAbortedCommand && t.repeatable() && t.attempts < maxFaultRetries:
+	case e.Code == scsi.CodeBecomingReady:
+		q.retry(t, e)
+	case (e.Key == scsi.KeyAbortedCommand || e.Key == scsi.KeyRecoveredError) && t.repeatable() && t.attempts < maxFaultRetries:
 		q.retry(t, e)
 	case e.Key == scsi.KeyIllegalRequest && t.op == OpWriteZeroes && scsi.Opcode(e.Opcode) == scsi.OpWriteSame16 && e.Code != scsi.CodeLBAOutOfRange:
 		s.path.lacksWriteSame = true

@@ -83,7 +83,7 @@ func TestWaitEnds(t *testing.T) {
 func TestAbortFailsEverything(t *testing.T) {
 	m := newMock(t, nil)
 	queue := open(t, m.url(), initiator.Options{})
-	m.onCommand(func(c *command) bool {
+	m.onCommand(func(*command) bool {
 		queue.Abort()
 		return true
 	})

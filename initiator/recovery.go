@@ -52,7 +52,7 @@ func (q *Queue) inspected(s *session, found *description, doubts uint32, err err
 		q.count(&q.status.stats.Reconnects)
 	}
 	s.disk, s.resolved, p.worked = found, doubts, true
-	if found.sized() && (q.disk == nil || len(q.route) > 0 && q.route[0] == s) {
+	if found.sized() && q.disk == nil {
 		q.describe(found)
 	}
 	q.setState(p, found.state, nil)
@@ -134,12 +134,14 @@ func (q *Queue) reroute() {
 	}
 	if len(q.route) > 0 {
 		q.outage, q.failure, q.wanted = 0, nil, false
-		q.describe(q.route[0].disk)
+		if !q.route[0].inDoubt() {
+			q.describe(q.route[0].disk)
+		}
 		return
 	}
 	q.outage = cmp.Or(q.outage, q.now)
-	q.failure = q.outageFailure()
 	q.seekTakeover()
+	q.failure = q.outageFailure()
 }
 
 // outageFailure returns what I/O fails with while there is no route, or nil if it is to wait.

@@ -21,7 +21,7 @@ func awaitState(t *testing.T, disk *initiator.Disk, path int, state initiator.Pa
 
 func TestIOOutlivesARestart(t *testing.T) {
 	eachTransport(t, func(t *testing.T, scheme initiator.Transport) {
-		config := oneDisk(target.Disk{Backend: memory(t, diskSize)})
+		config := oneDisk(target.Disk{Backend: memory(t)})
 		config.Targets[0].Access = []target.Rule{{CHAP: alice}}
 		s := serve(t, config)
 		disk := dial(t, s.url(scheme), initiator.Options{CHAP: alice})
@@ -76,7 +76,7 @@ func TestAnotherDiskIsNeverWritten(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s, other := serveMemory(t), memory(t, diskSize)
+			s, other := serveMemory(t), memory(t)
 			disk := dial(t, s.url(initiator.TCP), initiator.Options{})
 			s.config.Targets = oneDisk(target.Disk{Name: "other", Backend: other}).Targets
 			replace(t, s)
@@ -95,7 +95,7 @@ func TestPathsMustLeadToOneDisk(t *testing.T) {
 }
 
 func TestLUNsComeAndGo(t *testing.T) {
-	mine := target.Disk{LUN: 138, Backend: memory(t, diskSize)}
+	mine := target.Disk{LUN: 138, Backend: memory(t)}
 	s := serve(t, oneDisk(mine))
 	disk := dial(t, s.url(initiator.ISERTCP), initiator.Options{})
 	reload := func(disks ...target.Disk) {
@@ -167,6 +167,19 @@ func TestStandbyTakesOverOnlyWhenNoneIsActive(t *testing.T) {
 	if stats := disk.Stats(); stats.Takeovers != 1 || stats.Fences != 0 {
 		t.Errorf("stats are %+v", stats)
 	}
+}
+
+func TestIdleInitiatorLeavesTheDiskWhereItIs(t *testing.T) {
+	const failAfter = 2 * time.Second
+	mine, _ := gateways(t, 1)
+	disk := dial(t, mine.url(), initiator.Options{FailAfter: failAfter, PingInterval: 300 * time.Millisecond})
+	mine.change(func() { mine.active = 2 })
+	awaitState(t, disk, 0, initiator.PathStandby)
+	time.Sleep(failAfter + failAfter/4)
+	if n := mine.ran(scsi.OpMaintenanceOut); n != 0 {
+		t.Fatalf("%d takeovers with no I/O waiting", n)
+	}
+	roundTrip(t, disk, 1)
 }
 
 func TestIOFollowsTheActiveGroup(t *testing.T) {

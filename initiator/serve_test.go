@@ -61,9 +61,9 @@ func eachTransport(t *testing.T, test func(t *testing.T, scheme initiator.Transp
 	}
 }
 
-func memory(t testing.TB, size int64) *backend.Memory {
+func memory(t testing.TB) *backend.Memory {
 	t.Helper()
-	m, err := backend.NewMemory(size)
+	m, err := backend.NewMemory(diskSize)
 	check(t, err)
 	t.Cleanup(func() { m.Close() })
 	return m
@@ -93,7 +93,7 @@ func serve(t testing.TB, config target.Config) *server {
 }
 
 func serveMemory(t testing.TB) *server {
-	return serve(t, oneDisk(target.Disk{Backend: memory(t, diskSize)}))
+	return serve(t, oneDisk(target.Disk{Backend: memory(t)}))
 }
 
 func (s *server) start(t testing.TB) {

@@ -11,11 +11,11 @@ import (
 )
 
 var goodURLs = map[string]URL{
-	"iscsi://host":                      {Transport: TCP, Host: "host", Port: 3260, LUN: NoLUN},
-	" ISER+TCP://[::1]:99/iqn.a:b/7/\n": {Transport: ISERTCP, Host: "::1", Port: 99, Target: "iqn.a:b", LUN: 7},
-	"iser://[fe80::1%ib0]/iqn.a%3Ab":    {Transport: ISER, Host: "fe80::1%ib0", Port: 3260, Target: "iqn.a:b", LUN: NoLUN},
-	"iscsi://u%41hush@h/t/0?iser":       {Transport: ISER, Host: "h", Port: 3260, Target: "t", CHAP: Credentials{User: "u", Secret: "41hush"}},
-	"iscsi://u:hush@h/t/0?force_usn=1":  {Transport: TCP, Host: "h", Port: 3260, Target: "t", CHAP: Credentials{User: "u", Secret: "hush"}},
+	"iscsi://host":                       {Transport: TCP, Host: "host", Port: 3260, LUN: NoLUN},
+	"ISER+TCP://[::1]:99/iqn.a:b/7/\r\n": {Transport: ISERTCP, Host: "::1", Port: 99, Target: "iqn.a:b", LUN: 7},
+	"iser://[fe80::1%ib0]/iqn.a%3Ab":     {Transport: ISER, Host: "fe80::1%ib0", Port: 3260, Target: "iqn.a:b", LUN: NoLUN},
+	"iscsi://u%41hush@h/t/0?iser":        {Transport: ISER, Host: "h", Port: 3260, Target: "t", CHAP: Credentials{User: "u", Secret: "41hush"}},
+	"iscsi://u:hush@h/t/0?force_usn=1":   {Transport: TCP, Host: "h", Port: 3260, Target: "t", CHAP: Credentials{User: "u", Secret: "hush"}},
 	"iscsi://iqn.a:b%hush/@?:%@h/t/0?target_user=v&target_password=hush@=&header_digest=CRC32C&data_digest=none&auth=sha-256": {
 		Transport: TCP, Host: "h", Port: 3260, Target: "t",
 		CHAP: Credentials{User: "iqn.a:b", Secret: "hush/@?:%"}, TargetCHAP: Credentials{User: "v", Secret: "hush@="},

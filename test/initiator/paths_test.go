@@ -18,7 +18,7 @@ const (
 	quickPing = 400 * time.Millisecond
 )
 
-func dial(t *testing.T, url string, options initiator.Options) *initiator.Disk {
+func dial(t testing.TB, url string, options initiator.Options) *initiator.Disk {
 	t.Helper()
 	options.Logger, _ = rig.Logger(t, "initiator")
 	disk, err := initiator.Dial(t.Context(), url, options)
@@ -27,7 +27,7 @@ func dial(t *testing.T, url string, options initiator.Options) *initiator.Disk {
 	return disk
 }
 
-func write(t *testing.T, disk *initiator.Disk, data []byte) {
+func write(t testing.TB, disk *initiator.Disk, data []byte) {
 	t.Helper()
 	_, err := disk.WriteAt(data, 0)
 	rig.Check(t, err)
@@ -41,13 +41,13 @@ func wantBytes(t *testing.T, disk io.ReaderAt, want []byte) {
 	rig.Same(t, "the disk", got, want)
 }
 
-func awaitState(t *testing.T, disk *initiator.Disk, path int, state initiator.PathState) {
+func awaitState(t testing.TB, disk *initiator.Disk, path int, state initiator.PathState) {
 	t.Helper()
 	rig.Eventually(t, "a path is "+string(state), func() bool { return disk.Paths()[path].State == state })
 }
 
 // proxied returns a proxy in front of an address, and the URL through it.
-func proxied(t *testing.T, address, url string) (*rig.Proxy, string) {
+func proxied(t testing.TB, address, url string) (*rig.Proxy, string) {
 	proxy := rig.NewProxy(t, address)
 	return proxy, strings.Replace(url, address, proxy.Address, 1)
 }
