@@ -43,6 +43,7 @@ type initiator struct {
 	buffers *regpool.Memory
 	params  *iscsi.Params
 	tasks   []initiatorTask
+	spent   []int // Receives that responses have used. They go back with the next request, in its post.
 	arrival time.Duration
 }
 
@@ -89,6 +90,7 @@ func (i *initiator) connect(ctx context.Context, options DialOptions) error {
 		return err
 	}
 	i.tasks = make([]initiatorTask, plan.Slots()+1)
+	i.spent = make([]int, 0, plan.Receives)
 	i.finished = make([]*regpool.Slot, 0, len(i.tasks))
 	if err := i.growRing(plan.Receives); err != nil {
 		return err
@@ -116,7 +118,13 @@ func (i *initiator) Enable(params *iscsi.Params) error {
 	return nil
 }
 
-func (i *initiator) Reserve(op iscsi.Opcode) (iscsi.Slot, bool) { return i.take(op.CarriesText()) }
+func (i *initiator) Reserve(op iscsi.Opcode) (iscsi.Slot, bool) {
+	for _, receive := range i.spent {
+		i.repost(receive)
+	}
+	i.spent = i.spent[:0]
+	return i.take(op.CarriesText())
+}
 
 func (i *initiator) SendControl(id iscsi.Slot, h *iscsi.Header, data []byte) {
 	slot := i.pool.Slot(int(id))
@@ -187,7 +195,11 @@ func (i *initiator) Poll() (bool, error) {
 		if err := i.deliver(a); err != nil {
 			return false, err
 		}
-		i.repost(a.receive)
+		if header := (*iscsi.Header)(i.message(a)[headerSize:]); header.Opcode() == iscsi.OpResponse {
+			i.spent = append(i.spent, a.receive)
+		} else {
+			i.repost(a.receive)
+		}
 	}
 	return i.release() || progress, nil
 }

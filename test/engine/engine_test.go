@@ -156,7 +156,7 @@ func TestCallsPerIO(t *testing.T) {
 }
 
 func TestCallsOnADevice(t *testing.T) {
-	const count, most = 4000, 0.25
+	const count, cgoCalls = 4000, "cgo calls of the average end"
 	addr, provider := device(t)
 	for _, o := range operations() {
 		t.Run(o.name, func(t *testing.T) {
@@ -166,13 +166,16 @@ func TestCallsOnADevice(t *testing.T) {
 				return map[string]int64{
 					"posts of the target": atTarget.posts.Load(), "signalled requests of the target": atTarget.signalled.Load(),
 					"posts of the initiator": atInitiator.posts.Load(), "signalled requests of the initiator": atInitiator.signalled.Load(),
-					"cgo calls of the average end": runtime.NumCgoCall() / 2,
+					cgoCalls: runtime.NumCgoCall() / 2,
 				}
 			}
 			before := counts()
 			l.run(count)
 			for name, after := range counts() {
-				each := float64(after-before[name]) / count
+				each, most := float64(after-before[name])/count, 0.25
+				if name == cgoCalls {
+					most *= 2 // They take in empty polls, whose number is up to the scheduler.
+				}
 				if t.Logf("%.3f %s", each, name); each == 0 || each > most {
 					t.Errorf("want at most %v per I/O", most)
 				}

@@ -4,8 +4,6 @@ package ibv
 
 // #cgo noescape shim_poll
 // #cgo nocallback shim_poll
-// #cgo noescape shim_arm
-// #cgo nocallback shim_arm
 // #include "shim.h"
 import "C"
 
@@ -42,6 +40,8 @@ func (q *queuePair) Poll() ([]verbs.Completion, error) {
 	cause := q.fault.cause()
 	n := C.shim_poll(native)
 	switch {
+	case n < 0 && cause != nil:
+		return nil, cause
 	case n < 0:
 		return nil, fmt.Errorf("poll for completions on %s: %w", q.domain.device.name, unix.Errno(-n))
 	case n == 0 && native.status != C.IBV_WC_SUCCESS:
@@ -104,13 +104,11 @@ func statusOf(status C.enum_ibv_wc_status) verbs.Status {
 	}
 }
 
+// Arm leaves its work to the Poll that must follow it.
 func (q *queuePair) Arm() (verbs.Wakeup, error) {
 	if q.native == nil {
 		return verbs.Wakeup{}, errClosed
 	}
-	// With a cause the descriptor is readable, and Poll has more to say than this error.
-	if errno := C.shim_arm(q.native); errno != 0 && q.fault.cause() == nil {
-		return verbs.Wakeup{}, fmt.Errorf("ask for a wake-up on %s: %w", q.domain.device.name, unix.Errno(errno))
-	}
+	q.native.arm_next = true
 	return verbs.Wakeup{FD: q.wakeup}, nil
 }

@@ -36,7 +36,7 @@ int shim_post(struct shim_queue *q, struct ibv_recv_wr *receives, struct ibv_sen
 	return to_errno(result);
 }
 
-int shim_arm(struct shim_queue *q)
+static int arm(struct shim_queue *q)
 {
 	struct ibv_cq *cq;
 	void *context;
@@ -138,9 +138,13 @@ static int walk_legacy(struct shim_queue *q)
 
 int shim_poll(struct shim_queue *q)
 {
+	int failure = q->arm_next ? arm(q) : 0;
 	int n = q->walk == SHIM_WALK_LEGACY ? walk_legacy(q) : walk_extended(q);
 
-	if (n <= 0 || q->clock == SHIM_NO_CLOCK)
+	q->arm_next = failure;
+	if (!n)
+		return -failure;
+	if (n < 0 || q->clock == SHIM_NO_CLOCK)
 		return n;
 
 	uint64_t now = monotonic_ns();

@@ -48,7 +48,7 @@ struct shim_queue {
 	enum shim_walk walk;
 	enum shim_clock clock;
 	unsigned invalidated_flag; // The completion flag that comes with an invalidated key.
-	bool armed;
+	bool armed, arm_next; // The second asks shim_poll to arm first, which saves a crossing.
 	uint32_t markers; // How many have completed.
 
 	// The first failed completion. A flush gives way to a status that says more.
@@ -64,7 +64,6 @@ struct shim_queue {
 
 // These return zero or an errno.
 int shim_post(struct shim_queue *q, struct ibv_recv_wr *receives, struct ibv_send_wr *sends);
-int shim_arm(struct shim_queue *q);
 int shim_anchor(struct shim_queue *q);
 int shim_query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr);
 
