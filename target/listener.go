@@ -1,12 +1,14 @@
 package target
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -50,7 +52,7 @@ func (l *listener) open() (err error) {
 		if err != nil {
 			return err
 		}
-		l.source, bound = rdmaSource{rdma}, rdma.Addr()
+		l.source, bound = &rdmaSource{provider: l.provider, addr: rdma.Addr(), listener: rdma}, rdma.Addr()
 	} else {
 		network := "tcp"
 		if l.addr.Addr().Is4() {
@@ -98,6 +100,8 @@ func (s *Server) startAccepting(l *listener) {
 			switch a, err := from.accept(); {
 			case errors.Is(err, net.ErrClosed):
 				return
+			case errors.Is(err, errDeviceGone):
+				s.log.Error("not serving iser", zap.Stringer("portal", l.addr), zap.Error(err))
 			case err != nil:
 				s.peerLog.Error("cannot accept connections", zap.Stringer("portal", l.addr), zap.Error(err))
 				time.Sleep(acceptPause)
@@ -110,11 +114,55 @@ func (s *Server) startAccepting(l *listener) {
 	})
 }
 
-type rdmaSource struct{ verbs.Listener }
+var errDeviceGone = errors.New("its RDMA device was removed; the portal listens again when a device has its address")
 
-func (r rdmaSource) accept() (arrival, error) {
-	endpoint, err := r.Accept()
+// rdmaSource listens on an address, through one device after another.
+type rdmaSource struct {
+	provider verbs.Provider
+	addr     netip.AddrPort
+
+	mu       sync.Mutex
+	listener verbs.Listener // Nil while there is no device.
+	closed   bool
+}
+
+func (r *rdmaSource) accept() (arrival, error) {
+	listener, err := r.listen()
+	for ; errors.Is(err, verbs.ErrNoDevice); listener, err = r.listen() {
+		time.Sleep(acceptPause)
+	}
+	if err != nil {
+		return nil, err
+	}
+	endpoint, err := listener.Accept()
+	if errors.Is(err, verbs.ErrNoDevice) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.listener = nil
+		return nil, cmp.Or(listener.Close(), errDeviceGone)
+	}
 	return rdmaArrival{endpoint}, err
+}
+
+func (r *rdmaSource) listen() (_ verbs.Listener, err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return nil, net.ErrClosed
+	}
+	if r.listener == nil {
+		r.listener, err = r.provider.Listen(r.addr)
+	}
+	return r.listener, err
+}
+
+func (r *rdmaSource) Close() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed = true; r.listener == nil {
+		return nil
+	}
+	return r.listener.Close()
 }
 
 type rdmaArrival struct{ verbs.Endpoint }

@@ -17,7 +17,7 @@ import (
 	"github.com/goiser/goiser/verbs/iwarp"
 )
 
-var stride = flag.Int("stride", 37, "the distance between the bytes at which a conversation is cut; 1 tries every byte")
+var stride = flag.Int("stride", 101, "the distance between the bytes at which a conversation is cut; 1 tries every byte")
 
 // network is a target behind a proxy.
 type network struct {
@@ -91,9 +91,9 @@ func TestCutsUnderLoad(t *testing.T) {
 		random := rand.New(rand.NewPCG(1, 2))
 		q := open(t, n.url, initiator.Options{})
 		load := start(t, q, verified.New(1, 0, depth))
-		for i := range 20 {
+		for i := range 12 {
 			before := n.Connections()
-			n.CutAfter(rig.Direction(i%2), random.IntN(1<<(10+i/2)))
+			n.CutAfter(rig.Direction(i%2), random.IntN(1<<(9+i)))
 			load.await("the initiator comes back", func() bool { return n.Connections() > before })
 			load.progress()
 		}

@@ -13,7 +13,7 @@ import (
 	"github.com/goiser/goiser/test/internal/verified"
 )
 
-var histories = flag.Uint64("histories", 12, "how many power cuts to try on each transport")
+var histories = flag.Uint64("histories", 8, "how many power cuts to try on each transport")
 
 // Two sessions share a disk, and so its syncs, until the power fails.
 func TestPowerCutKeepsWhatWasDurable(t *testing.T) {

@@ -44,17 +44,18 @@ func TestStalledDiskAnswersPings(t *testing.T) {
 	peer.Attentions(0)
 	peer.Attentions(1)
 	window := s.Status().Sessions[0].Depth
-	stall := func(count int) {
+	stall := func(count, length int) {
 		for range count {
-			peer.Send(peer.Command(0, scsi.Read(0, mebibyte/block), iscsi.Reads, mebibyte), nil)
+			peer.Send(peer.Command(0, scsi.Read(0, uint32(length/block)), iscsi.Reads, length), nil)
 		}
 	}
-	stall(window - 1)
+	stall(17, mebibyte) // More than a session may hold.
+	stall(window-18, block)
 	rig.Eventually(t, "the disk has commands", func() bool { return disk.Waiting() > 0 })
 	if reply := peer.Do(1, scsi.Read(0, mebibyte/block), mebibyte, nil); len(reply.Data) != mebibyte {
 		t.Errorf("the session's other LUN gives %v and %d bytes", reply.Status, len(reply.Data))
 	}
-	stall(1)
+	stall(1, block)
 	for range 100 {
 		ping := peer.Request(iscsi.OpNOPOut, iscsi.Final, true)
 		ping.Set(iscsi.TransferTag, iscsi.NoTag)
