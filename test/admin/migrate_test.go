@@ -109,7 +109,7 @@ func TestInTheGuest(t *testing.T) {
 // The kernel's initiator sees the disk over iSER, before and after.
 func TestADiskFromLIOLooksTheSame(t *testing.T) {
 	addr, _ := guest.Inside(t)
-	guest.Need(t, "targetcli")
+	guest.Need(t, "targetctl")
 	const name, port = "iqn.2026-01.test.lab:lio", "3261"
 	file := filepath.Join(t.TempDir(), "saveconfig.json")
 	look := func() string {
@@ -122,13 +122,15 @@ func TestADiskFromLIOLooksTheSame(t *testing.T) {
 	guest.Peers(t, `
 		echo hello >/dev/shm/lio && truncate -s 16M /dev/shm/lio
 		lio_target "$1" /dev/shm/lio "$2"
-		targetcli saveconfig "$3"`, name, port, file)
+		targetctl save "$3"
+		sed -i 's/"lab-3261"/"5f0c9a1e-77b2-4d38-a6e4-0b19c3d8f2a7"/' "$3" # as targetcli makes them
+		targetctl restore "$3"`, name, port, file)
 	before := look()
-	guest.Peers(t, `targetcli clearconfig confirm=true`)
+	guest.Peers(t, `targetctl clear`)
 	portal := addr.String() + ":" + port
 	serveImported(t, file, portal, portal)
 	after := look()
-	if t.Log(after); after != before || !strings.Contains(after, " naa.6001405") || !strings.HasSuffix(after, " hello") {
+	if t.Log(after); after != before || !strings.Contains(after, " naa.60014055f0c") || !strings.HasSuffix(after, " hello") {
 		t.Errorf("LIO had %s", before)
 	}
 }
