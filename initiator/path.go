@@ -60,12 +60,17 @@ func (p *path) logFailure() { p.log().Warn("path failed", zap.String("error", p.
 func (p *path) supervise(ctx context.Context) {
 	first := p.dialer
 	first.diagnose = true
-	for dial := first.dial; ; dial = p.redial {
+	for dial := first.dial; ; {
 		began := time.Now()
-		if s, err := dial(ctx); err == nil {
+		s, err := dial(ctx)
+		if err == nil {
 			p.serve(ctx, s)
 		} else if !errors.Is(err, context.Canceled) {
 			p.queue.post(func() { p.queue.setState(p, PathConnecting, err) })
+		}
+		if dial = p.redial; p.url.Transport == ISER && errors.Is(err, ErrRefused) && !errors.Is(err, ErrTimeout) {
+			// A target that is starting gets no knock: tgt crashes if one is withdrawn while it pins its buffers.
+			dial = p.dial
 		}
 		if !pause(ctx, redialEvery-time.Since(began)) {
 			return
