@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -24,7 +25,8 @@ func reservationCommand() *cobra.Command {
 		Long: `Show and change a disk's persistent reservations.
 
 A registration belongs to an initiator name and an ISID. With a URL, every change therefore needs
---isid, and so does any command that is to use the disk under that registration. Keys are hexadecimal.`,
+--isid, and so does any command that is to use the disk under that registration. With an attached
+DEVICE, the commands go through its own sessions, and register all of them. Keys are hexadecimal.`,
 	}
 	for _, verb := range []reservationVerb{
 		{"status", "Show the registered keys and the reservation", []string{"json"}},
@@ -45,9 +47,9 @@ func (v reservationVerb) command() *cobra.Command {
 	var wantJSON bool
 	request := reservationRequest{Verb: v.name, Type: reservationType(initiator.WriteExclusiveRegistrantsOnly)}
 	cmd := &cobra.Command{
-		Use:   v.name + " URL",
+		Use:   v.name + " URL|DEVICE",
 		Short: v.short,
-		Args:  cli.Args("URL"),
+		Args:  cli.Args("URL or DEVICE"),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if slices.Contains(v.flags, "key") && request.Key == 0 {
 				return cli.Usagef("%s needs --key, and not zero; give ours, like --key 0xa1", v.name)
@@ -89,6 +91,9 @@ func (v reservationVerb) command() *cobra.Command {
 
 // send runs the request on the disk that the user named.
 func (r reservationRequest) send(ctx context.Context, name string, conn *connection) (*reservationReport, error) {
+	if !strings.Contains(name, "://") {
+		return r.sendThrough(ctx, name, conn)
+	}
 	if r.Verb != "status" && conn.isid == (isid{}) {
 		return nil, cli.Usagef("a registration belongs to an ISID; pick one, like --isid 800000000001, and give it to every command")
 	}

@@ -1,0 +1,230 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"github.com/spf13/cobra"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/initiator/blockdev"
+	"github.com/goiser/goiser/internal/cli"
+)
+
+// attachPatience is what open-iscsi's users expect of an outage.
+const attachPatience = 2 * time.Minute
+
+// attachOrder is all that was asked of an attachment. It holds secrets, and is never stored.
+type attachOrder struct {
+	Name     string
+	URLs     []string
+	Frontend blockdev.Frontend
+	ReadOnly bool
+	Queues   int
+	Metrics  string
+	LogLevel string
+	Options  initiator.Options
+}
+
+type attachFlags struct {
+	conn                           connection
+	order                          attachOrder
+	fenceAfter                     time.Duration
+	foreground, background, asJSON bool
+}
+
+func attachCommand() *cobra.Command {
+	var f attachFlags
+	cmd := &cobra.Command{
+		Use:   "attach URL...",
+		Short: "Make a remote disk a block device",
+		Long: `Make a remote disk a block device, print its path, and go on serving it in the background.
+
+Several URLs are paths to one disk. If the disk is attached already, its device is printed. If its
+server has died, a ublk device is resumed, even under a mounted filesystem.`,
+		Example: "  iser-init attach iser://10.0.0.1/iqn.2026-01.example:data/0 iscsi://10.0.1.1/iqn.2026-01.example:data/0",
+		Args: func(cmd *cobra.Command, args []string) error {
+			return cli.Args("URL")(cmd, args[:min(len(args), 1)])
+		},
+		RunE: f.run,
+	}
+	flags := cmd.Flags()
+	flags.StringVar((*string)(&f.order.Frontend), "frontend", "", "the kernel's `driver`, ublk or loop (default: ublk if it works)")
+	flags.StringVar(&f.order.Name, "name", "", "call the link "+linkPrefix+"`NAME` (default: the disk's NAA)")
+	flags.BoolVar(&f.order.ReadOnly, "read-only", false, "refuse writes")
+	flags.IntVar(&f.order.Queues, "queues", 0, "ublk's threads, each with its own sessions (default: one for two processors, up to 4)")
+	flags.IntVar(&f.conn.depth, "depth", 0, "most requests in flight on a queue (default: 128 among all queues)")
+	flags.DurationVar(&f.fenceAfter, "fence-after", time.Minute, "hold writes this long after a path is lost, where the target has no way to end that path's")
+	flags.StringVar(&f.order.Metrics, "metrics", "", "serve Prometheus metrics at /metrics on this `host:port`")
+	flags.BoolVar(&f.foreground, "foreground", false, "serve the device from this process, and tell systemd when it works")
+	flags.BoolVar(&f.asJSON, "json", false, "print what list --json says of the device")
+	flags.BoolVar(&f.background, backgroundFlag, false, "")
+	_ = flags.MarkHidden(backgroundFlag)
+	f.conn.addFlags(cmd, attachPatience)
+	return cmd
+}
+
+func (f *attachFlags) run(cmd *cobra.Command, urls []string) error {
+	ctx, order := cmd.Context(), &f.order
+	if f.background {
+		return serveInBackground(ctx)
+	}
+	if f.fenceAfter <= 0 {
+		return cli.Usagef("--fence-after is %v; use a time like 1m", f.fenceAfter)
+	}
+	if err := order.check(urls); err != nil {
+		return err
+	}
+	if f.foreground {
+		if err := restartAsFlusher(); err != nil {
+			return err
+		}
+	}
+	var err error
+	if order.Options, err = f.conn.options(); err != nil {
+		return err
+	}
+	order.Options.Paths, order.Options.FenceAfter = urls[1:], f.fenceAfter
+	if order.LogLevel = "info"; cmd.Flags().Changed("log-level") {
+		order.LogLevel = f.conn.logLevel
+	}
+
+	a, status, err := order.claim(ctx)
+	if err != nil {
+		return err
+	}
+	report := func(status attachStatus, how string) error {
+		if order.Frontend == "" && status.Frontend == blockdev.Loop && blockdev.Ublk.Check() != nil {
+			how += fmt.Sprintf("; %v", blockdev.Ublk.Check())
+		}
+		fmt.Fprintf(cmd.ErrOrStderr(), "%s %s\n", status.Link, how)
+		if f.asJSON {
+			return cli.WriteJSON(cmd.OutOrStdout(), status)
+		}
+		_, err := fmt.Fprintln(cmd.OutOrStdout(), status.Device)
+		return err
+	}
+	switch {
+	case a == nil:
+		return report(status, "is already attached with "+string(status.Frontend))
+	case f.foreground:
+		return serveAttachment(ctx, a, *order, func(r attachReply) {
+			_ = report(r.Status, r.Message) // The device works, whoever listens.
+			_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
+		})
+	}
+	reply, err := startInBackground(ctx, a, *order)
+	if err != nil {
+		return err
+	}
+	return report(reply.Status, reply.Message)
+}
+
+// check refuses what cannot work, before anything is made.
+func (o *attachOrder) check(urls []string) error {
+	o.URLs = urls
+	for _, text := range urls {
+		if _, err := parseDiskURL(text); err != nil {
+			return err
+		}
+	}
+	o.Frontend = blockdev.Frontend(strings.ToLower(string(o.Frontend)))
+	switch {
+	case o.Frontend != "" && o.Frontend != blockdev.Ublk && o.Frontend != blockdev.Loop:
+		return cli.Usagef("--frontend is %q; use ublk or loop", string(o.Frontend))
+	case o.Name != "" && attachName(o.Name) != o.Name:
+		return cli.Usagef("--name takes up to %d letters, digits, dots, dashes and underscores, and starts with a letter or digit", maxAttachName)
+	case o.Queues < 0 || o.Queues > blockdev.MaxQueues:
+		return cli.Usagef("--queues is %d; use 1 to %d", o.Queues, blockdev.MaxQueues)
+	case o.Queues > 1 && o.Frontend == blockdev.Loop:
+		return cli.Usagef("a loop device has one queue; drop --queues, or use --frontend ublk")
+	}
+	if _, _, err := net.SplitHostPort(cmp.Or(o.Metrics, ":")); err != nil {
+		return cli.Usagef("--metrics is %q; use host:port, like 127.0.0.1:9261", o.Metrics)
+	}
+	return o.Frontend.Check()
+}
+
+// claim returns the attachment for this process to serve, locked and stored, or else the status of
+// one that is served already.
+func (o *attachOrder) claim(ctx context.Context) (*attachment, attachStatus, error) {
+	wanted := attachRecord{InitiatorName: o.Options.InitiatorName}
+	for _, text := range o.URLs {
+		url, _ := initiator.ParseURL(text)
+		wanted.URLs = append(wanted.URLs, url.String())
+	}
+	// A device that is riding out an outage is attached, though no login would succeed.
+	known, _ := loadAttachments()
+	for _, a := range known {
+		if (o.Name == "" || o.Name == a.name) && a.InitiatorName == wanted.InitiatorName && a.hasPaths(wanted.URLs) {
+			if reply, err := a.ask(ctx, attachRequest{}, statusPatience); err == nil {
+				return nil, reply.Status, o.satisfiedBy(a, wanted, reply.Status)
+			}
+		}
+	}
+
+	info, err := o.identify(ctx)
+	if err != nil {
+		return nil, attachStatus{}, err
+	}
+	wanted.attachedDisk = diskOf(info)
+	if o.Options.ISID != [6]byte{} {
+		wanted.ISID = (*isid)(&o.Options.ISID).String()
+	}
+	// Another process may be starting or ending the same attachment.
+	for start := time.Now(); ; time.Sleep(50 * time.Millisecond) {
+		a, err := reserveAttachment(o.Name, wanted)
+		if err != nil || a.lock != nil {
+			return a, attachStatus{}, err
+		}
+		if reply, err := a.ask(ctx, attachRequest{}, statusPatience); err == nil {
+			return nil, reply.Status, o.satisfiedBy(a, wanted, reply.Status)
+		}
+		if ctx.Err() != nil {
+			return nil, attachStatus{}, ctx.Err()
+		}
+		if time.Since(start) > time.Minute {
+			return nil, attachStatus{}, fmt.Errorf("the process that serves %s does not answer; end it with: iser-init detach --force %[1]s", a.name)
+		}
+	}
+}
+
+// identify logs in under a random ISID, which evicts nobody, to learn which disk the URLs lead to.
+func (o *attachOrder) identify(ctx context.Context) (initiator.Info, error) {
+	options := o.Options
+	options.ISID, options.Depth = [6]byte{}, 1
+	q, err := initiator.OpenQueue(ctx, o.URLs[0], os.Getpagesize(), options)
+	if err != nil {
+		return initiator.Info{}, err
+	}
+	defer q.Close()
+	return q.Info(), nil
+}
+
+// satisfiedBy says how a running attachment is not the one that was asked for.
+func (o *attachOrder) satisfiedBy(a *attachment, wanted attachRecord, status attachStatus) error {
+	var how string
+	switch {
+	case !a.hasPaths(wanted.URLs):
+		how = "through " + strings.Join(a.URLs, " and ")
+	case a.InitiatorName != wanted.InitiatorName:
+		how = "for the initiator " + a.InitiatorName
+	case o.Options.ISID != [6]byte{} && (*isid)(&o.Options.ISID).String() != a.ISID:
+		how = "with the ISID " + a.ISID
+	case cmp.Or(o.Frontend, status.Frontend) != status.Frontend:
+		how = "with " + string(status.Frontend)
+	case o.ReadOnly && !status.ReadOnly:
+		how = "for writing"
+	case !o.ReadOnly && status.ReadOnly && !status.DiskReadOnly:
+		how = "read-only"
+	default:
+		return nil
+	}
+	return fmt.Errorf("%s is already attached as %s, %s; detach it first", a.name, status.Device, how)
+}
