@@ -89,7 +89,7 @@ func (m *image) ID() string  { return m.id }
 func (m *image) Size() int64 { return m.size.Load() }
 
 func (m *image) Properties() backend.Properties {
-	return backend.Properties{ReadOnly: m.at.ReadOnly}
+	return backend.Properties{ReadOnly: m.at.ReadOnly, Uncached: true}
 }
 
 func (m *image) ReadAt(p []byte, off int64) (n int, err error) {

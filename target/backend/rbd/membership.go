@@ -15,7 +15,7 @@ import (
 )
 
 func (g *gateway) Join(name string, observe func(backend.View)) (leave func(), err error) {
-	leave = func() {
+	forget := func() {
 		g.turn.Lock()
 		defer g.turn.Unlock()
 		g.observers = slices.DeleteFunc(g.observers, func(o *func(backend.View)) bool { return o == &observe })
@@ -29,12 +29,12 @@ func (g *gateway) Join(name string, observe func(backend.View)) (leave func(), e
 		g.observers = append(g.observers, &observe)
 		observe(g.view)
 		return nil
-	}, leave)
+	}, forget)
 	if err != nil {
 		return nil, fmt.Errorf("cannot join the gateways of RBD image %q: %w", g.at.image, err)
 	}
 	// While the cluster stalls there is no turn to be had, and nothing to observe.
-	return func() { _ = bounded(func() error { leave(); return nil }, func() {}) }, nil
+	return func() { _ = bounded(func() error { forget(); return nil }, func() {}) }, nil
 }
 
 // start enrolls the gateway, the first time that it is called.

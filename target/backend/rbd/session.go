@@ -32,7 +32,6 @@ var imageSettings = map[string]string{
 	"rbd_skip_partial_discard":         "false", // or a small discard keeps the old data
 	"rbd_discard_on_zeroed_write_same": "false",
 	"rbd_blocklist_on_break_lock":      "true",
-	"rbd_blocklist_expire_seconds":     "31536000", // a year: the default is shorter than a machine can sleep
 }
 
 // session is one connection to the cluster, with the image open. It is what Ceph

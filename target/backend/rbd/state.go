@@ -124,11 +124,18 @@ func (s *session) holder() (holder, error) {
 	return holder{client, lock.Addrs[0]}, err
 }
 
-// evict blocklists a holder, and then breaks its lock, if it still has that.
+// evict blocklists a holder and then breaks its lock, unless the lock is free by now.
 func (s *session) evict(h holder) error {
-	err := translate(s.image.LockBreak(librbd.LockModeExclusive, h.address))
-	if err != nil && !errors.Is(err, syscall.ENOENT) {
-		return fmt.Errorf("cannot break the lock of client.%d (%w): check that the user has the monitor capability `profile rbd`", h.client, err)
+	// librbd wants the address as it prints it, without a protocol in front.
+	address := strings.TrimPrefix(strings.TrimPrefix(h.address, "v1:"), "v2:")
+	// librbd blocklists too, but for an hour, which a machine can sleep through, and
+	// its setting for that fails on Ceph 16. The first entry for an address stands.
+	const forAYear = `{"prefix": "osd blocklist", "blocklistop": "add", "addr": %q, "expire": 31536000.0}`
+	if _, _, err := s.conn.MonCommand(fmt.Appendf(nil, forAYear, address)); err != nil {
+		return fmt.Errorf("cannot blocklist client.%d (%w): check that the user has the monitor capability `profile rbd`", h.client, translate(err))
+	}
+	if err := translate(s.image.LockBreak(librbd.LockModeExclusive, address)); err != nil && !errors.Is(err, syscall.ENOENT) {
+		return fmt.Errorf("cannot break the lock of client.%d (%w): try again", h.client, err)
 	}
 	return nil
 }

@@ -57,7 +57,9 @@ func (d *Disk) failed(err error, action string, offset int64, code scsi.Code) er
 	if err == nil {
 		return nil
 	}
-	d.logFailure(fmt.Errorf("%s at byte %d: %w", action, offset, err))
+	if !errors.Is(err, backend.ErrStandby) {
+		d.logFailure(fmt.Errorf("%s at byte %d: %w", action, offset, err))
+	}
 	return backendSense(err, code)
 }
 
