@@ -39,12 +39,8 @@ func example(t *testing.T, page, heading, language string) string {
 	return string(match[1])
 }
 
-// quickStart types the README's commands, pausing as a person does until the server has started.
 func quickStart(t *testing.T, bin string) {
-	const pause = "\nfor _ in $(seq 600); do iser-target status --interval 0 >/dev/null 2>&1 && break; sleep 0.1; done"
-	script := regexp.MustCompile(`(?m)^iser-target serve [^#\n]*&.*$`).ReplaceAllStringFunc(example(t, "README.md", "Quick start", "sh"),
-		func(line string) string { return line + pause })
-	t.Log(shell(t, script, "PATH="+bin+":/usr/sbin:/usr/bin:/sbin:/bin"))
+	t.Log(shell(t, example(t, "README.md", "Quick start", "sh"), "PATH="+bin+":/usr/sbin:/usr/bin:/sbin:/bin"))
 }
 
 func needInstall(t *testing.T) {

@@ -16,7 +16,6 @@ import (
 // lioConfig is the part of saveconfig.json that matters here.
 type lioConfig struct {
 	Fabrics []struct {
-		Name         string `json:"name"`
 		Enabled      bool   `json:"discovery_enable_auth"`
 		User         string `json:"discovery_userid"`
 		Secret       string `json:"discovery_password"`
@@ -54,7 +53,7 @@ type lioGroup struct {
 	Enabled    *bool             `json:"enable"`
 	Parameters map[string]string `json:"parameters"`
 	Attributes struct {
-		Authentication int  `json:"authentication"`
+		Authentication *int `json:"authentication"`
 		DemoMode       int  `json:"generate_node_acls"`
 		DemoReadOnly   *int `json:"demo_mode_write_protect"`
 	} `json:"attributes"`
@@ -102,7 +101,7 @@ func (im *importer) readLIO(text string) error {
 		return err
 	}
 	for _, f := range lio.Fabrics {
-		if f.Name != "iscsi" || !f.Enabled {
+		if !f.Enabled {
 			continue
 		}
 		if f.User == "" {
@@ -115,7 +114,7 @@ func (im *importer) readLIO(text string) error {
 		objects[object.path()], unused[object.path()] = object, true
 	}
 	for _, t := range lio.Targets {
-		if t.Fabric != "iscsi" {
+		if fold(t.Fabric) != "iscsi" {
 			im.note("%s: left out, as its fabric is %q", t.Name, t.Fabric)
 			continue
 		}
@@ -135,7 +134,9 @@ func (im *importer) readLIO(text string) error {
 	return nil
 }
 
-func (o lioObject) path() string { return "/backstores/" + o.Plugin + "/" + o.Name }
+func (o lioObject) path() string { return "/backstores/" + fold(o.Plugin) + "/" + o.Name }
+
+func fold(word string) string { return strings.ToLower(strings.TrimSpace(word)) }
 
 // lioTarget keeps the first portal group that serves anything, and the portals of those like it.
 func (im *importer) lioTarget(name string, groups []lioGroup, objects map[string]lioObject) {
@@ -194,7 +195,7 @@ func (im *importer) lioGroup(name string, group lioGroup, objects map[string]lio
 func (im *importer) lioDisk(object lioObject) (config.Disk, error) {
 	disk := config.Disk{ReadOnly: object.ReadOnly}
 	size := cli.Size(object.Size).String()
-	switch object.Plugin {
+	switch fold(object.Plugin) {
 	case "block":
 		disk.Path = im.filePath(object.Path)
 	case "fileio":

@@ -11,7 +11,7 @@ import (
 // write to it. A disk of ours is read-only to all or to none, so a reader among writers loses it.
 func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]bool) {
 	method, set := group.Parameters["AuthMethod"]
-	groupNeedsCHAP := group.Attributes.Authentication != 0 || set && !strings.Contains(method, "None")
+	groupNeedsCHAP := onByDefault(group.Attributes.Authentication) || set && !strings.Contains(method, "None")
 	demoMode := group.Attributes.DemoMode != 0
 
 	acls := slices.DeleteFunc(slices.Clone(group.ACLs), func(acl lioACL) bool {
@@ -22,9 +22,8 @@ func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]boo
 	})
 	if demoMode { // It is an ACL for everyone who has no other.
 		everyone := lioACL{Initiator: config.Anyone, lioAuth: group.lioAuth}
-		readOnly := group.Attributes.DemoReadOnly == nil || *group.Attributes.DemoReadOnly != 0
 		for _, lun := range group.LUNs {
-			everyone.LUNs = append(everyone.LUNs, lioMapping{lun.Index, lun.Index, readOnly})
+			everyone.LUNs = append(everyone.LUNs, lioMapping{lun.Index, lun.Index, onByDefault(group.Attributes.DemoReadOnly)})
 		}
 		acls = append(acls, everyone)
 	}
@@ -71,3 +70,6 @@ func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]boo
 	}
 	return grants, writable
 }
+
+// onByDefault reads an attribute that protects, and so counts as set if the file lacks it.
+func onByDefault(attribute *int) bool { return attribute == nil || *attribute != 0 }

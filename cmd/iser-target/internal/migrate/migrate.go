@@ -81,7 +81,7 @@ func Import(path, text string, names []string) (*Result, error) {
 var jsonStart = regexp.MustCompile(`^\s*[{\[]`)
 
 func (im *importer) read(text string) error {
-	if !jsonStart.MatchString(text) {
+	if !jsonStart.MatchString(text) && fold(filepath.Ext(im.path)) != ".json" {
 		return im.readTGT(text)
 	}
 	var kind struct {

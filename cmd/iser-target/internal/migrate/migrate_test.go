@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -54,6 +55,15 @@ func TestRefusalsNameTheCauseAndNoSecret(t *testing.T) {
 		if _, err := Import("peer", text, nil); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%q: got %v, want %q", text, err, want)
 		}
+	}
+}
+
+func TestCaseAndSpacesInLIOsWordsChangeNothing(t *testing.T) {
+	text, _ := config.ReadText(samples[0])
+	want, _ := Import(samples[0], text, nil)
+	got, err := Import(samples[0], strings.NewReplacer(`"iscsi"`, `" iSCSI"`, `"block"`, `"Block "`).Replace(text), nil)
+	if err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("%v, %+v", err, got)
 	}
 }
 
