@@ -7,6 +7,8 @@ export PATH := $(PATH):/usr/sbin:/sbin
 # Build tags for `make build`: rdma adds RDMA devices, and needs libibverbs-dev and librdmacm-dev.
 TAGS ?=
 FUZZTIME ?= 10s
+# Flags for `make soak`, such as -seed 2 or, with TAGS=rdma, -rdma ADDRESS.
+SOAKFLAGS ?=
 
 # Each word is a set of tags under which the code must be clean. The tests run under the last.
 tag_sets := none rdma
@@ -14,7 +16,7 @@ lint_version := v2.15.0
 tools := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/goiser
 linter := $(tools)/golangci-lint-$(lint_version)/golangci-lint
 
-.PHONY: build test-install deb deb-ceph demo test deps lint fuzz clean help
+.PHONY: soak build test-install deb deb-ceph demo test deps lint fuzz clean help
 
 build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
 	$(if $(TAGS),,CGO_ENABLED=0 )go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -48,6 +50,9 @@ fuzz: ## Run every fuzz target for FUZZTIME (10s) each
 			echo "$$package: $$name"; \
 			go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) "$$package"; \
 		done
+
+soak: ## Run 64 sessions of verified I/O through 20 minutes of random faults
+	go test -v -count=1 -timeout 40m -tags '$(TAGS)' ./test/soak -time 20m -faults 500 -sessions 64 $(SOAKFLAGS)
 
 deb: ## Build the Debian package, with RDMA, into dist/
 	packaging/build-deb goiser dist

@@ -41,7 +41,6 @@ func throughProxy(t *testing.T, test func(t *testing.T, n network)) {
 		baseline := measure(t)
 		test(t, n)
 		awaitIdle(t, n.server)
-		n.Cut() // The proxy's own descriptors.
 		awaitBaseline(t, baseline)
 		if strings.Contains(n.server.Log.String(), "windows") {
 			t.Error("the target ran out of windows")
@@ -77,7 +76,6 @@ func TestCutAtAnyByte(t *testing.T) {
 					felt++
 				}
 				awaitIdle(t, n.server)
-				n.Cut()
 			}
 			if t.Logf("%d cuts in %d bytes", cuts, length); felt < cuts*3/4 {
 				t.Errorf("the initiator felt only %d", felt)

@@ -2,6 +2,7 @@ package rig
 
 import (
 	"net"
+	"slices"
 	"sync"
 	"testing"
 )
@@ -23,6 +24,7 @@ type Proxy struct {
 	mu         sync.Mutex
 	changed    sync.Cond
 	links      []*link
+	accepted   int
 	blackHoled bool
 	faults     [2]*fault
 	arrived    [2]int
@@ -30,6 +32,7 @@ type Proxy struct {
 
 type link struct {
 	ends      [2]net.Conn // By the direction that leads there.
+	ended     [2]bool
 	held, cut bool
 }
 
@@ -59,7 +62,7 @@ func NewProxy(t testing.TB, target string) *Proxy {
 				continue
 			}
 			l := &link{ends: [2]net.Conn{ToTarget: upstream, ToInitiator: initiator}}
-			p.change(func() { l.held, p.links = p.blackHoled, append(p.links, l) })
+			p.change(func() { l.held, p.links, p.accepted = p.blackHoled, append(p.links, l), p.accepted+1 })
 			for _, d := range []Direction{ToTarget, ToInitiator} {
 				chunks := make(chan []byte, 4096)
 				forwarding.Go(func() { p.take(l, d, chunks) })
@@ -110,7 +113,7 @@ func (p *Proxy) FlipAfter(d Direction, n int) {
 func (p *Proxy) Connections() int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return len(p.links)
+	return p.accepted
 }
 
 // Bytes returns how many bytes have entered the proxy in a direction, delivered or not.
@@ -164,6 +167,12 @@ func (p *Proxy) deliver(l *link, d Direction, chunks <-chan []byte) {
 	}
 	p.pass(l, d, nil)
 	_ = l.ends[d].(*net.TCPConn).CloseWrite()
+	p.change(func() {
+		if l.ended[d] = true; l.ended[1-d] {
+			l.close()
+			p.links = slices.DeleteFunc(p.links, func(other *link) bool { return other == l })
+		}
+	})
 }
 
 // pass waits while the link is held, and returns what the faults leave of a chunk.

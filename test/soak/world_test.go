@@ -1,0 +1,158 @@
+package soak
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"slices"
+	"testing"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/test/internal/rig"
+	"github.com/goiser/goiser/test/internal/verified"
+)
+
+// The LUNs of the server in this process.
+const (
+	fileLUN = iota
+	memoryLUN
+	stallableLUN
+	spareLUN // Comes and goes.
+)
+
+// world is two targets and their clients. One target lives in this process and is never restarted,
+// so that a leak would add up. The other is a process, to be killed.
+type world struct {
+	t        *testing.T
+	random   *rand.Rand
+	slowness time.Duration // What the initiators' timeouts are multiplied by.
+	doing    string
+
+	server    *rig.Server
+	errors    *rig.Output
+	file      *backend.File
+	stallable *rig.Stallable
+
+	process        *rig.Process
+	processAddress string
+
+	clients, proxied, stalled []*client
+	recovery                  struct{ Retries, Timeouts, Reconnects int64 }
+}
+
+func newWorld(t *testing.T, random *rand.Rand) *world {
+	w := &world{t: t, random: random, slowness: 1, processAddress: rig.FreeAddress(t)}
+	const disks = 4
+	size := int64(*sessions/disks+1) * regionSize
+	open := func(options backend.FileOptions) *backend.File {
+		file, err := backend.OpenFile(rig.File(t, size), options)
+		rig.Check(t, err)
+		t.Cleanup(func() { file.Close() })
+		return file
+	}
+	w.file, w.stallable = open(backend.FileOptions{}), &rig.Stallable{Backend: open(backend.FileOptions{})}
+	memory := rig.Memory(t, size)
+	config := rig.Disks(w.file, memory, w.stallable)
+	config.Logger, w.errors = rig.Logger(t, "target")
+	config.Logger = config.Logger.WithOptions(zap.IncreaseLevel(zap.ErrorLevel))
+	config.Portals = []target.Portal{{Address: "127.0.0.1:0"}}
+	config.Targets[0].Access = []target.Rule{{Initiator: rig.InitiatorName}}
+	schemes := []string{"iscsi", "iser+tcp"}
+	if host := cmp.Or(*rdmaHost, os.Getenv("LAB_IP")); host != "" {
+		config.Portals = append(config.Portals, target.Portal{Address: net.JoinHostPort(host, "0"), Transports: []target.Transport{target.ISER}})
+		schemes = append(schemes, "iser")
+	}
+	if os.Getenv("LAB_IP") != "" {
+		w.slowness = 5
+	}
+	w.server = rig.Serve(t, config)
+
+	path := rig.File(t, size)
+	w.process = rig.ServeProcess(t, "--listen", w.processAddress, "--iqn", rig.TargetName, "--log-level", "error", path)
+	behindProcess, err := os.Open(path)
+	rig.Check(t, err)
+	t.Cleanup(func() { behindProcess.Close() })
+
+	for i := range *sessions {
+		disk, place := i%disks, i/disks
+		c := &client{
+			world: w, isid: initiator.NewISID(), load: verified.New(*seed+uint64(i), int64(place)*regionSize, depth),
+			storage: []io.ReaderAt{w.file, memory, w.stallable, behindProcess}[disk],
+		}
+		scheme, address, lun := schemes[place%len(schemes)], w.server.Address, disk
+		switch {
+		case c.storage == behindProcess:
+			scheme, address, lun = schemes[place%2], w.processAddress, 0
+		case scheme == "iser":
+			address = w.server.Addrs()[1].String()
+		}
+		if scheme != "iser" && (place/len(schemes)+disk)%2 == 0 {
+			c.proxy = rig.NewProxy(t, address)
+			address, w.proxied = c.proxy.Address, append(w.proxied, c)
+		}
+		if disk == stallableLUN {
+			w.stalled = append(w.stalled, c)
+		}
+		c.url, w.clients = url(scheme, address, lun), append(w.clients, c)
+	}
+	t.Cleanup(w.abandon)
+	for _, c := range w.clients {
+		c.start()
+	}
+	return w
+}
+
+func url(scheme, address string, lun int) string {
+	return fmt.Sprintf("%s://%s/%s/%d", scheme, address, rig.TargetName, lun)
+}
+
+// abandon ends the clients that a failure has left.
+func (w *world) abandon() {
+	for _, c := range w.clients {
+		if c.queue != nil {
+			c.queue.Abort()
+			<-c.ended
+			c.queue.Close()
+		}
+	}
+}
+
+func (w *world) pick(clients []*client) *client { return clients[w.random.IntN(len(clients))] }
+
+// await waits for a condition, unless a client fails first.
+func (w *world) await(what string, condition func() bool) {
+	w.t.Helper()
+	rig.Eventually(w.t, fmt.Sprintf("after %q, %s", w.doing, what), func() bool {
+		if i := slices.IndexFunc(w.clients, (*client).hasEnded); i >= 0 {
+			w.t.Fatalf("after %q, %s: %v", w.doing, w.clients[i].url, w.clients[i].failure)
+		}
+		return condition()
+	})
+}
+
+// awaitProgress waits until each client has finished more requests than it had in flight.
+func (w *world) awaitProgress(clients ...*client) {
+	w.t.Helper()
+	goals := make([]int64, len(clients))
+	for i, c := range clients {
+		goals[i] = c.load.Done() + 2*depth
+	}
+	for i, c := range clients {
+		w.await(c.url+" goes on", func() bool { return c.load.Done() >= goals[i] })
+	}
+}
+
+func (w *world) requests() (n int64) {
+	for _, c := range w.clients {
+		n += c.load.Done()
+	}
+	return n
+}
