@@ -40,8 +40,8 @@ type header struct {
 	read verbs.Remote
 }
 
-// put writes both headers of a control message, and returns the iSCSI header's place in it.
-func (h header) put(message []byte, pdu *iscsi.Header, dataLength int) *iscsi.Header {
+// put writes both headers of a control message.
+func (h header) put(message []byte, pdu *iscsi.Header, dataLength int) {
 	clear(message[:headerSize])
 	message[0] = opControl
 	if h.write.Key != 0 {
@@ -55,7 +55,6 @@ func (h header) put(message []byte, pdu *iscsi.Header, dataLength int) *iscsi.He
 	placed := (*iscsi.Header)(message[headerSize:])
 	*placed = *pdu
 	placed.SetDataLength(dataLength)
-	return placed
 }
 
 func putRemote(field []byte, remote verbs.Remote) {

@@ -30,7 +30,7 @@ func TestHeaderOnTheWire(t *testing.T) {
 			t.Errorf("got %+v, %q, %v", keys, pdu.Data, err)
 		}
 	}
-	for n := range len(message) {
+	for n := range message {
 		// With no data at all it is the command of libiscsi 1.19, which declares some all the same.
 		if _, pdu, err := parse(bytes.Clone(message[:n])); (err == nil) != (n == headersSize) || len(pdu.Data) > 0 {
 			t.Errorf("%d bytes: got %q, %v", n, pdu.Data, err)

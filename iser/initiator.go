@@ -128,8 +128,7 @@ func (i *initiator) Reserve(op iscsi.Opcode) (iscsi.Slot, bool) {
 
 func (i *initiator) SendControl(id iscsi.Slot, h *iscsi.Header, data []byte) {
 	slot := i.pool.Slot(int(id))
-	_, size := compose(slot, h, data)
-	slot.Send(size, nil, 0)
+	slot.Send(compose(slot, h, data), nil, 0)
 	i.Release(id)
 }
 

@@ -125,12 +125,13 @@ func (l *link) take(large bool) (iscsi.Slot, bool) {
 	return iscsi.Slot(slot.Index()), true
 }
 
-// compose copies a PDU into a slot's header, and returns its iSCSI header there and its size. Only
-// the echo of a ping can be too long, and that may be cut.
-func compose(slot *regpool.Slot, h *iscsi.Header, data []byte) (*iscsi.Header, int) {
+// compose copies a PDU into a slot's header, and returns its size. Only the echo
+// of a ping can be too long, and that may be cut.
+func compose(slot *regpool.Slot, h *iscsi.Header, data []byte) int {
 	message := slot.Header()
 	n := copy(message[headersSize:], data)
-	return header{}.put(message, h, n), headersSize + n
+	header{}.put(message, h, n)
+	return headersSize + n
 }
 
 // shut kills an idle slot's key, and reports whether it is dead already.
@@ -161,7 +162,7 @@ func (l *link) Flush() (released bool, err error) {
 // release hands back the finished slots, and reports whether there were any.
 func (l *link) release() bool {
 	released := len(l.finished) > 0
-	for i := 0; i < len(l.finished); i++ { // An event may add more.
+	for i := 0; i < len(l.finished); i++ { //nolint:intrange // An event may add more.
 		slot := l.finished[i]
 		l.pool.Put(slot)
 		l.events.Released(iscsi.Slot(slot.Index()))

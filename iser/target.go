@@ -170,7 +170,7 @@ func (t *target) answerHello() bool {
 
 func (t *target) SendControl(id iscsi.Slot, h *iscsi.Header, data []byte) {
 	slot, task := t.enter(id, responding)
-	_, task.size = compose(slot, h, data)
+	task.size = compose(slot, h, data)
 	task.data, task.invalidate = nil, 0
 	t.advance(slot)
 }
@@ -181,7 +181,7 @@ func (t *target) PutData(id iscsi.Slot, data []byte, response *iscsi.Header, sen
 		t.fail(iscsi.Violation("a read came without a key for its data"))
 		return
 	}
-	_, task.size = compose(slot, response, sense)
+	task.size = compose(slot, response, sense)
 	task.data, task.remote = data, task.keys.read
 	if t.invalidates {
 		if task.invalidate = task.keys.read.Key; task.invalidate == 0 {

@@ -153,7 +153,7 @@ func (c *Conn) Trim() {
 		c.start, c.end, c.touched = 0, 0, 0
 		_ = unix.Madvise(c.input, unix.MADV_DONTNEED) // At worst the pages stay.
 	}
-	c.output.trim()
+	c.trim()
 }
 
 // Close ends the connection. Output that was not flushed is dropped.

@@ -119,6 +119,7 @@ func (v *victim) expectRecovery(reason string) {
 }
 
 func TestTargetOffencesOnTCP(t *testing.T) {
+	t.Parallel()
 	type change func(iscsi.Header, []byte) []byte
 	field := func(field iscsi.Field, by uint32) change {
 		return func(h iscsi.Header, data []byte) []byte { return encode(with(h, field, h.Get(field)+by), data) }
@@ -184,6 +185,7 @@ type posted struct {
 }
 
 func TestTargetOffencesOnISER(t *testing.T) {
+	t.Parallel()
 	const onWrite, onRead = true, false
 	for name, c := range map[string]struct {
 		rdmaWrite bool

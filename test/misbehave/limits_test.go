@@ -168,25 +168,28 @@ func flood(p *rig.Peer, times int, pdu func() []byte) {
 func hoard(t *testing.T, address string) *rig.Peer {
 	p := rig.Connect(t, address)
 	login(p, rig.TargetName)
-	flood(p, window, func() []byte {
-		return p.Encode(p.Command(0, scsi.Read(0, maxTransfer/block), iscsi.Reads, maxTransfer), nil)
-	})
+	for range window {
+		p.Send(p.Command(0, scsi.Read(0, maxTransfer/block), iscsi.Reads, maxTransfer), nil)
+	}
 	return p
 }
 
-func TestCommandsWaitForBuffers(t *testing.T) {
+func TestHoardersHoldUpOnlyTheirOwnDisk(t *testing.T) {
 	s := newScene(t)
 	var hoarders []*rig.Peer
 	for range 16 {
 		hoarders = append(hoarders, hoard(t, s.Address))
 	}
-	rig.Eventually(t, "all buffers are lent", func() bool { return s.Status().BuffersLent == tcpBuffers })
-	patient := s.bystanders[0]
+	rig.Eventually(t, "the disk has its share of the buffers", func() bool { return s.Status().BuffersLent == tcpBuffers/2 })
+	patient := s.offender(iscsi.TCP)
+	login(patient, rig.TargetName)
 	patient.Send(readCommand(patient), nil)
+	read(t, s.bystanders[0], transfer)
 	for _, p := range hoarders {
 		p.Conn.Close()
 	}
 	expectGood(t, patient.Finish(nil))
+	patient.Conn.Close()
 	s.unharmed()
 }
 

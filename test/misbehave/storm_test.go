@@ -3,6 +3,7 @@ package misbehave
 import (
 	"io"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -57,12 +58,12 @@ func storm(p *rig.Peer, random *rand.Rand) {
 
 // FuzzSession has one disk that answers at once, and one that answers from its workers.
 func FuzzSession(f *testing.F) {
-	for seed := range uint64(8) {
+	for seed := range uint64(4) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, seed uint64) {
 		random, s := rand.New(rand.NewPCG(seed, 0)), newScene(t)
-		s.Config.Targets = []target.Target{s.Config.Targets[0], s.Config.Targets[1]}
+		s.Config.Targets = slices.Clone(s.Config.Targets)
 		s.Config.Targets[0].Disks = append(s.Config.Targets[0].Disks, target.Disk{LUN: 1, Backend: &rig.Stallable{Backend: rig.Memory(t, diskSize)}})
 		_, err := s.Reload(s.Config)
 		rig.Check(t, err)

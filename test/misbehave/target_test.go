@@ -176,6 +176,7 @@ func (s *scene) expectEnd(t *testing.T, p *rig.Peer, reason string) {
 }
 
 func TestOffenceEndsOnlyItsConnection(t *testing.T) {
+	t.Parallel()
 	for transport, offences := range map[iscsi.Transport]map[string]offence{iscsi.TCP: tcpOffences(), iscsi.ISERTCP: iserOffences()} {
 		maps.Copy(offences, commonOffences())
 		for name, o := range offences {

@@ -147,10 +147,10 @@ func segment(h header, payload string) []byte {
 
 func address(at int) uint64 { return binary.BigEndian.Uint64([]byte(relocate+"\x00\x00")) + uint64(at) }
 
-func askToRead(number uint32, key verbs.Key, at int, size uint32) []byte {
+func askToRead(key verbs.Key, at int, size uint32) []byte {
 	payload := make([]byte, readRequestSize)
 	readRequest{source: verbs.Remote{Key: key, Address: address(at)}, size: size}.encode(payload)
-	return segment(header{op: opReadRequest, last: true, queue: readQueue, number: number}, string(payload))
+	return segment(header{op: opReadRequest, last: true, queue: readQueue, number: 1}, string(payload))
 }
 
 // streams maps the cause of the Terminate that a stream earns to the stream.
@@ -159,13 +159,13 @@ func streams() map[fault][]byte {
 	invalidate := segment(header{op: opSendInvalidate, last: true, key: writableKey, number: 1}, "sent")
 	send := func(number uint32) []byte { return segment(header{op: opSend, last: true, number: number}, "sent") }
 	return map[fault][]byte{
-		noFault: slices.Concat(write, invalidate, askToRead(1, readableKey, readableAt, partSize),
+		noFault: slices.Concat(write, invalidate, askToRead(readableKey, readableAt, partSize),
 			segment(header{op: opReadResponse, last: true, key: sinkKey, offset: address(sinkAt)}, strings.Repeat("r", partSize))),
 		taggedKey:            slices.Concat(invalidate, write),
 		taggedBounds:         segment(header{op: opReadResponse, last: true, key: sinkKey, offset: address(sinkAt)}, "short"),
-		protectionBounds:     askToRead(1, readableKey, readableAt, partSize+1),
-		protectionRights:     askToRead(1, writableKey, writableAt, 1),
-		protectionKey:        askToRead(1, readableKey.Next(), readableAt, 1),
+		protectionBounds:     askToRead(readableKey, readableAt, partSize+1),
+		protectionRights:     askToRead(writableKey, writableAt, 1),
+		protectionKey:        askToRead(readableKey.Next(), readableAt, 1),
 		protectionInvalidate: segment(header{op: opSendInvalidate, last: true, key: 1, number: 1}, ""),
 		untaggedNumber:       send(2),
 		untaggedNoBuffer:     slices.Concat(send(1), send(2), send(3)),
