@@ -151,9 +151,10 @@ func (b *benchmark) run(ctx context.Context, url string, w workload) (*benchRepo
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	var running sync.WaitGroup
+	start := time.Now()
 	for _, j := range jobs {
 		running.Go(func() {
-			err := j.run(ctx, b.duration)
+			err := j.run(ctx, start, b.duration)
 			if err == nil && b.verify {
 				err = j.readBack(ctx)
 			}

@@ -93,10 +93,11 @@ func newJob(queue *initiator.Queue, w workload, breakdown, verify bool) *job {
 	return j
 }
 
-// run is the measured loop. It reads the clock once for each batch of completions.
-func (j *job) run(ctx context.Context, duration time.Duration) error {
-	start := time.Now()
+// run is the measured loop. It reads the clock once for each batch of completions. All jobs count
+// from the same start, or one that is scheduled late would inflate the total.
+func (j *job) run(ctx context.Context, start time.Time, duration time.Duration) error {
 	for i := range j.requests {
+		j.issued[i] = time.Since(start)
 		j.issue(&j.requests[i])
 	}
 	for inFlight := j.depth; inFlight > 0; {

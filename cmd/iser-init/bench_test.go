@@ -59,7 +59,7 @@ func TestLoopsAllocateNothingPerIO(t *testing.T) {
 	for name, loop := range map[string]func() error{
 		"bench": func() (err error) {
 			for j.reads, j.writes = 0, 0; j.reads+j.writes < ios && err == nil; {
-				err = j.run(t.Context(), 10*time.Millisecond)
+				err = j.run(t.Context(), time.Now(), 10*time.Millisecond)
 			}
 			return err
 		},

@@ -28,7 +28,7 @@ type connection struct {
 	isid                           isid
 	depth                          int
 	failAfter                      patience
-	loginTimeout                   time.Duration
+	loginTimeout, commandTimeout   time.Duration
 }
 
 // addLoginFlags adds the flags that matter even without a disk.
@@ -47,8 +47,9 @@ func (c *connection) addFlags(cmd *cobra.Command, failAfter time.Duration) {
 	c.failAfter = patience(failAfter)
 	flags := cmd.Flags()
 	flags.Var(&c.isid, "isid", "the session's identifier, 12 hex digits; reservations belong to it and the name")
-	flags.StringVar(&c.registration, "registration", string(regpool.Window), "how iSER opens buffers to the target: `strategy` window, per-command or static")
+	flags.StringVar(&c.registration, "registration", string(regpool.Window), "the `strategy` by which iSER opens buffers to the target: window, per-command or static")
 	flags.Var(&c.failAfter, "fail-after", "fail I/O once the target has been unreachable this long, or never")
+	flags.DurationVar(&c.commandTimeout, "command-timeout", 30*time.Second, "abort a command and send it again after this long")
 	if flags.Lookup("depth") == nil {
 		flags.IntVar(&c.depth, "depth", 32, "most commands in flight on a session")
 	}
@@ -57,17 +58,18 @@ func (c *connection) addFlags(cmd *cobra.Command, failAfter time.Duration) {
 // options checks the flags and reads the files that they name.
 func (c *connection) options() (initiator.Options, error) {
 	options := initiator.Options{
-		InitiatorName: c.name,
-		ISID:          c.isid,
-		Depth:         c.depth,
-		FailAfter:     time.Duration(c.failAfter),
-		LoginTimeout:  c.loginTimeout,
+		InitiatorName:  c.name,
+		ISID:           c.isid,
+		Depth:          c.depth,
+		FailAfter:      time.Duration(c.failAfter),
+		LoginTimeout:   c.loginTimeout,
+		CommandTimeout: c.commandTimeout,
 	}
 	if c.depth < 0 || c.depth > iscsi.MaxCommands {
 		return options, cli.Usagef("--depth is %d; use 1 to %d", c.depth, iscsi.MaxCommands)
 	}
-	if c.loginTimeout <= 0 {
-		return options, cli.Usagef("--login-timeout is %v; use a time like 15s", c.loginTimeout)
+	if c.loginTimeout <= 0 || c.commandTimeout < 0 {
+		return options, cli.Usagef("a timeout must be above zero; use a time like 15s")
 	}
 	var err error
 	if options.Registration, err = regpool.ParseStrategy(c.registration); err != nil {

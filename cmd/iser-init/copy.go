@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/maphash"
+	"io"
 	"regexp"
 
 	"github.com/spf13/cobra"
@@ -40,7 +41,7 @@ func copyCommand() *cobra.Command {
 SRC and DST are each a URL, a file, a block device, or - for standard input or output. Bytes of a
 disk outside the copy keep their content, even within a block. A file is replaced only once its copy
 is complete. Holes and runs of zeros are zeroed remotely, and become holes in a file. When copy
-succeeds the data is durable.`,
+succeeds the data is durable, unless it went to standard output.`,
 		Example: `  iser-init copy --verify disk.img iser+tcp://host/iqn.2026-01.com.example:disk/0
   iser-init copy --length 1G iser+tcp://host/iqn.2026-01.com.example:disk/0 - | sha256sum`,
 		Args: cli.Args("SRC", "DST"),
@@ -152,7 +153,7 @@ func (c *copier) run(ctx context.Context) error {
 	p := &pipeline{holes: c.grid.holes}
 	p.source.end, p.source.mayHang = c.reader(c.fromRemote, c.fromLocal), c.fromLocal != nil && c.fromLocal.stream
 	if c.toRemote != nil {
-		p.destination.end = &remoteWriter{c.toRemote, c.grid}
+		p.destination.end = &remoteWriter{remote: c.toRemote, grid: c.grid}
 	} else {
 		p.destination.end, p.destination.mayHang = &localWriter{c.toLocal, newSleeper()}, c.toLocal.stream
 	}
@@ -163,6 +164,9 @@ func (c *copier) run(ctx context.Context) error {
 
 	err := runWithProgress(ctx, p, "copying", c.grid.length)
 	copied := p.moved.Load()
+	if l := c.fromLocal; l != nil && !l.stream {
+		_, _ = l.Seek(l.base+copied, io.SeekStart) // Standard input may have a next reader.
+	}
 	switch {
 	case errors.Is(err, errTooLong):
 		return fmt.Errorf("%w: %s has room for %d bytes and is now partly overwritten; use a larger disk, or --length to copy a part", err, name, room)

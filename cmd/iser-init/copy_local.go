@@ -209,11 +209,12 @@ type localWriter struct {
 }
 
 func (w *localWriter) start(_ context.Context, c *chunk) (err error) {
-	if w.stream {
+	switch {
+	case w.stream:
 		_, err = w.Write(c.data)
-	} else if w.size != unknownSize && c.position+c.length > w.size {
+	case w.size != unknownSize && c.position+c.length > w.size:
 		return errTooLong
-	} else {
+	default:
 		_, err = w.WriteAt(c.data, c.position)
 	}
 	if err != nil {

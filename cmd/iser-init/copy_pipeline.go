@@ -9,8 +9,10 @@ import (
 // A copy is a ring of chunks that two goroutines go round, one filling and one draining. Each owns
 // its end, so a stalled pipe never keeps a session from answering pings.
 const (
-	cellSize   = 256 << 10
-	ringLength = 12 // The rings of two disks fit in the usual 8 MiB of locked memory.
+	cellSize = 256 << 10
+	// Two disks' rings, and a third's worth that per-command registration pins again, fit in the
+	// usual 8 MiB of locked memory.
+	ringLength = 8
 )
 
 var zeroCell [cellSize]byte

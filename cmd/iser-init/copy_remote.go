@@ -52,14 +52,29 @@ func (r *remote) submit(c *chunk, op initiator.Op, offset int64, data []byte) {
 	r.Submit(request)
 }
 
-// await runs one request to its end, while the ring's go on.
-func (r *remote) await(ctx context.Context, op initiator.Op, offset int64, data []byte) (err error) {
+// begin submits a request outside the ring, once the one before it has finished.
+func (r *remote) begin(ctx context.Context, op initiator.Op, offset int64, data []byte) error {
+	if err := r.settle(ctx); err != nil {
+		return err
+	}
 	r.edge, r.edgeBusy = initiator.Request{Op: op, Offset: offset, Data: data}, true
 	r.Submit(&r.edge)
+	return nil
+}
+
+func (r *remote) settle(ctx context.Context) (err error) {
 	for r.edgeBusy && err == nil {
 		err = r.wait(ctx)
 	}
 	return err
+}
+
+// await runs one request to its end, while the ring's go on.
+func (r *remote) await(ctx context.Context, op initiator.Op, offset int64, data []byte) error {
+	if err := r.begin(ctx, op, offset, data); err != nil {
+		return err
+	}
+	return r.settle(ctx)
 }
 
 func (r *remote) wait(ctx context.Context) error {
@@ -105,9 +120,13 @@ func (r *remoteReader) start(_ context.Context, c *chunk) error {
 	return nil
 }
 
+// flushInterval keeps a target's cache from holding more than one flush can write before it times out.
+const flushInterval = 1 << 30
+
 type remoteWriter struct {
 	*remote
 	grid
+	unflushed int64
 }
 
 func (w *remoteWriter) start(ctx context.Context, c *chunk) error {
@@ -145,5 +164,9 @@ func (w *remoteWriter) start(ctx context.Context, c *chunk) error {
 		copy(memory[to:end], old[to%w.blockSize:])
 	}
 	w.submit(c, initiator.OpWrite, offset, memory[first:end])
-	return nil
+	if w.unflushed += c.length; w.unflushed < flushInterval {
+		return nil
+	}
+	w.unflushed = 0
+	return w.begin(ctx, initiator.OpFlush, 0, nil)
 }

@@ -229,8 +229,8 @@ func (d *doctor) checkPlan() (string, error) {
 func (d *doctor) sessionPlan() (string, error) { return describePlan(d.disk.Info()) }
 
 func describePlan(info initiator.Info) (string, error) {
-	found := fmt.Sprintf("%s: %d commands of up to %s, %d work requests each; send queue %d, receive queue %d; %s registration",
-		info.Device, info.Depth, cli.Size(info.MaxTransfer).Rounded(), info.Plan.RequestsPerCommand, info.Plan.SendQueue, info.Plan.ReceiveQueue, info.Registration)
+	found := fmt.Sprintf("%s: %d commands of %d work requests; send queue %d, receive queue %d; %s registration, up to %s under one key",
+		info.Device, info.Depth, info.Plan.RequestsPerCommand, info.Plan.SendQueue, info.Plan.ReceiveQueue, info.Registration, cli.Size(info.MaxTransfer).Rounded())
 	if info.Plan.ShortOfMemory {
 		return "", caution(found + "; cut down to fit locked memory")
 	}

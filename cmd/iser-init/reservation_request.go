@@ -120,7 +120,7 @@ func (r *reservationReport) String() string {
 type reservationKey uint64
 
 func (*reservationKey) Type() string                      { return "hex" }
-func (k reservationKey) MarshalText() ([]byte, error)     { return []byte(k.String()), nil }
+func (k reservationKey) MarshalText() ([]byte, error)     { return []byte(k.String()), nil } //nolint:unparam // encoding.TextMarshaler
 func (k *reservationKey) UnmarshalText(text []byte) error { return k.Set(string(text)) }
 
 func (k reservationKey) String() string {
@@ -144,7 +144,7 @@ type reservationType initiator.ReservationType
 
 func (*reservationType) Type() string                      { return "type" }
 func (t reservationType) String() string                   { return initiator.ReservationType(t).String() }
-func (t reservationType) MarshalText() ([]byte, error)     { return []byte(t.String()), nil }
+func (t reservationType) MarshalText() ([]byte, error)     { return []byte(t.String()), nil } //nolint:unparam // encoding.TextMarshaler
 func (t *reservationType) UnmarshalText(text []byte) error { return t.Set(string(text)) }
 
 func (t *reservationType) Set(text string) error {

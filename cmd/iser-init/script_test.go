@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"regexp"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -158,7 +159,7 @@ type faultyDisk struct {
 }
 
 func (f *faultyDisk) strikes(fault string, p []byte, off int64) bool {
-	return f.fault == fault && off+int64(len(p)) > 1<<20
+	return strings.Contains(f.fault, fault) && off+int64(len(p)) > 1<<20
 }
 
 func (f *faultyDisk) ReadAt(p []byte, off int64) (int, error) {
@@ -177,6 +178,8 @@ func (f *faultyDisk) WriteAt(p []byte, off int64) (int, error) {
 	switch {
 	case f.strikes("full", p, off):
 		return 0, syscall.ENOSPC
+	case f.strikes("forget", p, off):
+		return len(p), nil
 	case f.strikes("corrupt", p, off):
 		p = bytes.Clone(p)
 		p[len(p)-1]++
@@ -185,7 +188,7 @@ func (f *faultyDisk) WriteAt(p []byte, off int64) (int, error) {
 }
 
 func (f *faultyDisk) Sync() error {
-	if f.fault == "flush-error" {
+	if strings.Contains(f.fault, "flush-error") {
 		return syscall.EIO
 	}
 	return f.Backend.Sync()

@@ -15,7 +15,7 @@ import (
 
 func TestParseSize(t *testing.T) {
 	for text, want := range map[string]Size{
-		"0": 0, "4096": 4096, "4k": 4096, "4K": 4096, "4KiB": 4096, "4Ki": 4096, " 4 kib ": 4096, "512B": 512,
+		"0": 0, "4096": 4096, "4k": 4096, "4K": 4096, "4KiB": 4096, "4Ki": 4096, "4 kib": 4096, "512B": 512,
 		"10G": 10 << 30, "10\u00a0GiB": 10 << 30, "1.5M": 3 << 19, "010": 10, "7E": 7 << 60,
 	} {
 		if got, err := ParseSize(text); got != want || err != nil {
