@@ -16,7 +16,7 @@ lint_version := v2.15.0
 tools := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/goiser
 linter := $(tools)/golangci-lint-$(lint_version)/golangci-lint
 
-.PHONY: soak build test-install deb deb-ceph demo test deps lint fuzz clean help
+.PHONY: test-ceph soak build test-install deb deb-ceph demo test deps lint fuzz clean help
 
 build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
 	$(if $(TAGS),,CGO_ENABLED=0 )go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -29,6 +29,11 @@ test: lint ## Install what is missing, lint, and run every test, the guest's inc
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -timeout 20m -tags $(lastword $(tag_sets)) ./...
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 \
 		$$(grep -rl --include='*_test.go' '^//go:build !\(rdma\|ceph\)' . | xargs dirname | sort -u)
+
+test-ceph: $(linter) ## Install Ceph, and lint and test rbd: disks on a one-node cluster in a temporary folder (root)
+	test/guest/run --install-ceph
+	'$(linter)' run --build-tags ceph ./target/backend/rbd ./test/ceph
+	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -parallel 4 -tags ceph ./target/backend/rbd ./test/ceph
 
 deps: $(linter) ## Install the linter, the peers and the guest's kernel; starts no service
 	test/guest/run --install
