@@ -89,13 +89,14 @@ func (m *image) ID() string  { return m.id }
 func (m *image) Size() int64 { return m.size.Load() }
 
 func (m *image) Properties() backend.Properties {
-	return backend.Properties{ReadOnly: m.at.ReadOnly, Uncached: true}
+	const osdBlock = 4096
+	return backend.Properties{ReadOnly: m.at.ReadOnly, Uncached: true, PhysicalBlockSize: osdBlock, AllocationUnit: osdBlock}
 }
 
 func (m *image) ReadAt(p []byte, off int64) (n int, err error) {
 	err = m.use(func(s *session) error {
-		n, err = s.image.ReadAt(p, off)
-		return translate(err)
+		n, err = s.aio.read(p, off)
+		return err
 	})
 	return n, err
 }
@@ -125,8 +126,8 @@ func (g *gateway) do(call func(*session) error) error {
 
 func (g *gateway) ReadAt(p []byte, off int64) (n int, err error) {
 	err = g.do(func(s *session) error {
-		if n, err = s.image.ReadAt(p, off); err != nil {
-			return translate(err)
+		if n, err = s.aio.read(p, off); err != nil {
+			return err
 		}
 		return g.confirm(s)
 	})
@@ -137,14 +138,7 @@ func (g *gateway) ReadAt(p []byte, off int64) (n int, err error) {
 }
 
 func (g *gateway) WriteAt(p []byte, off int64) (int, error) {
-	err := g.do(func(s *session) error {
-		n, err := s.image.WriteAt(p, off)
-		if n < 0 { // go-ceph calls every failure EPERM, and returns the real one here
-			return fromCode(n)
-		}
-		return translate(err)
-	})
-	if err != nil {
+	if err := g.do(func(s *session) error { return s.aio.write(p, off) }); err != nil {
 		return 0, err
 	}
 	return len(p), nil

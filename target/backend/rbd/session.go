@@ -40,6 +40,7 @@ type session struct {
 	conn   *rados.Conn
 	pool   *rados.IOContext
 	image  *librbd.Image
+	aio    *aio
 	id     string // of the image, among all clusters
 	header string // the image's header object
 	client uint64
@@ -138,6 +139,9 @@ func (s *session) openImage(at location) (err error) {
 			return err
 		}
 	}
+	if s.aio, err = newAIO(s.image); err != nil {
+		return err
+	}
 	cluster, clusterErr := s.conn.GetFSID()
 	id, err := s.image.GetId()
 	s.id, s.header = "rbd:"+cluster+"/"+strconv.FormatInt(s.pool.GetPoolID(), 10)+"/"+id, "rbd_header."+id
@@ -168,6 +172,10 @@ func (s *session) checkShareable() error {
 // lock to be broken, and loses no data, since nothing is cached.
 func (s *session) close() {
 	s.users.Wait()
+	if s.aio != nil {
+		s.aio.stop()
+		defer s.aio.events.Close()
+	}
 	if s.image != nil {
 		_ = s.image.Close()
 	}

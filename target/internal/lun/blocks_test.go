@@ -279,3 +279,11 @@ func TestDiscardThatKeepsDataPromisesNoZeros(t *testing.T) {
 	h.want(good, scsi.WriteSame16(0, 1, true), filled(0))
 	h.holds(0, 0)
 }
+
+func TestUnmapOfExtentsThatTouch(t *testing.T) {
+	h := connect(t, "a", newDisk(t, Config{}))
+	h.put(0, 1, 1, 1, 1, 1, 1, 1, 1, 1)
+	unmap, list := unmapList([2]uint64{7, 1}, [2]uint64{4, 2}, [2]uint64{2, 1}, [2]uint64{1, 3})
+	h.want(good, unmap, list)
+	h.holds(0, 1, 0, 0, 0, 0, 0, 1, 0, 1)
+}

@@ -1,6 +1,7 @@
 package lun
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -101,7 +102,21 @@ func (d *Disk) parseUnmap(list []byte) ([]extent, error) {
 			extents = append(extents, e)
 		}
 	}
-	return extents, nil
+	return merged(extents), nil
+}
+
+// merged joins extents that touch. That saves calls, and frees allocation units
+// that no single extent covers.
+func merged(extents []extent) (joined []extent) {
+	slices.SortFunc(extents, func(a, b extent) int { return cmp.Compare(a.offset, b.offset) })
+	for _, e := range extents {
+		if last := len(joined) - 1; last >= 0 && e.offset <= joined[last].end() {
+			joined[last].length = max(joined[last].length, e.end()-joined[last].offset)
+		} else {
+			joined = append(joined, e)
+		}
+	}
+	return joined
 }
 
 func decodeLBAStatus(c *Command) (err error) {
