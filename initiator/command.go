@@ -9,6 +9,7 @@ import (
 	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/verbs"
 )
 
 // task is a part of a request that has yet to succeed. It is cut up as it is sent, by the limits of
@@ -37,7 +38,7 @@ type flight struct {
 
 // reserve takes a slot for a command, if the session may send one.
 func (s *session) reserve() (iscsi.Slot, bool) {
-	if s.inFlight >= s.capacity.Commands || !s.windowOpen() || s.leaving {
+	if s.inFlight >= s.capacity.Commands || !s.windowOpen() || s.leaving || s.starved {
 		return iscsi.NoSlot, false
 	}
 	return s.mover.Reserve(iscsi.OpCommand)
@@ -84,7 +85,11 @@ func (s *session) send(slot iscsi.Slot, t task) int64 {
 	h.Set(iscsi.ExpectedLength, uint32(len(data)))
 	*h.CDB() = cdb
 	s.number(h)
-	if err := s.mover.SendCommand(slot, h, data); err != nil {
+	if err := s.mover.SendCommand(slot, h, data); errors.Is(err, verbs.ErrLockedMemory) {
+		s.cmdSN-- // Nothing was sent.
+		s.starved = true
+		s.answer(&s.flights[slot], err)
+	} else if err != nil {
 		s.failure = err
 	}
 	return t.length
@@ -211,5 +216,6 @@ func (s *session) Released(slot iscsi.Slot) {
 	t := f.task
 	f.request = nil
 	s.inFlight--
+	s.starved = s.starved && s.inFlight > 0 && errors.Is(f.err, verbs.ErrLockedMemory)
 	s.path.queue.settle(s, t, f.err)
 }

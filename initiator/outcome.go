@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/verbs"
 )
 
 const (
@@ -16,6 +17,8 @@ const (
 	maxBackoff    = 256 * time.Millisecond
 	// maxFaultRetries bounds the retries of failures that need not ever pass.
 	maxFaultRetries = 5
+	// maxPinRetries gives the other queues of the process half a second to unpin some memory.
+	maxPinRetries = 12
 )
 
 // settle decides what becomes of a task whose command has ended.
@@ -28,6 +31,10 @@ func (q *Queue) settle(s *session, t task, err error) {
 	switch {
 	case answered:
 		q.settleAnswer(s, t, e)
+	case errors.Is(err, verbs.ErrLockedMemory) && s.starved && t.request.Err == nil:
+		q.enqueue(t)
+	case errors.Is(err, verbs.ErrLockedMemory) && t.attempts < maxPinRetries:
+		q.retry(t, err)
 	case errors.Is(err, errAborted):
 		q.reissue(t, fmt.Errorf("%w: it was aborted; check whether it took effect", ErrInterrupted), err)
 	case errors.Is(err, errTargetFailure) && t.repeatable() && t.attempts < maxFaultRetries:

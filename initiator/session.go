@@ -69,6 +69,7 @@ type adoption struct {
 
 	flights  []flight // By slot.
 	inFlight int
+	starved  bool // Whether a command must end, and unpin its buffer, before another is sent.
 	pinned   fifo.Queue[task]
 	poke     Request // A TEST UNIT READY, which fetches unit attentions when idle.
 
