@@ -35,12 +35,12 @@ type attachOrder struct {
 type attachFlags struct {
 	conn                           connection
 	order                          attachOrder
-	fenceAfter                     time.Duration
+	fenceAfter                     patience
 	foreground, background, asJSON bool
 }
 
 func attachCommand() *cobra.Command {
-	var f attachFlags
+	f := attachFlags{fenceAfter: patience(time.Minute)}
 	cmd := &cobra.Command{
 		Use:   "attach URL...",
 		Short: "Make a remote disk a block device",
@@ -60,7 +60,7 @@ server has died, a ublk device is resumed, even under a mounted filesystem.`,
 	flags.BoolVar(&f.order.ReadOnly, "read-only", false, "refuse writes")
 	flags.IntVar(&f.order.Queues, "queues", 0, "ublk's threads, each with its own sessions (default: one for two processors, up to 4)")
 	flags.IntVar(&f.conn.depth, "depth", 0, "most requests in flight on a queue (default: 128 among all queues)")
-	flags.DurationVar(&f.fenceAfter, "fence-after", time.Minute, "hold writes this long after a path is lost, where the target has no way to end that path's")
+	flags.Var(&f.fenceAfter, "fence-after", "where the target cannot end a lost path's writes, take them to have expired after this long, or never")
 	flags.StringVar(&f.order.Metrics, "metrics", "", "serve Prometheus metrics at /metrics on this `host:port`")
 	flags.BoolVar(&f.foreground, "foreground", false, "serve the device from this process, and tell systemd when it works")
 	flags.BoolVar(&f.asJSON, "json", false, "print what list --json says of the device")
@@ -75,9 +75,6 @@ func (f *attachFlags) run(cmd *cobra.Command, urls []string) error {
 	if f.background {
 		return serveInBackground(ctx)
 	}
-	if f.fenceAfter <= 0 {
-		return cli.Usagef("--fence-after is %v; use a time like 1m", f.fenceAfter)
-	}
 	if err := order.check(urls); err != nil {
 		return err
 	}
@@ -90,7 +87,7 @@ func (f *attachFlags) run(cmd *cobra.Command, urls []string) error {
 	if order.Options, err = f.conn.options(); err != nil {
 		return err
 	}
-	order.Options.Paths, order.Options.FenceAfter = urls[1:], f.fenceAfter
+	order.Options.Paths, order.Options.FenceAfter = urls[1:], time.Duration(f.fenceAfter)
 	if order.LogLevel = "info"; cmd.Flags().Changed("log-level") {
 		order.LogLevel = f.conn.logLevel
 	}
