@@ -55,10 +55,6 @@ func addServerFlags(cmd *cobra.Command) func() (string, error) {
 		case *stateDir != "":
 			return "", cli.Usagef("--config and --state-dir each pick a server; give one")
 		}
-		plan, err := config.Load(*file)
-		if err != nil {
-			return "", err
-		}
-		return plan.Server.StateDir, nil
+		return config.StateDir(*file)
 	}
 }

@@ -72,9 +72,9 @@ func (s *site) login(name string) *rig.Peer {
 	return peer
 }
 
-func (s *site) dial(scheme string, lun int, options initiator.Options) (*initiator.Disk, error) {
+func (s *site) dial(scheme string, options initiator.Options) (*initiator.Disk, error) {
 	options.InitiatorName = rig.InitiatorName
-	disk, err := initiator.Dial(s.t.Context(), fmt.Sprintf("%s://%s/%s/%d", scheme, s.address, rig.TargetName, lun), options)
+	disk, err := initiator.Dial(s.t.Context(), fmt.Sprintf("%s://%s/%s/0", scheme, s.address, rig.TargetName), options)
 	if err == nil {
 		s.t.Cleanup(func() { _ = disk.Close() })
 	}

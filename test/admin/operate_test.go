@@ -59,7 +59,7 @@ func TestStatusAndMetricsShowWhatHappened(t *testing.T) {
 	s.expectHTTP("/debug/pprof/goroutine?debug=1", 200, "goroutine profile")
 	s.expectHTTP("/v1/status", 404)
 
-	disk, err := s.dial("iser+tcp", 0, initiator.Options{})
+	disk, err := s.dial("iser+tcp", initiator.Options{})
 	rig.Check(t, err)
 	stop := make(chan struct{})
 	go func() {
@@ -150,7 +150,7 @@ func TestFlagsSayWhoGetsIn(t *testing.T) {
 		cmd.Env = append(cmd.Env, "ISER_TARGET_MUTUAL_CHAP_USER="+its.User, "ISER_TARGET_MUTUAL_CHAP_SECRET="+its.Secret)
 		server := rig.Start(t, cmd)
 		server.URL("iscsi")
-		disk, err := s.dial("iscsi", 0, c.options)
+		disk, err := s.dial("iscsi", c.options)
 		if (err == nil) != c.admits {
 			t.Errorf("with --allow %s: %v", c.allow, err)
 		}

@@ -16,10 +16,10 @@ import (
 
 const otherInitiator = "iqn.2026-01.test.lab:other"
 
-func expectAttention(t *testing.T, peer *rig.Peer, lun uint16, want scsi.Code) {
+func expectAttention(t *testing.T, peer *rig.Peer, want scsi.Code) {
 	t.Helper()
-	if got := peer.Attentions(lun); !slices.Contains(got, want) {
-		t.Errorf("LUN %d has the unit attentions %v, want %v", lun, got, want)
+	if got := peer.Attentions(0); !slices.Contains(got, want) {
+		t.Errorf("LUN 0 has the unit attentions %v, want %v", got, want)
 	}
 }
 
@@ -32,7 +32,7 @@ func TestADiskGrowsUnderLoadAndShrinksOnlyOnRequest(t *testing.T) {
 			s := newSite(t, fmt.Sprintf(entry, 64, false)).start()
 			watcher := s.login(otherInitiator)
 			watcher.Attentions(0)
-			disk, err := s.dial(scheme, 0, initiator.Options{})
+			disk, err := s.dial(scheme, initiator.Options{})
 			rig.Check(t, err)
 			finish := load(t, disk)
 			expectSize := func(want int64) {
@@ -46,7 +46,7 @@ func TestADiskGrowsUnderLoadAndShrinksOnlyOnRequest(t *testing.T) {
 			s.write(fmt.Sprintf(entry, 128, false))
 			s.Signal(syscall.SIGHUP)
 			expectSize(128 << 20)
-			expectAttention(t, watcher, 0, scsi.CodeCapacityChanged)
+			expectAttention(t, watcher, scsi.CodeCapacityChanged)
 			last := rig.Random(1, 512)
 			_, err = disk.WriteAt(last, 128<<20-512)
 			rig.Check(t, err)
@@ -62,7 +62,7 @@ func TestADiskGrowsUnderLoadAndShrinksOnlyOnRequest(t *testing.T) {
 			s.write(fmt.Sprintf(entry, 32, true))
 			s.reload()
 			expectSize(32 << 20)
-			expectAttention(t, watcher, 0, scsi.CodeCapacityChanged)
+			expectAttention(t, watcher, scsi.CodeCapacityChanged)
 			finish()
 		})
 	}
@@ -76,7 +76,7 @@ func TestAMissingFileAndABadReloadHarmNothingElse(t *testing.T) {
 	written, err := os.ReadFile(s.file)
 	rig.Check(t, err)
 	peer := s.start().login(otherInitiator)
-	disk, err := s.dial("iscsi", 0, initiator.Options{})
+	disk, err := s.dial("iscsi", initiator.Options{})
 	rig.Check(t, err)
 	finish := load(t, disk)
 	expectKeys := func(want ...scsi.SenseKey) {
@@ -128,7 +128,7 @@ func TestDisksComeAndGoUnderLoad(t *testing.T) {
 	const first = "[[target.disk]]\nlun = 0\npath = 'memory:1M'\n"
 	s := newSite(t, first).start()
 	peer := s.login(otherInitiator)
-	disk, err := s.dial("iser+tcp", 0, initiator.Options{})
+	disk, err := s.dial("iser+tcp", initiator.Options{})
 	rig.Check(t, err)
 	finish := load(t, disk)
 	file := rig.File(t, 1<<20, 42)
@@ -136,14 +136,14 @@ func TestDisksComeAndGoUnderLoad(t *testing.T) {
 		peer.Attentions(0)
 		s.write(fmt.Sprintf("%s[[target.disk]]\nlun = %d\npath = %q\n", first, lun, file))
 		s.reload()
-		expectAttention(t, peer, 0, scsi.CodeReportedLUNsChanged)
+		expectAttention(t, peer, scsi.CodeReportedLUNsChanged)
 		peer.Attentions(lun)
 		if reply := peer.Do(lun, scsi.Read(0, 1), 512, nil); len(reply.Data) != 512 || reply.Data[0] != 42 {
 			t.Errorf("the new LUN answers %v", reply.Sense)
 		}
 		s.write(first)
 		s.reload()
-		expectAttention(t, peer, 0, scsi.CodeReportedLUNsChanged)
+		expectAttention(t, peer, scsi.CodeReportedLUNsChanged)
 		if reply := peer.Do(lun, scsi.Read(0, 1), 512, nil); reply.Sense.Code != scsi.CodeLUNNotSupported {
 			t.Errorf("the removed LUN answers %v", reply.Sense)
 		}
@@ -157,7 +157,7 @@ func TestRevokedAccessEndsAtOnce(t *testing.T) {
 	s := newSite(t, kept+fmt.Sprintf("[[target.allow]]\ninitiator = %q\n", otherInitiator))
 	rig.Check(t, os.WriteFile(s.path("secret"), []byte("first-secret-123\r\n"), 0o600))
 	revoked := s.start().login(otherInitiator)
-	disk, err := s.dial("iscsi", 0, initiator.Options{CHAP: initiator.Credentials{User: "me", Secret: "first-secret-123"}})
+	disk, err := s.dial("iscsi", initiator.Options{CHAP: initiator.Credentials{User: "me", Secret: "first-secret-123"}})
 	rig.Check(t, err)
 	finish := load(t, disk)
 
@@ -169,7 +169,7 @@ func TestRevokedAccessEndsAtOnce(t *testing.T) {
 	rig.Check(t, os.WriteFile(s.path("secret"), []byte("second-secret-45"), 0o600))
 	changes := s.reload()
 	rig.Eventually(t, "the old secret's session ends", func() bool { return len(s.status().Sessions) == 0 })
-	_, err = s.dial("iscsi", 0, initiator.Options{CHAP: initiator.Credentials{User: "me", Secret: "second-secret-45"}})
+	_, err = s.dial("iscsi", initiator.Options{CHAP: initiator.Credentials{User: "me", Secret: "second-secret-45"}})
 	rig.Check(t, err)
 	if text := changes + s.Log(); strings.Contains(text, "-secret-") {
 		t.Errorf("a secret is shown:\n%s", text)

@@ -45,7 +45,7 @@ func TestSessionsOfOneLUNRunInParallel(t *testing.T) {
 			defer wg.Wait()
 			defer close(null.open)
 			for range sessions {
-				disk, err := s.dial(scheme, 0, initiator.Options{Depth: 4})
+				disk, err := s.dial(scheme, initiator.Options{Depth: 4})
 				rig.Check(t, err)
 				wg.Go(func() {
 					if _, err := disk.ReadAt(make([]byte, 4096), 0); err != nil {

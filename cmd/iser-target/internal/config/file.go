@@ -44,14 +44,9 @@ func ReadText(path string) (string, error) {
 
 // Load reads and checks a file. Its errors and warnings give the file, the line and the key.
 func Load(path string) (*Plan, error) {
-	text, err := ReadText(path)
+	config, file, err := read(path)
 	if err != nil {
 		return nil, err
-	}
-	file := &source{path: path, text: text}
-	config, err := file.parse()
-	if err != nil {
-		return nil, file.Explain(err)
 	}
 	plan, err := config.Plan(filepath.Dir(path), file)
 	if err != nil {
@@ -62,6 +57,29 @@ func Load(path string) (*Plan, error) {
 		plan.Warnings = append(plan.Warnings, fmt.Errorf("%s holds secrets that every user can read; chmod it to 600, or use secret_file", path))
 	}
 	return plan, nil
+}
+
+// StateDir returns the state directory that a file names, whether or not its secrets can be read.
+func StateDir(path string) (string, error) {
+	config, file, err := read(path)
+	if err != nil {
+		return "", err
+	}
+	plan, err := (&Config{StateDir: config.StateDir}).Plan(filepath.Dir(path), file)
+	if err != nil {
+		return "", err
+	}
+	return plan.Server.StateDir, nil
+}
+
+func read(path string) (*Config, Origin, error) {
+	text, err := ReadText(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	file := &source{path: path, text: text}
+	config, err := file.parse()
+	return config, file, file.Explain(err)
 }
 
 // Parse reads the text of a file, without checking what its values mean.

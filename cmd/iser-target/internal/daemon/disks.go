@@ -148,7 +148,7 @@ func (c *change) resize(store config.Store) error {
 	file := disk.backend.(*backend.File)
 	has, want := cli.Size(file.Size()), cli.Size(store.Size)
 	switch {
-	case has == want:
+	case has == want, c.plan.FilesAsFound && c.old[name] != nil:
 	case c.plan.FilesAsFound || store.ReadOnly || !disk.file.Mode().IsRegular():
 		c.warn(store.Errorf("size", "%q keeps its size of %v, not %v", name, has, want))
 	case has < want:
