@@ -21,11 +21,11 @@ const (
 // benchmark is one run of bench.
 type benchmark struct {
 	connection
-	pattern                              string
-	size, offset, length                 cli.Size
-	duration                             time.Duration
-	jobs, readPercent                    int
-	destroy, verify, breakdown, wantJSON bool
+	pattern                                   string
+	size, offset, length                      cli.Size
+	duration                                  time.Duration
+	jobs, readPercent                         int
+	destroy, fua, verify, breakdown, wantJSON bool
 }
 
 func benchCommand() *cobra.Command {
@@ -64,6 +64,7 @@ Latency runs from submitting a request to getting it back.`,
 	flags.Var(&b.offset, "offset", "use the disk from this byte on")
 	flags.Var(&b.length, "length", "use this many bytes of the disk (default: to its end)")
 	flags.BoolVar(&b.destroy, "destroy-data", false, "allow writes, which overwrite the disk")
+	flags.BoolVar(&b.fua, "fua", false, "have each write made durable before it finishes")
 	flags.BoolVar(&b.verify, "verify", false, "check that all that the run writes reads back")
 	flags.BoolVar(&b.breakdown, "breakdown", false, "split latency into its phases, and draw a histogram")
 	flags.BoolVar(&b.wantJSON, "json", false, "print JSON")
@@ -88,6 +89,8 @@ func (b *benchmark) workload(mixGiven bool) (workload, error) {
 		err = cli.Usagef("--rw %s overwrites the disk; add --destroy-data if that is what you want", b.pattern)
 	case reads == 100 && b.verify:
 		err = cli.Usagef("--verify checks what the run writes; use it with a pattern that writes, such as --rw randrw")
+	case reads == 100 && b.fua:
+		err = cli.Usagef("--fua is for writes; use it with a pattern that writes, such as --rw randwrite")
 	case b.duration <= 0:
 		err = cli.Usagef("--time is %v; use a time like 3s", b.duration)
 	case b.size == 0 || b.depth < 1:
@@ -99,7 +102,7 @@ func (b *benchmark) workload(mixGiven bool) (workload, error) {
 	case int64(b.size) > maxBenchMemory/int64(b.jobs)/int64(b.depth):
 		err = cli.Usagef("--bs × --depth × --jobs is over %v of buffers; lower one of them", cli.Size(maxBenchMemory))
 	}
-	return workload{random: random, readPercent: uint64(reads), size: int64(b.size), depth: b.depth}, err
+	return workload{random: random, fua: b.fua, readPercent: uint64(reads), size: int64(b.size), depth: b.depth}, err
 }
 
 // share returns how many I/Os fit in each job's part of the disk.

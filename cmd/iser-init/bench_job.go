@@ -16,7 +16,7 @@ const longestLatency = time.Hour
 
 // workload is what a job does.
 type workload struct {
-	random      bool
+	random, fua bool
 	readPercent uint64
 	size        int64 // Of one I/O.
 	depth       int
@@ -142,10 +142,10 @@ func (j *job) issue(r *initiator.Request) {
 		j.next = 0
 	}
 	if j.readPercent == 100 || j.dice.Uint64()%100 < j.readPercent {
-		r.Op = initiator.OpRead
+		r.Op, r.FUA = initiator.OpRead, false
 		j.reads++
 	} else {
-		r.Op = initiator.OpWrite
+		r.Op, r.FUA = initiator.OpWrite, j.fua
 		j.writes++
 	}
 	if j.ledger != nil {

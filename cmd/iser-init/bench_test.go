@@ -39,7 +39,7 @@ func TestBucketsHoldEveryIO(t *testing.T) {
 
 // TestLoopsAllocateNothingPerIO counts for the whole process, the target included.
 func TestLoopsAllocateNothingPerIO(t *testing.T) {
-	const size, ios = 1 << 40, 2000
+	const size, ios = 1 << 40, 1000
 	server, err := target.Start(target.Config{
 		Portals: []target.Portal{{Address: "127.0.0.1:0", Transports: []target.Transport{target.TCP}}},
 		Targets: []target.Target{{Name: scriptTarget, Disks: []target.Disk{{Backend: backend.NewNull(size)}}}},

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -91,7 +90,7 @@ func (v reservationVerb) command() *cobra.Command {
 
 // send runs the request on the disk that the user named.
 func (r reservationRequest) send(ctx context.Context, name string, conn *connection) (*reservationReport, error) {
-	if !strings.Contains(name, "://") {
+	if !urlStart.MatchString(name) {
 		return r.sendThrough(ctx, name, conn)
 	}
 	if r.Verb != "status" && conn.isid == (isid{}) {
