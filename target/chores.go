@@ -47,6 +47,7 @@ func (s *session) chores() error {
 	if s.resting = silence >= trimAfter && s.inFlight == 0 && !leaving; s.resting {
 		s.dropTasks()
 		s.mover.Trim()
+		s.nexus.Trim()
 		s.deadline = s.now.Add(pingInterval - silence%pingInterval)
 	}
 	return nil

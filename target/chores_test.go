@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/target/internal/lun"
 )
 
 // recorder is a datamover that notes what is volunteered, and when.
@@ -29,7 +30,7 @@ func (r *recorder) elapsed() time.Duration { return r.session.now.Sub(r.session.
 func newRecorder(transport Transport) *recorder {
 	r, now := &recorder{}, time.Unix(1, 0)
 	c := &connection{server: &Server{}, transport: transport, mover: r, since: now, now: now, deadline: now.Add(tick)}
-	r.session = &session{connection: c, lastHeard: now}
+	r.session = &session{connection: c, lastHeard: now, nexus: new(lun.Nexus)}
 	return r
 }
 

@@ -134,15 +134,27 @@ func (c *connection) run() error {
 			}
 			spinner.Park(c.waiter, c.deadline)
 		case !spinner.Spin(c.now):
-			interest, err := c.mover.Arm()
-			if err == nil {
-				err = c.waiter.Watch(interest)
-			}
-			if armed = true; err != nil {
+			if err := c.arm(); err != nil {
 				return err
 			}
+			armed = true
 		}
 	}
+}
+
+// arm asks to be woken by the initiator, and by the transfers that the kernel has.
+func (c *connection) arm() error {
+	interest, err := c.mover.Arm()
+	if err == nil {
+		err = c.waiter.Watch(interest)
+	}
+	if err != nil || c.session == nil {
+		return err
+	}
+	if fd, ok := c.session.nexus.Descriptor(); ok {
+		return c.waiter.Watch(wait.Interest{FD: fd, Readable: true})
+	}
+	return nil
 }
 
 // turn does all that can be done without waiting, and reports whether there was anything.

@@ -87,6 +87,24 @@ func (f *File) try(call uintptr, refused *atomic.Bool, p []byte, off int64) bool
 	return errno == 0 && int(n) == len(p)
 }
 
+// ReadDescriptor returns a descriptor on which the kernel can do this ReadAt
+// asynchronously, if there is one. It lasts until Close.
+func (f *File) ReadDescriptor(p []byte, off int64) (fd int, ok bool) {
+	return int(f.fd), !f.inMemory && (f.direct == nil || f.direct.takes(p, off))
+}
+
+// WriteDescriptor is ReadDescriptor for WriteAt or WriteDurableAt. Only a direct
+// file has one: the kernel would run asynchronous writes to the cache one by one.
+func (f *File) WriteDescriptor(p []byte, off int64, durable bool) (fd int, ok bool) {
+	switch {
+	case f.direct == nil || !f.direct.takes(p, off) || f.checkChange(off, int64(len(p))) != nil:
+		return 0, false
+	case durable:
+		return int(f.durable.Fd()), true
+	}
+	return int(f.fd), true
+}
+
 // Discard implements Discarder.
 func (f *File) Discard(off, length int64) error {
 	return f.zero(unix.FALLOC_FL_PUNCH_HOLE, off, length)

@@ -145,10 +145,15 @@ func openFile(t *testing.T, path string, options backend.FileOptions) *backend.F
 
 // What was cut off must not come back as zeros, as it would after a write past the new end.
 func TestFileTruncatedUnderneath(t *testing.T) {
+	t.Run("cached", func(t *testing.T) { truncate(t, backend.FileOptions{}) })
+	t.Run("direct", func(t *testing.T) { truncate(t, backend.FileOptions{Direct: true}) })
+}
+
+func truncate(t *testing.T, options backend.FileOptions) {
 	eachTransport(t, func(t *testing.T, scheme string) {
 		content := rig.Random(1, loadSize)
 		path := rig.File(t, loadSize, content...)
-		besideHealthy(t, scheme, openFile(t, path, backend.FileOptions{}), func(q *initiator.Queue, data []byte) {
+		besideHealthy(t, scheme, openFile(t, path, options), func(q *initiator.Queue, data []byte) {
 			const end = 1<<20 + 100
 			rig.Check(t, os.Truncate(path, end))
 			for _, offset := range []int64{2 << 20, 1<<20 - 4096} {

@@ -4,6 +4,7 @@ package faults
 
 import (
 	"context"
+	"errors"
 	"os"
 	"runtime"
 	"strings"
@@ -106,6 +107,16 @@ func (r *running) stop() {
 		}
 	})
 	rig.Check(r.t, r.failure)
+}
+
+// kill drops the load's session with its commands in flight.
+func (r *running) kill(q *initiator.Queue) {
+	r.t.Helper()
+	q.Abort()
+	if <-r.ended; !errors.Is(r.failure, initiator.ErrClosed) {
+		r.t.Fatal(r.failure)
+	}
+	q.Close()
 }
 
 // usage is what this process holds, for both ends.

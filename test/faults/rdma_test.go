@@ -70,11 +70,7 @@ func TestRDMAConnectionsCutUnderLoad(t *testing.T) {
 			q := open(t, f.url, options)
 			r := start(t, q, load)
 			r.progress()
-			q.Abort()
-			if <-r.ended; !errors.Is(r.failure, initiator.ErrClosed) {
-				t.Fatal(r.failure)
-			}
-			q.Close()
+			r.kill(q)
 		}
 		awaitIdle(t, f.server)
 		rig.Check(t, load.Check(f.disk))

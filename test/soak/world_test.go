@@ -58,7 +58,7 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 		t.Cleanup(func() { file.Close() })
 		return file
 	}
-	w.file, w.stallable = open(backend.FileOptions{}), &rig.Stallable{Backend: open(backend.FileOptions{})}
+	w.file, w.stallable = open(backend.FileOptions{Direct: true}), &rig.Stallable{Backend: open(backend.FileOptions{})}
 	memory := rig.Memory(t, size)
 	config := rig.Disks(w.file, memory, w.stallable)
 	config.Logger, w.errors = rig.Logger(t, "target")

@@ -14,6 +14,7 @@ import (
 // medium is a backend, with the abilities that it was found to have.
 type medium struct {
 	backend   backend.Backend
+	file      *backend.File // not one that is wrapped, which the ring would bypass
 	tryReader backend.TryReader
 	tryWriter backend.TryWriter
 	durable   backend.DurableWriter
@@ -33,6 +34,7 @@ type scratch [scratchSize]byte
 
 func (m *medium) attach(b backend.Backend, properties backend.Properties) {
 	m.backend = b
+	m.file, _ = b.(*backend.File)
 	m.tryReader, _ = b.(backend.TryReader)
 	m.tryWriter, _ = b.(backend.TryWriter)
 	m.durable, _ = b.(backend.DurableWriter)

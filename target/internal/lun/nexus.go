@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/goiser/goiser/internal/scsi"
 )
@@ -21,6 +22,8 @@ type NexusConfig struct {
 	// Wake tells the owner to call Collect. Any goroutine may call it, the owner's
 	// too, until Close. It must not block, or call the nexus.
 	Wake func()
+	// Watches says that the owner also wakes for Descriptor, so that io_uring can be used.
+	Watches bool
 }
 
 // Nexus is an I_T nexus: one session's view of its disks. One goroutine owns it
@@ -33,6 +36,8 @@ type Nexus struct {
 	batches   []*path // those with something to submit
 	away      int     // commands that Collect is yet to return, but for dormant ones
 	collected []*Command
+	ring      *ring // nil until it is needed
+	mayRing   bool
 
 	news     atomic.Bool // Collect has something to do
 	mu       sync.Mutex
@@ -43,7 +48,7 @@ type Nexus struct {
 
 // NewNexus returns a nexus with no unit attention pending.
 func NewNexus(config NexusConfig) *Nexus {
-	n := &Nexus{wake: config.Wake, port: port{
+	n := &Nexus{wake: config.Wake, mayRing: config.Watches, port: port{
 		Initiator: strings.ToLower(config.InitiatorName),
 		ISID:      hex.EncodeToString(config.ISID[:]),
 		Target:    strings.ToLower(config.TargetName),
@@ -83,7 +88,7 @@ func (n *Nexus) Start(c *Command) (done bool) {
 	return true
 }
 
-// dispatch runs a command inline if it can, and else adds it to a batch.
+// dispatch runs a command inline if it can, and else sends it away.
 func (n *Nexus) dispatch(c *Command) (done bool) {
 	if c.operation.try != nil || c.Aborted() {
 		if err := c.execute(c.operation.try); err == nil || !errors.Is(err, errWouldBlock) {
@@ -91,12 +96,17 @@ func (n *Nexus) dispatch(c *Command) (done bool) {
 			return true
 		}
 	}
+	if n.away++; !n.launch(c) {
+		n.batch(c)
+	}
+	return false
+}
+
+func (n *Nexus) batch(c *Command) {
 	if c.path.batch.empty() {
 		n.batches = append(n.batches, c.path)
 	}
 	c.path.batch.push(c)
-	n.away++
-	return false
 }
 
 // execute calls one of the operation's handlers, if the command may still run.
@@ -134,20 +144,26 @@ func (n *Nexus) Submit() {
 		p.disk.workers.submit(p.batch.take())
 	}
 	n.batches = n.batches[:0]
+	if n.ring != nil && n.ring.gathered > 0 {
+		n.ring.enter(0)
+	}
 }
 
 // Collect returns the commands that have finished, in a slice that is valid
 // until the next call. With aborts, commands of this nexus have been aborted
 // since the last call: the owner withdraws those that it has not started.
 func (n *Nexus) Collect() (done []*Command, aborts bool) {
-	if !n.news.Load() {
-		return nil, false
+	var finished queue
+	if n.ring.busy() {
+		finished = n.land()
 	}
-	n.mu.Lock()
-	finished, aborts := n.finished.take(), n.aborts
-	n.aborts = false
-	n.news.Store(false)
-	n.mu.Unlock()
+	if n.news.Load() {
+		n.mu.Lock()
+		finished.join(n.finished.take())
+		aborts, n.aborts = n.aborts, false
+		n.news.Store(false)
+		n.mu.Unlock()
+	}
 
 	n.collected = n.collected[:0]
 	for c := finished.pop(); c != nil; c = finished.pop() {
@@ -202,8 +218,8 @@ func (n *Nexus) announce() {
 	}
 }
 
-// Close is the loss of the nexus. It aborts every command, and waits until no
-// worker has any of them, or their buffers. Then it releases RESERVE(6).
+// Close is the loss of the nexus. It aborts every command, and waits until neither
+// a worker nor the kernel has any of them, or their buffers. Then it releases RESERVE(6).
 func (n *Nexus) Close() {
 	woken := make(chan struct{}, 1)
 	n.mu.Lock()
@@ -220,8 +236,13 @@ func (n *Nexus) Close() {
 	}
 	n.recallAborted()
 	for n.Collect(); n.away > 0; n.Collect() {
-		<-woken
+		if n.Submit(); n.ring.busy() {
+			n.ring.enter(time.Second)
+		} else {
+			<-woken
+		}
 	}
+	n.Trim()
 	for _, p := range slices.Concat(n.paths, n.leaving) {
 		p.release()
 	}

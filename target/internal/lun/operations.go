@@ -27,6 +27,7 @@ const (
 	anyLUN trait = 1 << iota
 	thinOnly
 	sharedOnly
+	plainRead
 	plainWrite
 )
 
@@ -34,10 +35,10 @@ const (
 // unsupported CDB bits, and REPORT SUPPORTED OPERATION CODES. The rows of one
 // operation code are next to each other, and a disk has all or none of them.
 var operations = []operation{
-	{op(scsi.OpRead6, "1f ffff ff"), reads, 0, decodeRead, tryRead, read},
-	{op(scsi.OpRead10, "1a ffffffff 3f ffff"), reads, 0, decodeRead, tryRead, read},
-	{op(scsi.OpRead12, "1a ffffffff ffffffff 3f"), reads, 0, decodeRead, tryRead, read},
-	{op(scsi.OpRead16, "1a ffffffffffffffff ffffffff 3f"), reads, 0, decodeRead, tryRead, read},
+	{op(scsi.OpRead6, "1f ffff ff"), reads, plainRead, decodeRead, tryRead, read},
+	{op(scsi.OpRead10, "1a ffffffff 3f ffff"), reads, plainRead, decodeRead, tryRead, read},
+	{op(scsi.OpRead12, "1a ffffffff ffffffff 3f"), reads, plainRead, decodeRead, tryRead, read},
+	{op(scsi.OpRead16, "1a ffffffffffffffff ffffffff 3f"), reads, plainRead, decodeRead, tryRead, read},
 	{op(scsi.OpWrite6, "1f ffff ff"), writes, plainWrite, decodeWrite, tryWrite, write},
 	{op(scsi.OpWrite10, "1a ffffffff 3f ffff"), writes, plainWrite, decodeWrite, tryWrite, write},
 	{op(scsi.OpWrite12, "1a ffffffff ffffffff 3f"), writes, plainWrite, decodeWrite, tryWrite, write},

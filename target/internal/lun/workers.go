@@ -94,7 +94,7 @@ func (w *workers) work() {
 
 // run runs one command. It is called with mu held, and lets go of it meanwhile.
 func (w *workers) run(c *Command) {
-	cached := c.isCachedWrite()
+	cached := c.isCachedWrite() && !c.disk().properties.Uncached
 	if cached && w.slowness < maxSlowness/2 {
 		w.beginSprint(c)
 	} else {

@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/uring"
 )
 
 // forever is the patience of a command that ends when the disk's own timeouts say so.
@@ -62,20 +64,20 @@ func (d driver) send(c command, argument controlCommand, patience time.Duration)
 		return fmt.Errorf("open %s: %w", controlPath, err)
 	}
 	defer unix.Close(control)
-	r, err := newRing(1)
+	r, err := uring.New(1, uring.LockedThread)
 	if err != nil {
 		return err
 	}
-	defer r.close()
+	defer r.Close()
 
 	argument.queue = noQueue
-	*pushCommand[controlCommand](r, control, d.encode(c), 0) = argument
+	*uring.Command[controlCommand](r, control, d.encode(c), 0) = argument
 	for start := time.Now(); time.Since(start) < patience; {
-		if err := r.enter(patience - time.Since(start)); err != nil {
+		if err := r.Enter(patience - time.Since(start)); err != nil {
 			return err
 		}
-		if done, ok := r.pop(); ok && done.result < 0 {
-			return unix.Errno(-done.result)
+		if done, ok := r.Pop(); ok && done.Result < 0 {
+			return unix.Errno(-done.Result)
 		} else if ok {
 			return nil
 		}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/uring"
 )
 
 // diskReady marks the completion of the poll on the initiator's descriptor. All others carry a tag.
@@ -29,7 +30,7 @@ type queue struct {
 	abandoned  atomic.Bool
 	failures   atomic.Int64
 
-	ring        *ring
+	ring        *uring.Ring
 	descriptors []descriptor
 	liveTags    int
 	polling     bool
@@ -49,11 +50,11 @@ func (q *queue) serve() error {
 		return fmt.Errorf("map a queue's descriptors: %w", err)
 	}
 	defer func() { _ = unix.Munmap(mapped) }()
-	q.descriptors = unsafe.Slice(at[descriptor](mapped, 0), len(q.requests))
-	if q.ring, err = newRing(len(q.requests) + 1); err != nil {
+	q.descriptors = unsafe.Slice((*descriptor)(unsafe.Pointer(&mapped[0])), len(q.requests))
+	if q.ring, err = uring.New(len(q.requests)+1, uring.LockedThread); err != nil {
 		return err
 	}
-	defer q.ring.close()
+	defer q.ring.Close()
 
 	for tag := range q.requests {
 		q.push(cmdFetch, tag, 0)
@@ -82,19 +83,19 @@ func (q *queue) turn() error {
 	if len(finished) == 0 {
 		patience = q.arm()
 	}
-	if err := q.ring.enter(patience); err != nil {
+	if err := q.ring.Enter(patience); err != nil {
 		return err
 	}
-	for c, ok := q.ring.pop(); ok; c, ok = q.ring.pop() {
+	for c, ok := q.ring.Pop(); ok; c, ok = q.ring.Pop() {
 		switch {
-		case c.userData == diskReady:
+		case c.Tag == diskReady:
 			q.polling = false
-		case c.result == 0:
-			q.begin(int(c.userData))
-		case c.result == -int32(unix.ENODEV):
+		case c.Result == 0:
+			q.begin(int(c.Tag))
+		case c.Result == -int32(unix.ENODEV):
 			q.liveTags--
 		default:
-			return fmt.Errorf("fetch a request: %w", unix.Errno(-c.result))
+			return fmt.Errorf("fetch a request: %w", unix.Errno(-c.Result))
 		}
 	}
 	return nil
@@ -107,7 +108,7 @@ func (q *queue) arm() time.Duration {
 		return 0
 	}
 	if !q.polling {
-		q.ring.push(opPollAdd, fd, diskReady).pollEvents = unix.POLLIN
+		q.ring.Poll(fd, diskReady)
 		q.polling = true
 	}
 	if deadline.IsZero() {
@@ -143,7 +144,7 @@ func (q *queue) buffer(tag int) []byte {
 }
 
 func (q *queue) push(c command, tag int, result int32) {
-	*pushCommand[ioCommand](q.ring, q.char, q.driver.encode(c), uint64(tag)) = ioCommand{
+	*uring.Command[ioCommand](q.ring, q.char, q.driver.encode(c), uint64(tag)) = ioCommand{
 		queue: q.number, tag: uint16(tag), result: result, address: uint64(uintptr(unsafe.Pointer(&q.buffer(tag)[0]))),
 	}
 }
