@@ -15,8 +15,10 @@ tag_sets := none rdma
 lint_version := v2.15.0
 tools := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/goiser
 linter := $(tools)/golangci-lint-$(lint_version)/golangci-lint
+apidiff_version := v0.0.0-20261121134650-e1094eeca1b5
+apidiff := $(tools)/apidiff-$(apidiff_version)/apidiff
 
-.PHONY: test-ceph soak build test-install deb deb-ceph demo test deps lint fuzz clean help
+.PHONY: api api-baseline test-ceph soak build test-install deb deb-ceph demo test deps lint fuzz clean help
 
 build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
 	$(if $(TAGS),,CGO_ENABLED=0 )go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -25,7 +27,7 @@ demo: build ## Serve a temporary disk, copy a file in and out over iSER, and mea
 	@PATH="$$PWD/bin:$$PATH" test/demo
 
 # The second run is for tests of what a build without the tags says.
-test: lint ## Install what is missing, lint, and run every test, the guest's included (Debian 12, root)
+test: lint api ## Install what is missing, lint, and run every test, the guest's included (Debian 12, root)
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -timeout 20m -tags $(lastword $(tag_sets)) ./...
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 \
 		$$(grep -rl --include='*_test.go' '^//go:build !\(rdma\|ceph\)' . | xargs dirname | sort -u)
@@ -55,6 +57,19 @@ fuzz: ## Run every fuzz target for FUZZTIME (10s) each
 			echo "$$package: $$name"; \
 			go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) "$$package"; \
 		done
+
+$(apidiff):
+	GOBIN='$(@D)' go install golang.org/x/exp/cmd/apidiff@$(apidiff_version)
+
+# apidiff succeeds whatever it finds.
+api: $(apidiff) ## Check that nothing exported has changed in a way that breaks its users
+	old=$$(mktemp); trap 'rm "$$old"' EXIT; gunzip <test/compat/api.gz >"$$old"; \
+		broken=$$('$(apidiff)' -m -incompatible "$$old" "$$(go list -m)" 2> >(grep -v '^Ignoring internal' >&2)); \
+		[[ -z $$broken ]] || { echo "$$broken"; exit 1; }
+
+api-baseline: $(apidiff) ## Record the exported API anew, after adding to it
+	'$(apidiff)' -m -w test/compat/api "$$(go list -m)"
+	gzip -9nf test/compat/api
 
 soak: ## Run 64 sessions of verified I/O through 20 minutes of random faults
 	go test -v -count=1 -timeout 40m -tags '$(TAGS)' ./test/soak -time 20m -faults 500 -sessions 64 $(SOAKFLAGS)
