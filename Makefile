@@ -61,15 +61,17 @@ fuzz: ## Run every fuzz target for FUZZTIME (10s) each
 $(apidiff):
 	GOBIN='$(@D)' go install golang.org/x/exp/cmd/apidiff@$(apidiff_version)
 
-# apidiff succeeds whatever it finds.
+# apidiff succeeds whatever it finds. A file's name is its package's folder, with dots for slashes.
 api: $(apidiff) ## Check that nothing exported has changed in a way that breaks its users
-	old=$$(mktemp); trap 'rm "$$old"' EXIT; gunzip <test/compat/api.gz >"$$old"; \
-		broken=$$('$(apidiff)' -m -incompatible "$$old" "$$(go list -m)" 2> >(grep -v '^Ignoring internal' >&2)); \
-		[[ -z $$broken ]] || { echo "$$broken"; exit 1; }
+	@broken=$$(for name in $$(ls test/compat/api); do \
+		'$(apidiff)' -incompatible test/compat/api/$$name ./$${name//.//} | sed "s/^-/$$name:/" || exit; \
+	done); [[ -z $$broken ]] || { echo "$$broken"; exit 1; }
 
 api-baseline: $(apidiff) ## Record the exported API anew, after adding to it
-	'$(apidiff)' -m -w test/compat/api "$$(go list -m)"
-	gzip -9nf test/compat/api
+	rm -rf test/compat/api && mkdir test/compat/api
+	for folder in $$(go list ./... | cut -d/ -f4- | grep -Ev '^(cmd|test)(/|$$)|(^|/)internal(/|$$)'); do \
+		GOFLAGS=-trimpath '$(apidiff)' -w test/compat/api/$${folder//\//.} ./$$folder; \
+	done
 
 soak: ## Run 64 sessions of verified I/O through 20 minutes of random faults
 	go test -v -count=1 -timeout 40m -tags '$(TAGS)' ./test/soak -time 20m -faults 500 -sessions 64 $(SOAKFLAGS)

@@ -1,7 +1,7 @@
 // Package compat opens files as earlier builds wrote them. Never edit what is in testdata: a new
 // version of a format gets a new folder beside the old, and a test.
 //
-// api.gz is the exported API that `make api` compares with.
+// The folder api has the exported API that `make api` compares with.
 package compat
 
 import (
