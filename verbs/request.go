@@ -10,7 +10,7 @@ type Request interface {
 
 // Work is the part common to all requests.
 type Work struct {
-	// ID comes back in the completion. The highest value is reserved for providers.
+	// ID comes back in the completion. The two highest values are reserved for providers.
 	ID uint64
 	// Signal asks for a completion on success. A request holds its place in the send queue until
 	// its own completion, or a later one, has been polled.

@@ -179,8 +179,21 @@ func (q *queuePair) patch(send *C.struct_shim_send, request verbs.Request) bool 
 	wr.send_flags &^= C.IBV_SEND_SIGNALED
 	if work.Signal {
 		wr.send_flags |= C.IBV_SEND_SIGNALED
+	} else if q.domain.device.siw && lendsPages(send) {
+		wr.wr_id, wr.send_flags = C.SHIM_SILENT, wr.send_flags|C.IBV_SEND_SIGNALED
 	}
 	return true
+}
+
+// lendsPages reports whether siw, unless the request is signalled, would give TCP its pages in place
+// of a copy. It completes the request at once even so, and whatever is then stored there is sent.
+func lendsPages(send *C.struct_shim_send) bool {
+	const smallestPage = 4096
+	var length C.uint32_t
+	for _, span := range send.sge[:send.wr.num_sge] {
+		length += span.length
+	}
+	return length >= smallestPage && send.wr.opcode != C.IBV_WR_RDMA_READ
 }
 
 // submit posts receives, and the requests from head to tail.

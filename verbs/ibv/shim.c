@@ -73,7 +73,7 @@ static bool admit(struct shim_queue *q, uint64_t id, enum ibv_wc_status status, 
 		return false;
 	}
 	if (status == IBV_WC_SUCCESS)
-		return true;
+		return id != SHIM_SILENT;
 	if (q->status == IBV_WC_SUCCESS || q->status == IBV_WC_WR_FLUSH_ERR) {
 		q->status = status;
 		q->vendor_error = vendor_error;

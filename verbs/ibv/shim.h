@@ -10,6 +10,8 @@
 #define SHIM_BATCH 64
 // The ID of the requests that teardown posts behind all others.
 #define SHIM_MARKER UINT64_MAX
+// The ID of requests that are signalled for the device's sake, and whose success nobody is told of.
+#define SHIM_SILENT (UINT64_MAX - 1)
 
 // Names for the union members of a send request, which cgo shows only as bytes.
 typedef __typeof__(((struct ibv_send_wr *)0)->wr.rdma) shim_remote;
