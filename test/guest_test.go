@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -18,7 +20,7 @@ import (
 // TestOnDevices boots one guest for each kind of device. Tests named TestGuest run only there.
 func TestOnDevices(t *testing.T) {
 	t.Parallel()
-	const shared = "LoginTable|History|PoolIsWhole|NoAllocations|LogoutRequest|FullWindow|Redirect"
+	const shared = "LoginTable|History|PoolIsWhole|NoAllocations|LogoutRequest|FullWindow|Redirect|LUNsCome"
 	for _, kind := range []guest.Device{guest.RXE, guest.SIW} {
 		t.Run(string(kind), func(t *testing.T) {
 			t.Parallel()
@@ -71,7 +73,7 @@ func TestGuestOursToTGT(t *testing.T) {
 	guest.Peers(t, `tgt_target "$@"`, name, file, rig.InitiatorName)
 	t.Cleanup(func() { guest.Peers(t, `tgt_stop`) })
 	roundTrip(t, fmt.Sprintf("iser://%s/%s/1", addr, name), file)
-	wantText(t, rig.Run(t, "iser-init", "discover", fmt.Sprint("iser://", addr)), name)
+	wantText(t, rig.Run(t, "iser-init", "discover", "--initiator-name", rig.InitiatorName, fmt.Sprint("iser://", addr)), name)
 }
 
 func TestGuestOursToOurs(t *testing.T) {
@@ -170,20 +172,67 @@ func TestGuestDefaultAddressIsClosedToTheFabric(t *testing.T) {
 
 	equal(t, "RDMA listeners", strings.Contains(rig.Run(t, "rdma", "resource", "show", "cm_id"), "iser-target"), false)
 	refusal(t, rig.Command(t, "iser-init", "info", urlOf(device, addr.String(), 0)))
-	equal(t, "the kernel's login", guest.Peers(t, `kernel_login "$1" 3260 iser || { echo refused; iscsiadm -m node -T "$1" -o delete >&2; }`, rig.TargetName), "refused")
+	equal(t, "the kernel's login", guest.Peers(t, `kernel_login "$1" 3260 iser "node.conn[0].timeo.login_timeout=3" || { echo refused; iscsiadm -m node -T "$1" -o delete >&2; }`, rig.TargetName), "refused")
+}
+
+// lockingAtMost returns the words that run a command under an ordinary user's limit on locked memory.
+func lockingAtMost(bytes int) []string {
+	return []string{"prlimit", fmt.Sprint("--memlock=", bytes), "setpriv", "--bounding-set=-ipc_lock"}
+}
+
+func TestGuestUsualLimitOnLockedMemory(t *testing.T) {
+	file, address, limited := guestFile(t), freeAddress(t, device), lockingAtMost(8*mib)
+	process := rig.Start(t, rig.Command(t, limited[0], append(limited[1:],
+		"iser-target", "serve", "--listen", address, "--allow", "any", "--transport", device, file)...))
+	roundTrip(t, process.URL(device), file, limited...)
+	wantText(t, process.Log(), "locked memory is limited")
 }
 
 func TestGuestEachObstacleHasItsOwnMessage(t *testing.T) {
 	file := guestFile(t)
 	info := func(address string, wrapper ...string) string {
-		args := append(wrapper, rig.Programs(t)+"/iser-init", "info", urlOf(device, address, 0))
+		args := append(wrapper, "iser-init", "info", urlOf(device, address, 0))
 		return refusal(t, rig.Command(t, args[0], args[1:]...))
 	}
-	wantText(t, info(serveProgram(t, tcp, rig.File(t, mib))), "iscsi://")
+	wantText(t, info(serveProgram(t, tcp, rig.File(t, mib))), "TCP but not iSER", "iscsi://")
 	address := serveProgram(t, device, file)
-	wantText(t, info(address, "prlimit", "--memlock=16384", "setpriv", "--bounding-set=-ipc_lock"), "locked memory", "ulimit -l")
+	wantText(t, info(address, lockingAtMost(16*kib)...), "locked memory", "ulimit -l")
 
+	disk := rig.Dial(t, urlOf(device, address, 0), initiator.Options{})
+	io := startLoad(t, disk, 4, 16*kib)
+	io.advance(t, 4)
 	guest.Peers(t, `rdma link delete lab_rdma`)
-	defer guest.Peers(t, `rdma link add lab_rdma type "$LAB_RDMA" netdev lab0`)
-	wantText(t, info(address), "no RDMA device", "iser+tcp://")
+	restore := sync.OnceFunc(func() { guest.Peers(t, `rdma link add lab_rdma type "$LAB_RDMA" netdev lab0`) })
+	defer restore()
+	wantText(t, info(address), "no RDMA device", "rdma link add")
+
+	// Both ends find the device again.
+	restore()
+	io.advance(t, 8)
+	io.stop(t)
+}
+
+// The built-in provider leaves the target's data in the socket until it is polled. If siw had lent
+// TCP the buffers, the later reads would overwrite the earlier ones' data there.
+func TestGuestDataThatWaitsInTCPStaysIntact(t *testing.T) {
+	const depth, size = 64, 64 * kib // Twice what a session may have in buffers.
+	guest.Only(t, guest.SIW)
+	memory, data := rig.Memory(t, depth*size), rig.Random(1, depth*size)
+	put(t, memory, 0, data)
+	server := serve(t, device, rig.Disks(memory))
+	queue, err := initiator.OpenQueue(t.Context(), server.URL(builtin, 0), len(data), rig.Options(t, initiator.Options{Depth: depth}))
+	rig.Check(t, err)
+	defer queue.Close()
+	goal := commandsServed(server) + depth/2 + 1
+	for offset := 0; offset < len(data); offset += size {
+		queue.Submit(&initiator.Request{Op: initiator.OpRead, Offset: int64(offset), Data: queue.Memory()[offset:][:size]})
+	}
+	done := slices.Clone(queue.Poll())
+	rig.Eventually(t, "the target has used a buffer again", func() bool { return commandsServed(server) >= goal })
+	for len(done) < depth {
+		more, err := queue.Wait(t.Context())
+		rig.Check(t, err)
+		done = append(done, more...)
+	}
+	rig.Same(t, "the reads", queue.Memory()[:len(data)], data)
 }

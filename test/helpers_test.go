@@ -44,6 +44,8 @@ const (
 
 func inGuest() bool { return os.Getenv("LAB_IP") != "" }
 
+func onSIW() bool { return os.Getenv("LAB_RDMA") == string(guest.SIW) && inGuest() }
+
 // scaled picks an amount of work: the guest's processor is emulated.
 func scaled(onHost, emulated int) int {
 	if inGuest() {

@@ -105,7 +105,9 @@ func TestPoolIsWholeAfterADisconnect(t *testing.T) {
 			goal := commandsServed(server) + 64
 			rig.Eventually(t, "the load runs", func() bool { return commandsServed(server) > goal })
 			resume := disk.Stall(t)
-			rig.Eventually(t, "buffers are on loan", func() bool { return disk.Waiting() > 0 && server.Status().BuffersLent > 0 })
+			rig.Eventually(t, "buffers are on loan", func() bool {
+				return disk.Waiting() > 0 && (server.Status().BuffersLent > 0 || onSIW()) // There they are not shared.
+			})
 			if round < 4 {
 				resume()
 			}
@@ -145,6 +147,10 @@ func TestNoAllocations(t *testing.T) {
 	eachTransport(t, func(t *testing.T, over transport) {
 		memory := rig.Memory(t, 16*mib)
 		server := serve(t, over, rig.Disks(memory, &rig.Stallable{Backend: memory}))
+		var options initiator.Options
+		if onSIW() {
+			options.Registration = regpool.Static // Without windows, the default registers memory for each command.
+		}
 		for _, c := range []struct {
 			name             string
 			lun, depth, size int
@@ -155,7 +161,7 @@ func TestNoAllocations(t *testing.T) {
 		} {
 			for name, op := range map[string]initiator.Op{"read": initiator.OpRead, "write": initiator.OpWrite} {
 				t.Run(fmt.Sprint(c.name, "/", name), func(t *testing.T) {
-					queue, err := initiator.OpenQueue(t.Context(), server.URL(over, c.lun), c.depth*c.size, rig.Options(t, initiator.Options{}))
+					queue, err := initiator.OpenQueue(t.Context(), server.URL(over, c.lun), c.depth*c.size, rig.Options(t, options))
 					rig.Check(t, err)
 					defer queue.Close()
 					requests := make([]initiator.Request, c.depth)
