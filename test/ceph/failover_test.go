@@ -116,7 +116,7 @@ func TestFailoverUnderVerifiedWrites(t *testing.T) {
 // BenchmarkRandomReads sets 4 KiB reads at depth 32 through a gateway against
 // fio's own rbd engine on the same image, in alternating rounds.
 func BenchmarkRandomReads(b *testing.B) {
-	const seconds = "4"
+	const seconds = "3"
 	image := newImage(b, "128M")
 	direct := []string{"--ioengine=rbd", "--pool=" + pool, "--rbdname=" + filepath.Base(image), "--iodepth=32"}
 	startFio(b, append(direct, "--rw=write", "--bs=1M")...)()

@@ -4,6 +4,7 @@ package ceph
 
 import (
 	"fmt"
+	"maps"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/backend/rbd"
 	"github.com/goiser/goiser/test/conformance"
 	"github.com/goiser/goiser/test/internal/rig"
 )
@@ -259,14 +261,41 @@ func TestOtherDisksServeBesideBadImages(t *testing.T) {
 	}
 }
 
+// This stops the cluster, so it runs alone.
+func TestStalledClusterHoldsUpOnlyItsOwnDisks(t *testing.T) {
+	image := newImage(t, "16M")
+	g := serve(t, "rbd:"+image, "memory:1M")
+	stalled, other := g.login(t, "a"), g.login(t, "b")
+	rig.Check(t, cluster.osd.Process.Signal(syscall.SIGSTOP))
+	defer func() { _ = cluster.osd.Process.Signal(syscall.SIGCONT) }()
+	stalled.Send(stalled.Command(0, scsi.Write(0, 1, false), iscsi.Writes, 512), rig.Random(1, 512))
+	if got := outcome(other.Do(1, scsi.Write(0, 1, true), 0, make([]byte, 512))); got != good {
+		t.Errorf("a write to the other disk: %s", got)
+	}
+	if _, err := rbd.Open(image, rbd.Options{}); err == nil || !strings.Contains(err.Error(), "did not answer") {
+		t.Errorf("opening: %v", err)
+	}
+	rig.Check(t, cluster.osd.Process.Signal(syscall.SIGCONT))
+	if got := outcome(stalled.Finish(nil)); got != good {
+		t.Errorf("the write that waited: %s", got)
+	}
+	stalled.holds(1)
+}
+
 func TestConformanceIsThatOfAFile(t *testing.T) {
 	t.Parallel()
-	onFile := conformance.Run(t, serve(t, rig.File(t, 1<<30)).URL("iscsi"))
-	onImage := conformance.Run(t, serve(t, "rbd:"+newImage(t, "1G")).URL("iscsi"))
-	for name, result := range onImage {
-		if result.Verdict != onFile[name].Verdict {
-			t.Errorf("%s %s on a file, and %s on an image:\n%s", name, onFile[name].Verdict, result.Verdict, result.Log)
-		}
+	file, image := serve(t, rig.File(t, 1<<30)).URL("iscsi"), serve(t, "rbd:"+newImage(t, "1G")).URL("iscsi")
+	passed := 0
+	for _, suite := range slices.Sorted(maps.Keys(conformance.Suites(t))) {
+		t.Run(suite, func(t *testing.T) {
+			onFile, onImage := conformance.Run(t, file, suite), conformance.Run(t, image, suite)
+			for name, result := range onImage {
+				if result.Verdict != onFile[name].Verdict {
+					t.Errorf("%s %s on a file, and %s on an image:\n%s", name, onFile[name].Verdict, result.Verdict, result.Log)
+				}
+			}
+			passed += len(onImage.With(conformance.Passed))
+		})
 	}
-	t.Logf("%d pass on an image, and %d on a file", len(onImage.With(conformance.Passed)), len(onFile.With(conformance.Passed)))
+	t.Logf("%d pass on an image", passed)
 }

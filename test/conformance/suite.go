@@ -22,7 +22,7 @@ const (
 	Failed  Verdict = "failed" // or never ended
 )
 
-// Result is a verdict, and what the test logged.
+// Result is a verdict, and unless the test passed, what it logged.
 type Result struct {
 	Verdict Verdict
 	Log     string
@@ -36,25 +36,30 @@ func (r Report) With(v Verdict) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(r)), func(name string) bool { return r[name].Verdict != v })
 }
 
-var (
-	listed  = regexp.MustCompile(`(?m)^ALL\.([^.\n]+)\.(.+)$`)
-	verdict = regexp.MustCompile(`(?m)^(passed|FAILED)`)
-)
+var listed = regexp.MustCompile(`(?m)^ALL\.([^.\n]+)\.(.+)$`)
 
-// Run runs the named suites, or else all, which destroys the disk's data. The URL serves as both
-// paths of the multipath tests.
+// Suites returns the names of the tests of each suite.
+func Suites(t *testing.T) map[string][]string {
+	t.Helper()
+	suites := map[string][]string{}
+	for _, match := range listed.FindAllStringSubmatch(rig.Run(t, "iscsi-test-cu", "--list"), -1) {
+		suites[match[1]] = append(suites[match[1]], match[2])
+	}
+	return suites
+}
+
+// Run runs the named suites, or else all, which destroys the disk's data. The URL
+// serves as both paths of the multipath tests.
 func Run(t *testing.T, url string, only ...string) Report {
 	t.Helper()
-	report := Report{}
-	var suites []string
-	for _, match := range listed.FindAllStringSubmatch(rig.Run(t, "iscsi-test-cu", "--list"), -1) {
-		if len(only) > 0 && !slices.Contains(only, match[1]) {
-			continue
-		}
-		suites = append(suites, match[1])
-		report[match[1]+"."+match[2]] = Result{Failed, "it never ended"}
+	report, suites := Report{}, Suites(t)
+	if len(only) == 0 {
+		only = slices.Sorted(maps.Keys(suites))
 	}
-	for _, suite := range slices.Compact(suites) { // a process each, so that a crash hides little
+	for _, suite := range only { // a process each, so that a crash hides little
+		for _, name := range suites[suite] {
+			report[suite+"."+name] = Result{Failed, "it never ended"}
+		}
 		result := rig.Try(t, rig.Command(t, "stdbuf", "-o0", "iscsi-test-cu", "--dataloss", "-V", "-t", "ALL."+suite, url, url))
 		report.read(suite, result.Stdout)
 	}
@@ -64,18 +69,15 @@ func Run(t *testing.T, url string, only ...string) Report {
 func (r Report) read(suite, output string) {
 	for _, test := range strings.Split(output, "\n  Test: ")[1:] {
 		name, text, _ := strings.Cut(test, " ...")
-		end := verdict.FindStringIndex(text)
-		if end == nil {
-			continue
+		text = "\n" + text // the verdict starts a line, or follows the name
+		switch log, _, passed := strings.Cut(text, "\npassed"); {
+		case strings.Contains(log, "\nFAILED"):
+			r[suite+"."+name] = Result{Failed, text}
+		case !passed:
+		case strings.TrimSpace(log) == "" || strings.Contains(log, "[SKIPPED]"):
+			r[suite+"."+name] = Result{Skipped, log}
+		default:
+			r[suite+"."+name] = Result{Passed, ""}
 		}
-		log := strings.TrimSpace(text[:end[0]])
-		result := Result{Passed, log}
-		switch {
-		case text[end[0]:end[1]] == "FAILED":
-			result = Result{Failed, text}
-		case log == "" || strings.Contains(log, "[SKIPPED]"):
-			result.Verdict = Skipped
-		}
-		r[suite+"."+name] = result
 	}
 }
