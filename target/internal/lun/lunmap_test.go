@@ -72,8 +72,8 @@ func closing(t *testing.T, d *Disk) <-chan error {
 	closed := make(chan error, 1)
 	go func() { closed <- d.Close() }()
 	select {
-	case <-closed:
-		t.Fatal("the disk closed while it was in use")
+	case err := <-closed:
+		t.Fatalf("the disk closed while it was in use: %v", err)
 	case <-time.After(10 * time.Millisecond):
 	}
 	return closed
