@@ -17,11 +17,9 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-const guestMiB = 256
-
 func TestInGuest(t *testing.T) {
 	t.Setenv("LAB_CPUS", "2") // For two queues.
-	guest.Run(t, guest.Options{MemoryMiB: guestMiB, Timeout: 10 * time.Minute}, "./test/attach", "^TestGuest")
+	guest.Run(t, guest.Options{MemoryMiB: 256, Timeout: 10 * time.Minute}, "./test/attach", "^TestGuest")
 }
 
 func guestMachine(t *testing.T, frontend string) *machine {
@@ -33,6 +31,8 @@ func guestMachine(t *testing.T, frontend string) *machine {
 func TestGuestFilesystem(t *testing.T)   { filesystemOutlivesTheTarget(guestMachine(t, "ublk")) }
 func TestGuestGeometry(t *testing.T)     { deviceIsLikeItsDisk(guestMachine(t, "ublk")) }
 func TestGuestForcedDetach(t *testing.T) { forceEndsAStuckDevice(guestMachine(t, "ublk")) }
+
+func TestGuestSeveralAtOnce(t *testing.T) { manyAtOnce(guestMachine(t, "ublk"), 2, 2) }
 
 func TestGuestLIO(t *testing.T) {
 	const name = "iqn.2026-01.test.lab:lio"
@@ -103,7 +103,7 @@ func TestGuestMemoryPressure(t *testing.T) {
 	guest.Inside(t)
 	for _, frontend := range []string{"ublk", "loop"} {
 		t.Run(frontend, func(t *testing.T) {
-			const size = 3 * guestMiB * mib
+			size := 3 * int64(field(t, "/proc/meminfo", "MemTotal:")>>10) * mib
 			m := guestMachine(t, frontend)
 			disk := checker{backend.NewNull(size), make([]atomic.Bool, size/4096)}
 			s := rig.Serve(t, target.Config{Targets: []target.Target{{Name: rig.TargetName, Disks: []target.Disk{{Backend: disk}}}}})

@@ -73,6 +73,7 @@ func TestOrphan(t *testing.T) {
 	}
 }
 
+// Field report: udev holds a new device open.
 func TestNineAtOnce(t *testing.T) { manyAtOnce(loopMachine(t), 9, 3) }
 
 func manyAtOnce(m *machine, count, rounds int) {

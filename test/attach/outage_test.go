@@ -10,12 +10,10 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-func TestSilentPath(t *testing.T) { silentPathFailsOverAndBack(loopMachine(t)) }
-
-// silentPathFailsOverAndBack also lets the silent path deliver a write that has been overtaken.
-func silentPathFailsOverAndBack(m *machine) {
+// The path falls silent twice. The second time it keeps a write, and delivers it once overtaken.
+func TestSilentPath(t *testing.T) {
 	const offset = 12 * mib
-	t := m.t
+	m := loopMachine(t)
 	s := serveOn(t, "iscsi", rig.FreeAddress(t), rig.File(t, 16*mib))
 	first := rig.NewProxy(t, s.address)
 	device := m.attach(urlOf("iscsi", first.Address), urlOf("iser+tcp", s.address))

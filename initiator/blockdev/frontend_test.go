@@ -1,0 +1,27 @@
+package blockdev
+
+import (
+	"math"
+	"testing"
+
+	"github.com/goiser/goiser/initiator/blockdev/internal/block"
+)
+
+func TestShape(t *testing.T) {
+	for name, c := range map[string]struct {
+		frontend                      Frontend
+		queues, depth, cpus, lockable int
+		want                          block.Shape
+	}{
+		"one processor":      {Ublk, 0, 0, 1, math.MaxInt, block.Shape{Queues: 1, Depth: 128, BufferSize: 256 << 10}},
+		"many processors":    {Ublk, 0, 0, 64, math.MaxInt, block.Shape{Queues: 4, Depth: 32, BufferSize: 256 << 10}},
+		"too many queues":    {Ublk, 8, 0, 3, math.MaxInt, block.Shape{Queues: 3, Depth: 42, BufferSize: 256 << 10}},
+		"loop":               {Loop, 0, 0, 64, math.MaxInt, block.Shape{Queues: 1, Depth: 128, BufferSize: 256 << 10}},
+		"shallow":            {Loop, 0, 1, 2, math.MaxInt, block.Shape{Queues: 1, Depth: 1, BufferSize: 512 << 10}},
+		"8 MiB to be pinned": {Ublk, 0, 0, 2, 8 << 20, block.Shape{Queues: 1, Depth: 128, BufferSize: 32 << 10}},
+	} {
+		if got := shapeFor(c.frontend, c.queues, c.depth, c.cpus, c.lockable); got != c.want {
+			t.Errorf("%s: got %+v, want %+v", name, got, c.want)
+		}
+	}
+}
