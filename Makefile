@@ -10,15 +10,15 @@ FUZZTIME ?= 10s
 # Flags for `make soak`, such as -seed 2 or, with TAGS=rdma, -rdma ADDRESS.
 SOAKFLAGS ?=
 
-# Each word is a set of tags under which the code must be clean. The tests run under the last.
-tag_sets := none rdma
+# Each word is a set of tags under which the code must be clean.
+tag_sets := none rdma rdma,ceph
 lint_version := v2.15.0
 tools := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/goiser
 linter := $(tools)/golangci-lint-$(lint_version)/golangci-lint
 apidiff_version := v0.0.0-20261121134650-e1094eeca1b5
 apidiff := $(tools)/apidiff-$(apidiff_version)/apidiff
 
-.PHONY: api api-baseline test-ceph soak build test-install deb deb-ceph demo test deps lint fuzz clean help
+.PHONY: build demo test test-ceph test-install deps lint bench fuzz soak api api-baseline deb deb-ceph clean help
 
 build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
 	$(if $(TAGS),,CGO_ENABLED=0 )go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -28,13 +28,12 @@ demo: build ## Serve a temporary disk, copy a file in and out over iSER, and mea
 
 # The second run is for tests of what a build without the tags says.
 test: lint api ## Install what is missing, lint, and run every test, the guest's included (Debian 12, root)
-	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -timeout 20m -tags $(lastword $(tag_sets)) ./...
+	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -timeout 20m -tags rdma ./...
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 \
 		$$(grep -rl --include='*_test.go' '^//go:build !\(rdma\|ceph\)' . | xargs dirname | sort -u)
 
-test-ceph: $(linter) ## Install Ceph, and lint and test rbd: disks on a one-node cluster in a temporary folder (root)
+test-ceph: ## Install Ceph, and test rbd: disks on a one-node cluster in a temporary folder (root)
 	test/guest/run --install-ceph
-	'$(linter)' run --build-tags ceph ./target/backend/rbd ./test/ceph
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -parallel 4 -tags ceph ./target/backend/rbd ./test/ceph
 
 deps: $(linter) ## Install the linter, the peers and the guest's kernel; starts no service
@@ -50,6 +49,14 @@ lint: deps ## Compile, vet and lint all code and tests, under every build tag an
 	for tags in $(tag_sets); do \
 		go build -tags $$tags ./...; go vet -tags $$tags ./...; '$(linter)' run --build-tags $$tags; \
 	done
+
+bench: build deps ## Measure beside tgt, gotgt, LIO, fio and the floor, and draw docs/speed.svg (root; a quiet machine)
+	go test ./test/bench -run '^$$' -bench 'Peers|Sessions|Idle' -benchtime 1x -timeout 30m -chart ../../docs/speed.svg
+	go test ./test/bench -run '^$$' -bench Peers -benchtime 1x -dir /var/tmp
+	go test ./test/engine -run '^$$' -bench . -count 5
+	go test -tags rdma ./verbs/ibv -run '^$$' -bench Pairs
+	test/bench/media/run
+	test/bench/guest
 
 fuzz: ## Run every fuzz target for FUZZTIME (10s) each
 	@go test -list '^Fuzz' ./... | awk '/^Fuzz/ {names[n++] = $$1} /^ok/ {while (n) print $$2, names[--n]}' | \
