@@ -112,7 +112,7 @@ func TestLUNMaps(t *testing.T) {
 	equal(t, "anybody's LUNs", reportedLUNs(t, anybody), "[0 1 2]")
 
 	data := rig.Random(1, block)
-	put(t, rig.Dial(t, server.URL(builtin, 300), initiator.Options{InitiatorName: alice}), 0, data)
+	put(t, rig.Dial(t, server.URL(builtin, 300), initiator.Options{InitiatorName: alice}), data)
 	rig.Same(t, "the disk behind alice's LUN 300", contents(t, first, 0, block), data)
 	wantStatus(t, "alice's write", a.Do(0, scsi.Write(1, 1, false), 0, data), scsi.StatusGood)
 	rig.Same(t, "bob's read", b.Do(7, scsi.Read(1, 1), block, nil).Data, data)
@@ -195,7 +195,7 @@ func TestGuestWildcardIsNeverAdvertised(t *testing.T) {
 			found := discover(t, over+"://"+address, alice)
 			equal(t, "targets", len(found), 1)
 			wantText(t, fmt.Sprint(found[0].Portals), address)
-			put(t, rig.Dial(t, over+"://"+address+"/"+found[0].Name+"/0", initiator.Options{}), 0, rig.Random(1, 64*kib))
+			put(t, rig.Dial(t, over+"://"+address+"/"+found[0].Name+"/0", initiator.Options{}), rig.Random(1, 64*kib))
 		}
 	}
 }

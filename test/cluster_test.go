@@ -101,7 +101,7 @@ func TestReservationOutlivesACrash(t *testing.T) {
 
 	// A registration belongs to the name and the ISID, whatever the transport.
 	eachTCPTransport(t, func(t *testing.T, over transport) {
-		put(t, rig.Dial(t, process.URL(over), options), 0, make([]byte, block))
+		put(t, rig.Dial(t, process.URL(over), options), make([]byte, block))
 		_, err := rig.Dial(t, process.URL(over), initiator.Options{InitiatorName: alice}).WriteAt(make([]byte, block), 0)
 		wantError(t, err, initiator.ErrReservationConflict)
 	})

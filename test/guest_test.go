@@ -20,7 +20,7 @@ import (
 // TestOnDevices boots one guest for each kind of device. Tests named TestGuest run only there.
 func TestOnDevices(t *testing.T) {
 	t.Parallel()
-	const shared = "LoginTable|History|PoolIsWhole|NoAllocations|LogoutRequest|FullWindow|Redirect|LUNsCome"
+	const shared = "LoginTable|History|PoolIsWholeAfterADisconnect|NoAllocations|LogoutRequest|FullWindow|Redirect|LUNsCome"
 	for _, kind := range []guest.Device{guest.RXE, guest.SIW} {
 		t.Run(string(kind), func(t *testing.T) {
 			t.Parallel()
@@ -143,7 +143,7 @@ func TestGuestKernelManagesDiskAfterMutualCHAP(t *testing.T) {
 		_, err := other.WriteAt(make([]byte, block), 0)
 		wantError(t, err, initiator.ErrReservationConflict)
 		guest.Peers(t, `sg_persist -n -o -C -K abc1 "$1"`, disk)
-		put(t, other, 0, make([]byte, block))
+		put(t, other, make([]byte, block))
 	})
 	t.Run("fstrim", func(t *testing.T) {
 		dir := t.TempDir()
@@ -191,7 +191,7 @@ func TestGuestUsualLimitOnLockedMemory(t *testing.T) {
 func TestGuestEachObstacleHasItsOwnMessage(t *testing.T) {
 	file := guestFile(t)
 	info := func(address string, wrapper ...string) string {
-		args := append(wrapper, "iser-init", "info", urlOf(device, address, 0))
+		args := slices.Concat(wrapper, []string{"iser-init", "info", urlOf(device, address, 0)})
 		return refusal(t, rig.Command(t, args[0], args[1:]...))
 	}
 	wantText(t, info(serveProgram(t, tcp, rig.File(t, mib))), "TCP but not iSER", "iscsi://")
@@ -218,7 +218,7 @@ func TestGuestDataThatWaitsInTCPStaysIntact(t *testing.T) {
 	const depth, size = 64, 64 * kib // Twice what a session may have in buffers.
 	guest.Only(t, guest.SIW)
 	memory, data := rig.Memory(t, depth*size), rig.Random(1, depth*size)
-	put(t, memory, 0, data)
+	put(t, memory, data)
 	server := serve(t, device, rig.Disks(memory))
 	queue, err := initiator.OpenQueue(t.Context(), server.URL(builtin, 0), len(data), rig.Options(t, initiator.Options{Depth: depth}))
 	rig.Check(t, err)

@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -117,9 +118,10 @@ func contents(t *testing.T, from io.ReaderAt, offset int64, n int) []byte {
 	return data
 }
 
-func put(t *testing.T, to io.WriterAt, offset int64, data []byte) {
+// put writes at the start of a disk or a backend.
+func put(t *testing.T, to io.WriterAt, data []byte) {
 	t.Helper()
-	_, err := to.WriteAt(data, offset)
+	_, err := to.WriteAt(data, 0)
 	rig.Check(t, err)
 }
 
@@ -128,7 +130,7 @@ func roundTrip(t *testing.T, url, backing string, wrapper ...string) {
 	t.Helper()
 	sent := rig.Random(uint64(crc32.ChecksumIEEE([]byte(url))), 5*mib+block)
 	rig.Check(t, os.WriteFile(backing+".sent", sent, 0o600))
-	copyArgs := append(wrapper, rig.Programs(t)+"/iser-init", "copy", "--initiator-name", rig.InitiatorName)
+	copyArgs := slices.Concat(wrapper, []string{rig.Programs(t) + "/iser-init", "copy", "--initiator-name", rig.InitiatorName})
 	for _, args := range [][]string{
 		{backing + ".sent", url},
 		{"--length", fmt.Sprint(len(sent)), url, backing + ".received"},
@@ -204,7 +206,7 @@ func (l *load) check(t *testing.T) {
 	}
 }
 
-func reconnects(disk *initiator.Disk) int { return int(disk.Paths()[0].Reconnects) }
+func reconnects(disk *initiator.Disk) int { return disk.Paths()[0].Reconnects }
 
 // whole waits until a target has no connection, and all of its buffers back.
 func whole(t *testing.T, server *rig.Server) {

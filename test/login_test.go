@@ -38,7 +38,9 @@ func TestLoginTable(t *testing.T) {
 	none, oneWay, mutual := pair{}, pair{chap: userSecret}, pair{userSecret, targetSecret}
 	// A long name makes a login response longer than the smallest receive of any iSER initiator.
 	long := pair{userSecret, target.Credentials{User: strings.Repeat("n", 255), Secret: targetSecret.Secret}}
-	wrong := func(c target.Credentials) target.Credentials { return target.Credentials{User: c.User, Secret: "a-mistaken-secret"} }
+	wrong := func(c target.Credentials) target.Credentials {
+		return target.Credentials{User: c.User, Secret: "a-mistaken-secret"}
+	}
 	const (
 		admitted = "admitted"
 		refused  = "refused by the target"
@@ -92,7 +94,7 @@ func TestLoginTable(t *testing.T) {
 				}
 				disk, err := initiator.Dial(t.Context(), server.URL(over, 0)+row.query, options)
 				if judge("a normal session", err); err == nil {
-					put(t, disk, 0, rig.Random(1, 64*kib))
+					put(t, disk, rig.Random(1, 64*kib))
 					rig.Check(t, disk.Close())
 				}
 				whole(t, server)

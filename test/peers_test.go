@@ -76,7 +76,7 @@ func TestQEMU(t *testing.T) {
 	image = append(image, make([]byte, size-len(image))...)
 
 	t.Run("convert zeroes what the image leaves out", func(t *testing.T) {
-		put(t, memory, 0, rig.Random(3, size))
+		put(t, memory, rig.Random(3, size))
 		rig.Run(t, "qemu-img", "convert", "-n", "-W", "-m", "16", "-f", "raw", "-O", "raw", source, url)
 		rig.Same(t, "the disk", contents(t, memory, 0, size), image)
 		equal(t, "allocated bytes", allocated(t, memory), 4*mib)

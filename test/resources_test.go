@@ -32,7 +32,9 @@ func commandsServed(server *rig.Server) (commands uint64) {
 // The built-in provider breaks the connection if one of its limits is passed.
 func TestTinyDevice(t *testing.T) {
 	const chunk, requests = 16 * kib, 20
-	tiny := func(l *verbs.Limits) { l.MaxRequests, l.MaxTransfer, l.MaxReadsIn, l.MaxReadsOut = requests, chunk, 1, 1 }
+	tiny := func(l *verbs.Limits) {
+		l.MaxRequests, l.MaxTransfer, l.MaxReadsIn, l.MaxReadsOut = requests, chunk, 1, 1
+	}
 	plain := func(l *verbs.Limits) { tiny(l); l.MaxWindows, l.MaxSpans = 0, 1 }
 	for name, c := range map[string]struct {
 		initiator, target func(*verbs.Limits)
@@ -50,11 +52,11 @@ func TestTinyDevice(t *testing.T) {
 			equal(t, "registration", disk.Info().Registration, c.registration)
 
 			data := rig.Random(1, mib)
-			put(t, disk, 0, data)
+			put(t, disk, data)
 			rig.Same(t, "the disk", contents(t, memory, 0, mib), data)
 			rig.Same(t, "a read", contents(t, disk, 0, mib), data)
 			if c.initiator != nil {
-				equal(t, "the largest transfer", int(disk.Info().MaxTransfer), chunk)
+				equal(t, "the largest transfer", disk.Info().MaxTransfer, chunk)
 				equal(t, "the queue is shorter", disk.Info().Depth < requests/3, true)
 				rig.Eventually(t, "each chunk is a command", func() bool { return commandsServed(server) >= 2*mib/chunk })
 			}

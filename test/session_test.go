@@ -40,7 +40,7 @@ func TestDigestsCatchCorruption(t *testing.T) {
 	for i, offset := range []int{37, 1000, 300 * kib} {
 		data := rig.Random(uint64(i), mib)
 		proxy.FlipAfter(rig.ToTarget, offset)
-		put(t, disk, 0, data)
+		put(t, disk, data)
 		rig.Same(t, "the disk", contents(t, memory, 0, mib), data)
 		proxy.FlipAfter(rig.ToInitiator, offset)
 		rig.Same(t, "a read", contents(t, disk, 0, mib), data)
@@ -82,7 +82,7 @@ func TestInitiatorPingsFindADeadLink(t *testing.T) {
 		rig.Eventually(t, "a ping is answered", func() bool { return proxy.Bytes(rig.ToInitiator) > before })
 		proxy.Hold()
 		rig.Eventually(t, "the idle initiator connects again", func() bool { return proxy.Connections() > connections })
-		put(t, disk, 0, rig.Random(1, block))
+		put(t, disk, rig.Random(1, block))
 	})
 }
 
@@ -139,7 +139,7 @@ func TestFailedLoginEvictsNobody(t *testing.T) {
 	_, answer := challenged(t, impostor, toTarget, "5")
 	response, _ := impostor.Step(security, full, answer[0], "CHAP_R=0x00")
 	equal(t, "the status", response.LoginStatus(), iscsi.LoginAuthFailed)
-	put(t, disk, 0, rig.Random(1, block))
+	put(t, disk, rig.Random(1, block))
 	equal(t, "reconnects", reconnects(disk), 0)
 }
 
@@ -183,7 +183,7 @@ func TestRedirect(t *testing.T) {
 		home := serve(t, over, rig.Disks(memory))
 		front := serve(t, over, target.Config{Targets: []target.Target{{Name: rig.TargetName, Redirect: home.Address}}})
 		data := rig.Random(1, 64*kib)
-		put(t, rig.Dial(t, front.URL(over, 0), initiator.Options{}), 0, data)
+		put(t, rig.Dial(t, front.URL(over, 0), initiator.Options{}), data)
 		rig.Same(t, "the disk", contents(t, memory, 0, len(data)), data)
 		equal(t, "the transport", fmt.Sprint(home.Status().Sessions[0].Transport), over)
 
@@ -227,7 +227,7 @@ func TestPulledCable(t *testing.T) {
 			disk, err := initiator.Dial(t.Context(), server.URL(over, 0), options)
 			rig.Check(t, err)
 			data := rig.Random(round, writes*size)
-			put(t, disk, 0, data)
+			put(t, disk, data)
 			proxy.Release()
 			rig.Check(t, disk.Close())
 			whole(t, server)
@@ -251,7 +251,7 @@ func TestPulledCable(t *testing.T) {
 }
 
 // The built-in provider breaks the connection if a message finds no receive.
-func TestFullWindowWithPingsAndAborts(t *testing.T) {
+func TestFullWindowWithResets(t *testing.T) {
 	eachTransport(t, func(t *testing.T, over transport) {
 		const workers = 160
 		server := serve(t, over, rig.Disks(&rig.Stallable{Backend: rig.Memory(t, workers*mib)}))
