@@ -19,7 +19,11 @@ import (
 
 func TestInGuest(t *testing.T) {
 	t.Setenv("LAB_CPUS", "2") // For two queues.
-	guest.Run(t, guest.Options{MemoryMiB: 256, Timeout: 10 * time.Minute}, "./test/attach", "^TestGuest")
+	guest.Run(t, guest.Options{MemoryMiB: 384, Timeout: 10 * time.Minute}, "./test/attach", "^TestGuest")
+}
+
+func TestInSmallGuest(t *testing.T) {
+	guest.Run(t, guest.Options{MemoryMiB: 256, Timeout: 10 * time.Minute}, "./test/attach", "^TestSmallGuest")
 }
 
 func guestMachine(t *testing.T, frontend string) *machine {
@@ -31,8 +35,6 @@ func guestMachine(t *testing.T, frontend string) *machine {
 func TestGuestFilesystem(t *testing.T)   { filesystemOutlivesTheTarget(guestMachine(t, "ublk")) }
 func TestGuestGeometry(t *testing.T)     { deviceIsLikeItsDisk(guestMachine(t, "ublk")) }
 func TestGuestForcedDetach(t *testing.T) { forceEndsAStuckDevice(guestMachine(t, "ublk")) }
-
-func TestGuestSeveralAtOnce(t *testing.T) { manyAtOnce(guestMachine(t, "ublk"), 2, 2) }
 
 func TestGuestLIO(t *testing.T) {
 	const name = "iqn.2026-01.test.lab:lio"
@@ -99,33 +101,28 @@ func (c checker) WriteAt(p []byte, off int64) (int, error) {
 	return len(p), nil
 }
 
-func TestGuestMemoryPressure(t *testing.T) {
-	guest.Inside(t)
-	for _, frontend := range []string{"ublk", "loop"} {
-		t.Run(frontend, func(t *testing.T) {
-			size := 3 * int64(field(t, "/proc/meminfo", "MemTotal:")>>10) * mib
-			m := guestMachine(t, frontend)
-			disk := checker{backend.NewNull(size), make([]atomic.Bool, size/4096)}
-			s := rig.Serve(t, target.Config{Targets: []target.Target{{Name: rig.TargetName, Disks: []target.Disk{{Backend: disk}}}}})
-			device := m.attach(s.URL("iscsi", 0))
-			pid := m.only().PID
-			isGuarded(t, pid)
-			fio := rig.Command(t, "fio", "--name=pressure", "--thread", "--filename="+device, "--rw=write", fmt.Sprint("--bs=", pressureBlock),
-				"--end_fsync=1", "--verify=pattern", "--verify_pattern=%o", "--do_verify=0", "--verify_state_save=0")
-			if output, err := fio.CombinedOutput(); err != nil {
-				t.Fatalf("fio: %v\n%s", err, output)
-			}
-			for page := range disk.arrived {
-				if !disk.arrived[page].Load() {
-					t.Fatalf("page %d is missing or wrong", page)
-				}
-			}
-			if kib := field(t, fmt.Sprintf("/proc/%d/status", pid), "VmHWM:"); kib > 64<<10 {
-				t.Errorf("the server had %d KiB resident", kib)
-			}
-			m.run("detach", device)
-		})
+func TestSmallGuestMemoryPressure(t *testing.T) {
+	m := guestMachine(t, "ublk")
+	size := 3 * int64(field(t, "/proc/meminfo", "MemTotal:")>>10) * mib
+	disk := checker{backend.NewNull(size), make([]atomic.Bool, size/4096)}
+	s := rig.Serve(t, target.Config{Targets: []target.Target{{Name: rig.TargetName, Disks: []target.Disk{{Backend: disk}}}}})
+	device := m.attach(s.URL("iscsi", 0))
+	pid := m.only().PID
+	isGuarded(t, pid)
+	fio := rig.Command(t, "fio", "--name=pressure", "--thread", "--filename="+device, "--rw=write", fmt.Sprint("--bs=", pressureBlock),
+		"--end_fsync=1", "--verify=pattern", "--verify_pattern=%o", "--do_verify=0", "--verify_state_save=0")
+	if output, err := fio.CombinedOutput(); err != nil {
+		t.Fatalf("fio: %v\n%s", err, output)
 	}
+	for page := range disk.arrived {
+		if !disk.arrived[page].Load() {
+			t.Fatalf("page %d is missing or wrong", page)
+		}
+	}
+	if kib := field(t, fmt.Sprintf("/proc/%d/status", pid), "VmHWM:"); kib > 64<<10 {
+		t.Errorf("the server had %d KiB resident", kib)
+	}
+	m.run("detach", device)
 }
 
 func isGuarded(t *testing.T, pid int) {

@@ -74,10 +74,10 @@ func TestOrphan(t *testing.T) {
 }
 
 // Field report: udev holds a new device open.
-func TestNineAtOnce(t *testing.T) { manyAtOnce(loopMachine(t), 9, 3) }
-
-func manyAtOnce(m *machine, count, rounds int) {
-	s := serve(m.t, 8*mib)
+func TestNineAtOnce(t *testing.T) {
+	const count, rounds = 9, 3
+	m := loopMachine(t)
+	s := serve(t, 8*mib)
 	var racing sync.WaitGroup
 	for i := range count {
 		racing.Go(func() {
@@ -85,10 +85,10 @@ func manyAtOnce(m *machine, count, rounds int) {
 			for range rounds {
 				attached := m.try("attach", "--frontend", m.frontend, "--name", name, s.url)
 				if err := writeAt(strings.TrimSpace(attached.Stdout), make([]byte, 4096), 0); err != nil {
-					m.t.Errorf("%v after %+v", err, attached)
+					t.Errorf("%v after %+v", err, attached)
 				}
 				if detached := m.try("detach", name); detached.Status != 0 {
-					m.t.Errorf("%+v", detached)
+					t.Errorf("%+v", detached)
 				}
 			}
 		})
