@@ -117,7 +117,7 @@ func (g *gateway) watch(s *session) (*watch, error) {
 					return
 				}
 				w.hearing.Go(func() { g.answer(s, event) })
-			case <-watcher.Errors():
+			case <-watcher.Errors(): //nolint:errcheck // keep asks the watch itself
 				g.lookAgain()
 			case <-w.ended:
 				return
