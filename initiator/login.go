@@ -5,11 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/goiser/goiser/internal/iscsi"
 )
 
 const maxRedirects = 8
+
+// loginPause follows each login response on an RDMA device. tgt changes state only when the send of
+// its response completes, and fails a request that overtakes that, as one can on Soft-RoCE.
+const loginPause = 10 * time.Millisecond
 
 // dial connects and logs in, following redirects.
 func (d *dialer) dial(caller context.Context) (*session, error) {
@@ -106,6 +111,9 @@ func (l *login) run(ctx context.Context) error {
 		text := l.request.Bytes()
 		l.request = nil
 		err := l.session.converse(ctx, h, text, l.receive)
+		if err == nil && l.url.Transport == ISER {
+			pause(ctx, loginPause)
+		}
 		if closedByPeer(err) {
 			return fmt.Errorf("the peer closed the connection during login (%w); check that it is a portal for %s://, and see its log", err, l.url.Transport)
 		} else if err != nil || l.stage == iscsi.FullFeature {

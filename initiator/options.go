@@ -53,7 +53,7 @@ type Options struct {
 	PingInterval time.Duration
 	// CommandTimeout is when a command is aborted and sent again: 30 seconds by default.
 	CommandTimeout time.Duration
-	// LoginTimeout bounds connecting and logging in: 15 seconds by default.
+	// LoginTimeout bounds connecting and logging in: 30 seconds by default.
 	LoginTimeout time.Duration
 
 	// Timestamps fills in each request's [Times].
@@ -69,7 +69,7 @@ const (
 	defaultPingInterval   = 5 * time.Second
 	multipathPingInterval = 2 * time.Second
 	defaultCommandTimeout = 30 * time.Second
-	defaultLoginTimeout   = 15 * time.Second
+	defaultLoginTimeout   = 30 * time.Second
 
 	maxSessions = 64
 )

@@ -37,7 +37,7 @@ func (c *connection) addLoginFlags(cmd *cobra.Command) {
 	flags.StringVar(&c.name, "initiator-name", "", "log in under this `name` (default: from /etc/iscsi/initiatorname.iscsi, else a generated one)")
 	flags.StringVar(&c.chapFile, "chap-file", "", "`file` with our CHAP user on one line and the secret on the next")
 	flags.StringVar(&c.targetCHAPFile, "target-chap-file", "", "the same kind of `file` with what the target must prove, for mutual CHAP")
-	flags.DurationVar(&c.loginTimeout, "login-timeout", 15*time.Second, "give up connecting and logging in after this long")
+	flags.DurationVar(&c.loginTimeout, "login-timeout", 30*time.Second, "give up connecting and logging in after this long")
 	flags.StringVar(&c.logLevel, "log-level", "warn", "log from this `level` up: debug, info, warn, error or none")
 }
 
