@@ -26,11 +26,12 @@ build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
 demo: build ## Serve a temporary disk, copy a file in and out over iSER, and measure; needs only Go
 	@PATH="$$PWD/bin:$$PATH" test/demo
 
-# The second run is for tests of what a build without the tags says.
+# The second run is for tests of what a build without the tags says. The third needs no cluster.
 test: lint api ## Install what is missing, lint, and run every test, the guest's included (Debian 12, root)
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -timeout 20m -tags rdma ./...
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 \
 		$$(grep -rl --include='*_test.go' '^//go:build !\(rdma\|ceph\)' . | xargs dirname | sort -u)
+	go test -race -count=1 -tags ceph ./target/backend/rbd
 
 test-ceph: ## Install Ceph, and test rbd: disks on a one-node cluster in a temporary folder (root)
 	test/guest/run --install-ceph

@@ -153,11 +153,6 @@ func (r Reservations) PreemptAndAbort(ctx context.Context, key, victim uint64, t
 	return r.out(ctx, scsi.ActionPreemptAndAbort, t, key, victim)
 }
 
-// ReplaceLost registers and reserves a disk that has reported the loss of its reservations.
-func (r Reservations) ReplaceLost(ctx context.Context, key uint64, t ReservationType) error {
-	return r.out(ctx, scsi.ActionReplaceLostReservation, t, 0, key)
-}
-
 // Move hands a reservation that this session holds to another initiator's session.
 type Move struct {
 	// Initiator is name,i,0xISID, and NewKey is what it is registered with.

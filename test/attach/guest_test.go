@@ -26,26 +26,26 @@ func TestInSmallGuest(t *testing.T) {
 	guest.Run(t, guest.Options{MemoryMiB: 256, Timeout: 10 * time.Minute}, "./test/attach", "^TestSmallGuest")
 }
 
-func guestMachine(t *testing.T, frontend string) *machine {
+func ublkMachine(t *testing.T) *machine {
 	guest.Inside(t)
-	rig.Run(t, "modprobe", "-a", "ublk_drv", "loop", "fuse", "ext4")
-	return newMachine(t, frontend)
+	rig.Run(t, "modprobe", "-a", "ublk_drv", "ext4")
+	return newMachine(t, "ublk")
 }
 
-func TestGuestFilesystem(t *testing.T)   { filesystemOutlivesTheTarget(guestMachine(t, "ublk")) }
-func TestGuestGeometry(t *testing.T)     { deviceIsLikeItsDisk(guestMachine(t, "ublk")) }
-func TestGuestForcedDetach(t *testing.T) { forceEndsAStuckDevice(guestMachine(t, "ublk")) }
+func TestGuestFilesystem(t *testing.T)   { filesystemOutlivesTheTarget(ublkMachine(t)) }
+func TestGuestGeometry(t *testing.T)     { deviceIsLikeItsDisk(ublkMachine(t)) }
+func TestGuestForcedDetach(t *testing.T) { forceEndsAStuckDevice(ublkMachine(t)) }
 
 func TestGuestLIO(t *testing.T) {
 	const name = "iqn.2026-01.test.lab:lio"
-	m := guestMachine(t, "ublk")
+	m := ublkMachine(t)
 	image := rig.File(t, 16*mib)
 	guest.Peers(t, `lio_target "$1" "$2" 3262`, name, image)
 	worksWith(m, fmt.Sprintf("iser://%s:3262/%s/0", os.Getenv("LAB_IP"), name), image)
 }
 
 func TestGuestOrphan(t *testing.T) {
-	m := guestMachine(t, "ublk")
+	m := ublkMachine(t)
 	s := serve(t, 8*mib)
 	device := m.run("attach", "--queues", "2", "--depth", "2", "--name", "disk", s.url)
 	rig.Check(t, os.Truncate(s.image, 9*mib))
@@ -102,7 +102,7 @@ func (c checker) WriteAt(p []byte, off int64) (int, error) {
 }
 
 func TestSmallGuestMemoryPressure(t *testing.T) {
-	m := guestMachine(t, "ublk")
+	m := ublkMachine(t)
 	size := 3 * int64(field(t, "/proc/meminfo", "MemTotal:")>>10) * mib
 	disk := checker{backend.NewNull(size), make([]atomic.Bool, size/4096)}
 	s := rig.Serve(t, target.Config{Targets: []target.Target{{Name: rig.TargetName, Disks: []target.Disk{{Backend: disk}}}}})

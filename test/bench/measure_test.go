@@ -26,7 +26,7 @@ const imageSize = 256 << 20
 // image returns a file of random bytes that the page cache holds.
 func image(b *testing.B) string {
 	b.Helper()
-	file, err := os.CreateTemp(*imageDir, "bench") //nolint:usetesting // The filesystem is what is measured.
+	file, err := os.CreateTemp(*imageDir, "bench")
 	rig.Check(b, err)
 	defer file.Close()
 	b.Cleanup(func() { os.Remove(file.Name()) })

@@ -72,13 +72,18 @@ func (s *session) load() (st state, version uint64, err error) {
 	if err != nil || !stored {
 		return state{Version: stateVersion}, version, translate(err)
 	}
+	st, err = decodeState(text, s.header)
+	return st, version, err
+}
+
+func decodeState(text []byte, header string) (st state, err error) {
 	if err := json.Unmarshal(text, &st); err != nil || st.Version < 1 {
-		return st, 0, fmt.Errorf("the gateways' state is damaged: stop them, and remove it with `rados rmomapkey %s %s`", s.header, stateKey)
+		return st, fmt.Errorf("the gateways' state is damaged: stop them, and remove it with `rados rmomapkey %s %s`", header, stateKey)
 	}
 	if st.Version > stateVersion {
-		return st, 0, fmt.Errorf("the gateways' state has version %d, and this program reads up to %d: upgrade it", st.Version, stateVersion)
+		return st, fmt.Errorf("the gateways' state has version %d, and this program reads up to %d: upgrade it", st.Version, stateVersion)
 	}
-	return st, version, nil
+	return st, nil
 }
 
 // update changes the state by compare and swap.
