@@ -48,13 +48,15 @@ func Suites(t *testing.T) map[string][]string {
 	return suites
 }
 
-// Run runs the named suites, or else all, which destroys the disk's data. The URL
+// Run runs the named suites, or else all, on a blank disk. The URL
 // serves as both paths of the multipath tests.
 func Run(t *testing.T, url string, only ...string) Report {
 	t.Helper()
 	report, suites := Report{}, Suites(t)
 	if len(only) == 0 {
-		only = slices.Sorted(maps.Keys(suites))
+		// One of its tests zeroes 256 blocks and then expects 257, so it needs the disk while that is blank.
+		const first = "MultipathIO"
+		only = append([]string{first}, slices.DeleteFunc(slices.Sorted(maps.Keys(suites)), func(name string) bool { return name == first })...)
 	}
 	for _, suite := range only { // a process each, so that a crash hides little
 		for _, name := range suites[suite] {
