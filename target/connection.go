@@ -115,7 +115,7 @@ func (c *connection) close() {
 }
 
 // run takes turns until the connection ends. With no work it spins a little, arms, looks once more,
-// and sleeps.
+// and sleeps. It does not spin while workers have its commands: they need the processor more.
 func (c *connection) run() error {
 	spinner := c.server.crowd.Join()
 	defer spinner.Leave()
@@ -133,7 +133,7 @@ func (c *connection) run() error {
 				c.session.trimBuffers()
 			}
 			spinner.Park(c.waiter, c.deadline)
-		case !spinner.Spin(c.now):
+		case c.session != nil && c.session.nexus.AwaitsWorkers(), !spinner.Spin(c.now):
 			if err := c.arm(); err != nil {
 				return err
 			}

@@ -149,6 +149,9 @@ func (n *Nexus) Submit() {
 	}
 }
 
+// AwaitsWorkers reports whether other goroutines have commands of this nexus.
+func (n *Nexus) AwaitsWorkers() bool { return n.away > n.ring.inFlight() }
+
 // Collect returns the commands that have finished, in a slice that is valid
 // until the next call. With aborts, commands of this nexus have been aborted
 // since the last call: the owner withdraws those that it has not started.

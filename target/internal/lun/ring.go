@@ -36,7 +36,14 @@ type flight struct {
 	durable bool
 }
 
-func (r *ring) busy() bool { return r != nil && len(r.free) < ringDepth }
+func (r *ring) inFlight() int {
+	if r == nil {
+		return 0
+	}
+	return ringDepth - len(r.free)
+}
+
+func (r *ring) busy() bool { return r.inFlight() > 0 }
 
 // openRing reports whether the nexus has a ring, which it makes at the first need.
 func (n *Nexus) openRing(log *zap.Logger) bool {

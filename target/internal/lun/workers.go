@@ -16,7 +16,7 @@ const (
 	// writes are expected to block.
 	maxSlowness = 8
 	// batchTime is how much work a sprinter does before it delivers.
-	batchTime = 100 * time.Microsecond
+	batchTime = 35 * time.Microsecond
 	// watchInterval is how often a sprinter is checked for having stalled.
 	watchInterval = 2 * time.Millisecond
 )
