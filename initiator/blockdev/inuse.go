@@ -65,9 +65,9 @@ func openers(path string) string {
 			return fmt.Sprintf("process %s (%s) has it open", filepath.Base(process), strconv.Quote(block.Attribute(process, "comm")))
 		}
 	}
-	// A process that is closing the device has no descriptor left, but may still be writing.
+	// Opening the device to learn which of the two it is could wait for that I/O.
 	if strings.Trim(block.Attribute(block.SysDir(path), "inflight"), " 0") != "" {
-		return "I/O is waiting for the disk"
+		return "I/O is waiting for the disk, from a mounted filesystem or a process that is closing it"
 	}
 	return ""
 }
