@@ -2,6 +2,7 @@ package attach
 
 import (
 	"encoding/json"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -170,6 +171,14 @@ func mountNew(t *testing.T, device string) (dir string, unmount func()) {
 		t.Helper()
 		// A child of another test holds our open files between its fork and its exec.
 		rig.Eventually(t, "unmounted", func() bool { return unix.Unmount(dir, 0) == nil })
+		// A mount namespace that another test made meanwhile has a copy of the mount until it ends.
+		rig.Eventually(t, "unmounted everywhere", func() bool {
+			claim, err := os.OpenFile(device, os.O_RDONLY|unix.O_EXCL, 0)
+			if err == nil {
+				claim.Close()
+			}
+			return !errors.Is(err, unix.EBUSY)
+		})
 	}
 }
 
