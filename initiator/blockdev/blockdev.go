@@ -11,7 +11,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,14 +23,7 @@ import (
 	"github.com/goiser/goiser/initiator/blockdev/internal/ublk"
 )
 
-const (
-	// flushPatience bounds each attempt to get data to safety when a device ends.
-	flushPatience = 4 * time.Second
-	sizeInterval  = 250 * time.Millisecond
-)
-
-// ErrNotFlushed means that a device ended while its disk could not be reached.
-var ErrNotFlushed = errors.New("the disk's cache was not flushed")
+const sizeInterval = 250 * time.Millisecond
 
 // Options configure a device.
 type Options struct {
@@ -94,7 +86,7 @@ func Attach(ctx context.Context, url string, options Options) (*Device, error) {
 		shape = orphan.Shape()
 	}
 	if err = d.connect(ctx, url, options, shape); err == nil {
-		err = d.serve(options, shape, orphan)
+		err = d.serve(ctx, options, shape, orphan)
 	}
 	if err != nil {
 		d.disconnect()
@@ -134,7 +126,7 @@ func (d *Device) disconnect() {
 	closing.Wait()
 }
 
-func (d *Device) serve(options Options, shape block.Shape, orphan *ublk.Device) (err error) {
+func (d *Device) serve(ctx context.Context, options Options, shape block.Shape, orphan *ublk.Device) (err error) {
 	info := d.queues[0].Info()
 	d.readOnly = info.ReadOnly || options.ReadOnly
 	geometry := block.Geometry{
@@ -143,16 +135,26 @@ func (d *Device) serve(options Options, shape block.Shape, orphan *ublk.Device) 
 		DiscardSize: max(int(info.DiscardGranularity), info.BlockSize),
 		Discards:    info.Thin, Zeroes: info.WriteSame, Holes: info.ZeroingFrees,
 	}
-	size := info.Size
-	switch {
-	case orphan != nil:
-		d.server, size, err = orphan.Resume(geometry, d.queues)
-	case d.frontend == Ublk:
+	if orphan != nil {
+		d.server, geometry.Size, err = orphan.Resume(geometry, d.queues)
+	} else {
+		err = d.create(ctx, geometry, shape)
+	}
+	d.size.Store(geometry.Size)
+	return err
+}
+
+// create makes a new device. The kernel reads its partition table first, which waits as any I/O does.
+func (d *Device) create(ctx context.Context, geometry block.Geometry, shape block.Shape) (err error) {
+	spare := context.AfterFunc(ctx, d.abort)
+	if d.frontend == Ublk {
 		d.server, err = ublk.Serve(d.label, geometry, shape, d.queues)
-	default:
+	} else {
 		d.server, err = loop.Serve(d.label, geometry, shape, d.queues[0])
 	}
-	d.size.Store(size)
+	if spared := spare(); !spared && err == nil {
+		return errors.Join(ctx.Err(), d.server.Stop(), d.server.Close())
+	}
 	return err
 }
 
@@ -209,67 +211,3 @@ func (d *Device) Queues() []*initiator.Queue { return d.queues }
 
 // Done is closed when the device is no longer served, whatever the cause. Call Close then.
 func (d *Device) Done() <-chan struct{} { return d.server.Done() }
-
-// Detach removes the device; call Close after it. Without force it fails with [ErrInUse] if the
-// device is, and the device goes on working. With force it gives cached data a few seconds to
-// reach the disk and then fails all I/O, and a loop device keeps its name until its last user has
-// gone.
-func (d *Device) Detach(force bool) error {
-	select {
-	case <-d.Done(): // The path may be another's by now.
-		return nil
-	default:
-	}
-	abort := func() {
-		for _, q := range d.queues {
-			q.Abort()
-		}
-	}
-	if force {
-		defer time.AfterFunc(flushPatience, abort).Stop()
-		writeBack(d.Path())
-		return d.server.Stop()
-	}
-	if err := whileUnused(d.Path(), d.server.Stop); err != nil {
-		return err
-	}
-	select {
-	case <-d.Done():
-		return nil
-	case <-time.After(udevPatience):
-		return lingers(d.Path())
-	}
-}
-
-// Close stops serving, flushes the disk's cache and logs out. A device that was not detached is
-// left as if the process had died.
-func (d *Device) Close() error {
-	d.closeOnce.Do(func() {
-		d.closeErr = d.server.Close()
-		d.watching.Wait()
-		if !d.readOnly {
-			d.closeErr = errors.Join(d.closeErr, flush(d.queues[0]))
-		}
-		d.disconnect()
-	})
-	return d.closeErr
-}
-
-func flush(q *initiator.Queue) error {
-	ctx, cancel := context.WithTimeout(context.Background(), flushPatience)
-	defer cancel()
-	request := &initiator.Request{Op: initiator.OpFlush}
-	q.Submit(request)
-	for {
-		finished, err := q.Wait(ctx)
-		if slices.Contains(finished, request) {
-			if err = request.Err; err == nil {
-				return nil
-			}
-		}
-		if err != nil {
-			q.Abort() // There is no use in waiting for a logout as well.
-			return fmt.Errorf("%w, so writes since the last sync may not be durable: %w", ErrNotFlushed, err)
-		}
-	}
-}

@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -53,16 +52,23 @@ func openers(path string) string {
 			numbers = append(numbers, number)
 		}
 	}
+	// Look only at devices: any other file may be on a filesystem that does not answer.
+	isOurs := func(file, name string) bool {
+		var stat unix.Stat_t
+		return strings.HasPrefix(name, "/dev/") && unix.Stat(file, &stat) == nil &&
+			stat.Mode&unix.S_IFMT == unix.S_IFBLK && slices.Contains(numbers, stat.Rdev)
+	}
+	loops, _ := filepath.Glob(block.SysDir("loop*"))
+	for _, dir := range loops {
+		if file := block.Attribute(dir, "loop/backing_file"); isOurs(file, file) {
+			return "/dev/" + filepath.Base(dir) + " is set up on it"
+		}
+	}
 	descriptors, _ := filepath.Glob("/proc/[0-9]*/fd/*")
 	for _, fd := range descriptors {
-		// Look only at devices: any other file may be on a filesystem that does not answer.
-		if target, _ := os.Readlink(fd); !strings.HasPrefix(target, "/dev/") {
-			continue
-		}
-		var stat unix.Stat_t
-		if unix.Stat(fd, &stat) == nil && stat.Mode&unix.S_IFMT == unix.S_IFBLK && slices.Contains(numbers, stat.Rdev) {
+		if name, _ := os.Readlink(fd); isOurs(fd, name) {
 			process := filepath.Dir(filepath.Dir(fd))
-			return fmt.Sprintf("process %s (%s) has it open", filepath.Base(process), strconv.Quote(block.Attribute(process, "comm")))
+			return fmt.Sprintf("process %s (%q) has it open", filepath.Base(process), block.Attribute(process, "comm"))
 		}
 	}
 	// Opening the device to learn which of the two it is could wait for that I/O.

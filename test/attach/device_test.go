@@ -104,6 +104,10 @@ func deviceIsLikeItsDisk(m *machine) {
 	rig.Check(t, err)
 	m.refuses("process "+strconv.Itoa(os.Getpid()), "detach", device)
 	partition.Close()
+	stacked := strings.TrimSpace(rig.Run(t, "losetup", "--find", "--show", "--read-only", device+"p1"))
+	result := m.try("detach", device)
+	rig.Run(t, "losetup", "--detach", stacked)
+	refused(t, result, stacked)
 	m.run("detach", device)
 }
 

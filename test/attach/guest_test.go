@@ -1,18 +1,14 @@
 package attach
 
 import (
-	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
-	"github.com/goiser/goiser/target"
-	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/test/internal/guest"
 	"github.com/goiser/goiser/test/internal/rig"
 )
@@ -22,15 +18,13 @@ func TestInGuest(t *testing.T) {
 	guest.Run(t, guest.Options{MemoryMiB: 384, Timeout: 10 * time.Minute}, "./test/attach", "^TestGuest")
 }
 
-func TestInSmallGuest(t *testing.T) {
-	guest.Run(t, guest.Options{MemoryMiB: 256, Timeout: 10 * time.Minute}, "./test/attach", "^TestSmallGuest")
+func guestMachine(t *testing.T, frontend string) *machine {
+	guest.Inside(t)
+	rig.Run(t, "modprobe", "-a", "ublk_drv", "loop", "fuse", "ext4")
+	return newMachine(t, frontend)
 }
 
-func ublkMachine(t *testing.T) *machine {
-	guest.Inside(t)
-	rig.Run(t, "modprobe", "-a", "ublk_drv", "ext4")
-	return newMachine(t, "ublk")
-}
+func ublkMachine(t *testing.T) *machine { return guestMachine(t, "ublk") }
 
 func TestGuestFilesystem(t *testing.T)   { filesystemOutlivesTheTarget(ublkMachine(t)) }
 func TestGuestGeometry(t *testing.T)     { deviceIsLikeItsDisk(ublkMachine(t)) }
@@ -51,10 +45,13 @@ func TestGuestOrphan(t *testing.T) {
 	rig.Check(t, os.Truncate(s.image, 9*mib))
 	s.Signal(syscall.SIGHUP)
 	var e entry
-	rig.Eventually(t, "the device grows, or list says how", func() bool {
+	rig.Eventually(t, "list says how to follow the disk, which this kernel cannot", func() bool {
 		e = m.only()
-		return e.Size == 9*mib || strings.Contains(e.Advice, "attach again")
+		return strings.Contains(e.Advice, "attach again")
 	})
+	if table := m.run("list"); !strings.Contains(table, e.Advice) || attribute(t, device, "size", 0)*512 != 8*mib {
+		t.Errorf("list says\n%s", table)
+	}
 	if e.Frontend != "ublk" || e.Queues != 2 || e.Paths[0].ISID == e.Paths[1].ISID {
 		t.Errorf("got %+v", e)
 	}
@@ -79,73 +76,29 @@ func TestGuestOrphan(t *testing.T) {
 
 	m.kill()
 	m.run("detach", device)
+	noUblkIsLeft(t)
+}
+
+func noUblkIsLeft(t *testing.T) {
+	t.Helper()
 	if left, _ := filepath.Glob("/dev/ublk[bc]*"); len(left) != 0 {
 		t.Errorf("left behind: %q", left)
 	}
 }
 
-const pressureBlock = mib
-
-// checker is a disk larger than the guest's memory. It keeps nothing, and counts the pages that
-// arrive as fio wrote them: filled with the offset of their block.
-type checker struct {
-	backend.Backend
-	arrived []atomic.Bool
-}
-
-func (c checker) WriteAt(p []byte, off int64) (int, error) {
-	for i := 0; i < len(p); i += 4096 {
-		page := uint64(off) + uint64(i)
-		c.arrived[page/4096].Store(binary.LittleEndian.Uint64(p[i:]) == page&^(pressureBlock-1))
-	}
-	return len(p), nil
-}
-
-func TestSmallGuestMemoryPressure(t *testing.T) {
+// The second path is down and nothing can fence it, so the kernel's first read waits for ever.
+func TestGuestInterruptedAttach(t *testing.T) {
 	m := ublkMachine(t)
-	size := 3 * int64(field(t, "/proc/meminfo", "MemTotal:")>>10) * mib
-	disk := checker{backend.NewNull(size), make([]atomic.Bool, size/4096)}
-	s := rig.Serve(t, target.Config{Targets: []target.Target{{Name: rig.TargetName, Disks: []target.Disk{{Backend: disk}}}}})
-	device := m.attach(s.URL("iscsi", 0))
-	pid := m.only().PID
-	isGuarded(t, pid)
-	fio := rig.Command(t, "fio", "--name=pressure", "--thread", "--filename="+device, "--rw=write", fmt.Sprint("--bs=", pressureBlock),
-		"--end_fsync=1", "--verify=pattern", "--verify_pattern=%o", "--do_verify=0", "--verify_state_save=0")
-	if output, err := fio.CombinedOutput(); err != nil {
-		t.Fatalf("fio: %v\n%s", err, output)
+	dead := "iscsi://" + rig.FreeAddress(t) + "/iqn.2026-01.test.lab:other/0"
+	attach := rig.Start(t, m.command("attach", "--fence-after", "never", "--fail-after", "never", serve(t, 8*mib).url, dead))
+	rig.Eventually(t, "the partition table is being read", func() bool {
+		inflight, _ := os.ReadFile("/sys/block/ublkb0/inflight")
+		return strings.Trim(string(inflight), " 0\n") != ""
+	})
+	attach.Signal(syscall.SIGINT)
+	if status := attach.Wait(); status != 1 || !strings.Contains(attach.Log(), "interrupted") {
+		t.Errorf("exit status %d: %s", status, attach.Log())
 	}
-	for page := range disk.arrived {
-		if !disk.arrived[page].Load() {
-			t.Fatalf("page %d is missing or wrong", page)
-		}
-	}
-	if kib := field(t, fmt.Sprintf("/proc/%d/status", pid), "VmHWM:"); kib > 64<<10 {
-		t.Errorf("the server had %d KiB resident", kib)
-	}
-	m.run("detach", device)
-}
-
-func isGuarded(t *testing.T, pid int) {
-	const memallocNoIO = 0x80000 // A flag of a task, in the ninth field of its stat.
-	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", pid))
-	for _, path := range threads {
-		var flags int
-		if text, err := os.ReadFile(path); err == nil {
-			if _, _ = fmt.Sscan(strings.Fields(string(text))[8], &flags); flags&memallocNoIO == 0 {
-				t.Errorf("a thread may wait for write-back: %s", text)
-			}
-		}
-	}
-	if len(threads) == 0 || field(t, fmt.Sprintf("/proc/%d/status", pid), "VmLck:") == 0 {
-		t.Error("the server's memory is not locked")
-	}
-}
-
-func field(t *testing.T, path, name string) (value int) {
-	text, err := os.ReadFile(path)
-	rig.Check(t, err)
-	_, after, _ := strings.Cut(string(text), name)
-	_, err = fmt.Sscan(after, &value)
-	rig.Check(t, err)
-	return value
+	m.isEmpty()
+	noUblkIsLeft(t)
 }

@@ -133,11 +133,8 @@ func (s *server) sleep() {
 	if len(s.free) == 0 {
 		watched[1].Fd = -1
 	}
-	var timeout *unix.Timespec
-	if !deadline.IsZero() {
-		timeout = new(unix.NsecToTimespec(max(0, int64(time.Until(deadline)))))
-	}
-	_, _ = unix.Ppoll(watched[:], timeout, nil) // An early return only costs a turn.
+	timeout := unix.NsecToTimespec(max(0, int64(time.Until(deadline))))
+	_, _ = unix.Ppoll(watched[:], &timeout, nil) // An early return only costs a turn.
 }
 
 func (s *server) buffer(tag int) []byte {

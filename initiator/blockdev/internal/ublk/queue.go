@@ -111,9 +111,6 @@ func (q *queue) arm() time.Duration {
 		q.ring.Poll(fd, diskReady)
 		q.polling = true
 	}
-	if deadline.IsZero() {
-		return forever
-	}
 	return time.Until(deadline)
 }
 

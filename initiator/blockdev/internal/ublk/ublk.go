@@ -30,6 +30,11 @@ type Server struct {
 	queues []*queue
 	done   chan struct{}
 	errs   []error // By queue.
+
+	// Nothing is sent to a stopped device: its number may be another's, and resizing it crashes
+	// the first kernels that can resize.
+	control sync.Mutex
+	stopped bool
 }
 
 // Serve makes a device for disks, which are queues to one disk, and owns them until Close returns.
@@ -127,6 +132,11 @@ func (s *Server) Grow(size int64) error {
 	if s.device.info.features&featureUpdateSize == 0 {
 		return fmt.Errorf("this kernel cannot resize a ublk device: %w", errors.ErrUnsupported)
 	}
+	s.control.Lock()
+	defer s.control.Unlock()
+	if s.stopped {
+		return unix.ENODEV
+	}
 	return s.device.driver.tell(cmdUpdateSize, s.device.info.id, uint64(size>>sectorShift))
 }
 
@@ -139,7 +149,15 @@ func (s *Server) Failures() (count int64) {
 }
 
 // Stop ends the block device, once the requests in flight are done.
-func (s *Server) Stop() error { return s.device.Stop() }
+func (s *Server) Stop() (err error) {
+	s.control.Lock()
+	defer s.control.Unlock()
+	if !s.stopped {
+		err = s.device.Stop()
+		s.stopped = err == nil
+	}
+	return err
+}
 
 // Close stops serving, and returns the failure that ended it earlier, if any. A block device that
 // is still there waits for [Device.Resume] or [Device.Remove].
