@@ -12,7 +12,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/initiator"
@@ -24,7 +23,6 @@ import (
 const (
 	attachRecordVersion = 1
 	maxAttachName       = 100
-	linkPrefix          = "/dev/disk/by-id/goiser-"
 )
 
 // attachedDisk tells one disk from another. Some targets' serials and NAAs are not unique alone.
@@ -59,6 +57,22 @@ func (r attachRecord) Validate() error {
 
 func (r attachRecord) hasPaths(urls []string) bool {
 	return !slices.ContainsFunc(urls, func(url string) bool { return !slices.Contains(r.URLs, url) })
+}
+
+// keepsPaths reports whether each ISID, which goes by its URL's place, would log in where it did
+// before. A portal may have a new address, but not that of another path.
+func (r attachRecord) keepsPaths(urls []string) bool {
+	if len(urls) < len(r.URLs) {
+		return false
+	}
+	for i, text := range r.URLs {
+		before, _ := initiator.ParseURL(text)
+		now, _ := initiator.ParseURL(urls[i])
+		if urls[i] != text && slices.Contains(r.URLs, urls[i]) || !strings.EqualFold(now.Target, before.Target) {
+			return false
+		}
+	}
+	return true
 }
 
 // attachment is a folder with a record, the server's socket and its log. The server holds a lock
@@ -179,8 +193,8 @@ func (a *attachment) update(wanted attachRecord) error {
 	case !a.sameDisk(wanted.attachedDisk):
 		return fmt.Errorf("%s waits for another disk, with the serial %q; attach that one, or detach %[1]s first", path, a.Serial)
 	// Only a login with the same name and ISID ends the writes that the dead server left on the wire.
-	case a.InitiatorName != wanted.InitiatorName || a.ISID != wanted.ISID || len(wanted.URLs) < len(a.URLs):
-		return fmt.Errorf("resuming %s takes its initiator name %s, its ISID %s and all its paths (%s); give those, or detach it first",
+	case a.InitiatorName != wanted.InitiatorName || a.ISID != wanted.ISID || !a.keepsPaths(wanted.URLs):
+		return fmt.Errorf("resuming %s takes its initiator name %s, its ISID %s and all its paths in order (%s); give those, or detach it first",
 			path, a.InitiatorName, a.ISID, strings.Join(a.URLs, " "))
 	}
 	a.attachRecord = wanted
@@ -222,22 +236,3 @@ func lockDir(path string, how int) (*os.File, error) {
 
 func (a *attachment) recordPath() string { return filepath.Join(a.dir, "record.json") }
 func (a *attachment) logPath() string    { return filepath.Join(a.dir, "log") }
-func (a *attachment) link() string       { return linkPrefix + a.name }
-
-func (a *attachment) makeLink(device string) error {
-	err := os.MkdirAll(filepath.Dir(a.link()), 0o755)
-	if err == nil {
-		err = renameio.Symlink("../../"+filepath.Base(device), a.link())
-	}
-	if err != nil {
-		return fmt.Errorf("make the link %s: %w", a.link(), err)
-	}
-	return nil
-}
-
-// removeLink spares a link that an attachment in another state directory has taken over.
-func (a *attachment) removeLink(device string) {
-	if target, _ := os.Readlink(a.link()); filepath.Base(target) == filepath.Base(device) {
-		_ = os.Remove(a.link())
-	}
-}

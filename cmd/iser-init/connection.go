@@ -2,11 +2,10 @@ package main
 
 import (
 	"context"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
-	"strings"
+	"regexp"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -122,6 +121,9 @@ func readCredentials(flag, path string) (iscsi.Credentials, error) {
 	return credentials, nil
 }
 
+// urlStart also matches a URL with a mistyped scheme or slash, which must not become a file's name.
+var urlStart = regexp.MustCompile(`^\s*(?i:[a-z][a-z\d+]*://|(iscsi|iser|iser\+tcp):)`)
+
 // parseURL treats a malformed URL as wrong usage.
 func parseURL(text string) (initiator.URL, error) {
 	url, err := initiator.ParseURL(text)
@@ -140,49 +142,13 @@ func parseDiskURL(text string) (initiator.URL, error) {
 	return url, err
 }
 
-// isid is the value of --isid.
-type isid [6]byte
-
-func (*isid) Type() string { return "hex" }
-
-func (i *isid) String() string {
-	if *i == (isid{}) {
-		return ""
+// failureOf says what a failed request was for.
+func failureOf(r *initiator.Request) error {
+	switch r.Op {
+	case initiator.OpFlush:
+		return fmt.Errorf("cannot flush: %w", r.Err)
+	case initiator.OpRead:
+		return fmt.Errorf("cannot read at byte %d: %w", r.Offset, r.Err)
 	}
-	return hex.EncodeToString(i[:])
-}
-
-func (i *isid) Set(text string) error {
-	digits := strings.TrimPrefix(strings.ToLower(strings.ReplaceAll(text, ":", "")), "0x")
-	raw, err := hex.DecodeString(digits)
-	if err != nil || len(raw) != len(i) || isid(raw) == (isid{}) {
-		return errors.New("an ISID is 12 hex digits, not all zero, like 800000000001")
-	}
-	*i = isid(raw)
-	return nil
-}
-
-// patience is the value of --fail-after.
-type patience time.Duration
-
-func (*patience) Type() string { return "duration" }
-
-func (p *patience) String() string {
-	if time.Duration(*p) == initiator.Forever {
-		return "never"
-	}
-	return time.Duration(*p).String()
-}
-
-func (p *patience) Set(text string) error {
-	if strings.EqualFold(text, "never") {
-		*p = patience(initiator.Forever)
-		return nil
-	}
-	duration, err := time.ParseDuration(text)
-	if err != nil || duration <= 0 {
-		return errors.New("use a time above zero, like 30s or 2m, or the word never")
-	}
-	*p = patience(duration)
-	return nil
+	return fmt.Errorf("cannot write at byte %d: %w", r.Offset, r.Err)
 }

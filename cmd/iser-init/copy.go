@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"hash/maphash"
 	"io"
-	"regexp"
 
 	"github.com/spf13/cobra"
 
@@ -16,9 +15,6 @@ import (
 
 // errTooLong is a destination's answer to a stream that goes past its end.
 var errTooLong = errors.New("the source is larger than the destination")
-
-// urlStart also matches a URL with a mistyped scheme or slash, which must not become a file's name.
-var urlStart = regexp.MustCompile(`^\s*(?i:[a-z][a-z\d+]*://|(iscsi|iser|iser\+tcp):)`)
 
 // copier is one run of copy. On each side either the remote or the local end is set.
 type copier struct {

@@ -141,7 +141,19 @@ func (l *local) commit() error {
 	if l.replacement == nil {
 		return nil
 	}
-	return l.replacement.CloseAtomicallyReplace()
+	if err := l.replacement.CloseAtomicallyReplace(); err != nil {
+		return l.failed("replace", err)
+	}
+	// The new name is durable only once its folder is.
+	dir, err := os.Open(filepath.Dir(l.Name()))
+	if err == nil {
+		defer dir.Close()
+		err = dir.Sync()
+	}
+	if err != nil {
+		return l.failed("flush the folder of", err)
+	}
+	return nil
 }
 
 func (l *local) close() {

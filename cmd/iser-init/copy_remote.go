@@ -20,7 +20,7 @@ type remote struct {
 	edgeBusy bool
 }
 
-// largestBlock is the room that a queue's memory has after the ring, for the edge.
+// largestBlock is the largest that the initiator takes. A queue has room for one after the ring.
 const largestBlock = 64 << 10
 
 func openRemote(ctx context.Context, text string, options initiator.Options) (*remote, error) {
@@ -33,10 +33,6 @@ func openRemote(ctx context.Context, text string, options initiator.Options) (*r
 		return nil, err
 	}
 	info := queue.Info()
-	if largestBlock%info.BlockSize != 0 {
-		_ = queue.Close()
-		return nil, fmt.Errorf("%v has blocks of %d bytes; copy needs a power of two up to %d", url, info.BlockSize, largestBlock)
-	}
 	return &remote{Queue: queue, name: url.String(), size: info.Size, blockSize: int64(info.BlockSize)}, nil
 }
 
@@ -90,17 +86,6 @@ func (r *remote) wait(ctx context.Context) error {
 		}
 	}
 	return err
-}
-
-// failureOf says what a failed request was for.
-func failureOf(r *initiator.Request) error {
-	switch r.Op {
-	case initiator.OpFlush:
-		return fmt.Errorf("cannot flush: %w", r.Err)
-	case initiator.OpRead:
-		return fmt.Errorf("cannot read at byte %d: %w", r.Offset, r.Err)
-	}
-	return fmt.Errorf("cannot write at byte %d: %w", r.Offset, r.Err)
 }
 
 func (r *remote) wake() { r.Wake() }

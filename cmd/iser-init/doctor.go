@@ -132,11 +132,12 @@ func (d *doctor) steps() []step {
 func (d *doctor) route() (local netip.Addr, remotes []netip.AddrPort, err error) {
 	ctx, cancel := context.WithTimeout(d.ctx, d.options.LoginTimeout)
 	defer cancel()
-	all, err := net.DefaultResolver.LookupNetIP(ctx, "ip", d.url.Host)
+	all, err := net.DefaultResolver.LookupHost(ctx, d.url.Host) // LookupNetIP would lose an address's zone.
 	if err != nil {
 		return local, nil, fmt.Errorf("%w; check the host's name, or use its address", err)
 	}
-	for _, address := range slices.Backward(all) {
+	for _, text := range slices.Backward(all) {
+		address, _ := netip.ParseAddr(text)
 		remote := netip.AddrPortFrom(address.Unmap(), d.url.Port)
 		// Connecting a datagram socket picks a route and sends nothing.
 		if socket, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(remote)); err == nil {

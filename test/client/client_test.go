@@ -1,5 +1,5 @@
-// Package client tests what iser-init does that needs an RDMA device or a block device. The rest is
-// in the scripts of cmd/iser-init.
+// Package client tests what iser-init does that needs an RDMA device, a block device or a tracer.
+// The rest is in the scripts of cmd/iser-init.
 package client
 
 import (
@@ -29,6 +29,13 @@ func expect(t *testing.T, status int, pattern, line string, args ...any) {
 	}
 }
 
+func TestCopyMakesTheNewNameDurable(t *testing.T) {
+	guest.Need(t, "strace")
+	dir := t.TempDir()
+	expect(t, 0, `rename.*fsync\(\d+<`+regexp.QuoteMeta(dir)+`>`, "strace -fy -e trace=fsync,/rename %s/iser-init copy %s %s/copy",
+		rig.Programs(t), rig.File(t, 4096), dir)
+}
+
 // serve returns the URL of a file, on the guest's RDMA device.
 func serve(t *testing.T, file string) string {
 	address, _ := guest.Inside(t)
@@ -46,6 +53,9 @@ func TestGuestDoctor(t *testing.T) {
 	expect(t, 1, `FAIL +listener`, "iser-init doctor iser://%v:3299", address)
 	tcp := rig.ServeProcess(t, "--listen", address.String()+":0", "--allow", "any", "--transport", "iscsi", rig.File(t, 1<<20))
 	expect(t, 1, `FAIL +listener.*takes TCP but not iSER`, "iser-init doctor --login-timeout 1m iser%s", strings.TrimPrefix(tcp.URL("iscsi"), "iscsi"))
+
+	expect(t, 1, `ok +route +to fe80::1%lab0.*FAIL +listener`,
+		"ip address add fe80::1/64 dev lab0 nodad && iser-init doctor 'iscsi://[fe80::1%%lab0]:3299'")
 
 	if device == guest.RXE {
 		defer rig.Run(t, "ip", "link", "set", "lab0", "mtu", "9000")

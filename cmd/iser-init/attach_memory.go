@@ -1,0 +1,56 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"runtime"
+	"syscall"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/regpool"
+)
+
+func isFlusher() bool {
+	set, _ := unix.PrctlRetInt(unix.PR_GET_IO_FLUSHER, 0, 0, 0, 0)
+	return set == 1
+}
+
+// becomeFlusher keeps the allocations of any program that this goroutine starts from waiting for
+// write-back, which may be waiting for that program. The mark is a thread's, and is inherited.
+func becomeFlusher() (marked bool) {
+	runtime.LockOSThread()
+	return unix.Prctl(unix.PR_SET_IO_FLUSHER, 1, 0, 0, 0) == nil
+}
+
+// restartAsFlusher starts this program again with the mark, the only way to get it on every thread.
+func restartAsFlusher() error {
+	if isFlusher() {
+		return nil
+	}
+	if !becomeFlusher() {
+		runtime.UnlockOSThread()
+		return nil
+	}
+	program, err := os.Executable()
+	if err == nil {
+		err = syscall.Exec(program, os.Args, os.Environ())
+	}
+	return fmt.Errorf("restart with protection from memory reclaim: %w", err)
+}
+
+// guardMemory keeps the server running when memory is short, which is when it is needed most.
+func guardMemory(logger *zap.Logger) {
+	if !isFlusher() {
+		logger.Warn("without CAP_SYS_RESOURCE, heavy buffered writes may stall the device when memory runs out")
+	}
+	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0) // It takes the same capability.
+	// Under a limit, locking all future memory would make allocations fail.
+	if regpool.LockedMemoryLimit() != math.MaxInt {
+		logger.Warn("without CAP_IPC_LOCK or unlimited locked memory, the server can be paged out; keep swap off the device")
+	} else if err := unix.Mlockall(unix.MCL_CURRENT | unix.MCL_FUTURE | unix.MCL_ONFAULT); err != nil {
+		logger.Warn("the server can be paged out; keep swap off the device", zap.Error(err))
+	}
+}
