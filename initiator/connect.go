@@ -147,12 +147,3 @@ func takesTCP(ctx context.Context, at URL) bool {
 	}
 	return err == nil
 }
-
-// explained puts one clear line in place of its causes' own.
-type explained struct {
-	message string
-	causes  []error
-}
-
-func (e *explained) Error() string   { return e.message }
-func (e *explained) Unwrap() []error { return e.causes }

@@ -40,6 +40,8 @@ var (
 	ErrClosed = errors.New("the disk is closed")
 )
 
+var errSessionLost = fmt.Errorf("%w: its session was lost; check whether it took effect", ErrInterrupted)
+
 // The parts of a [SCSIError] and a [LoginError], numbered as on the wire.
 type (
 	// Status is a SCSI status.
@@ -106,6 +108,41 @@ func (e *SCSIError) classify() (kind error, remedy string) { //nolint:revive,sta
 	return nil, "see the target's log"
 }
 
+// hasSense reports whether err is a CHECK CONDITION with the key.
+func hasSense(err error, key SenseKey) bool {
+	e, ok := errors.AsType[*SCSIError](err)
+	return ok && e.Key == key
+}
+
+// blamesPath reports whether another path, or this one later, may do better.
+func (e *SCSIError) blamesPath() bool {
+	switch e.Code {
+	case scsi.CodePortInTransition, scsi.CodePortInStandby, scsi.CodePortUnavailable, scsi.CodeLUNNotSupported:
+		return true
+	}
+	return false
+}
+
+func (e *SCSIError) deferred() bool {
+	const deferredBit = 0x01
+	return (e.Key == scsi.KeyMediumError || e.Key == scsi.KeyHardwareError) && e.Sense[0]&deferredBit != 0
+}
+
+// pathFault returns the answer in err if it says that the port does not serve I/O.
+func pathFault(err error) *SCSIError {
+	if e, ok := errors.AsType[*SCSIError](err); ok && e.Key == scsi.KeyNotReady && e.blamesPath() {
+		return e
+	}
+	return nil
+}
+
+func (e *SCSIError) pathState() PathState {
+	if e.Code == scsi.CodePortInStandby {
+		return PathStandby
+	}
+	return PathUnavailable
+}
+
 // LoginError is a login that the target refused.
 type LoginError struct {
 	Status LoginStatus
@@ -127,3 +164,12 @@ func (e *LoginError) Unwrap() error {
 	}
 	return nil
 }
+
+// explained puts one clear line in place of its causes' own.
+type explained struct {
+	message string
+	causes  []error
+}
+
+func (e *explained) Error() string   { return e.message }
+func (e *explained) Unwrap() []error { return e.causes }

@@ -83,6 +83,8 @@ const (
 	PathClosed PathState = "closed"
 )
 
+func (s PathState) serves() bool { return s == PathActive || s == PathNonOptimized }
+
 // PathStatus describes one session.
 type PathStatus struct {
 	// URL has no credentials.

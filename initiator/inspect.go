@@ -97,21 +97,6 @@ func (s *session) startUnit(ctx context.Context, readiness error) error {
 	return err
 }
 
-// pathFault returns the answer in err if it says that the port does not serve I/O.
-func pathFault(err error) *SCSIError {
-	if e, ok := errors.AsType[*SCSIError](err); ok && e.Key == scsi.KeyNotReady && e.blamesPath() {
-		return e
-	}
-	return nil
-}
-
-func (e *SCSIError) pathState() PathState {
-	if e.Code == scsi.CodePortInStandby {
-		return PathStandby
-	}
-	return PathUnavailable
-}
-
 // info returns what the login settled.
 func (s *session) info() Info {
 	u, plan := s.path.url, s.terms.Plan

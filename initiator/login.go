@@ -178,6 +178,7 @@ func (l *login) receive(pdu iscsi.PDU) error {
 // offer names every key at once, which saves a round with targets that would propose the rest.
 func (l *login) offer() {
 	l.keys.Offer(&l.request, iscsi.HeaderDigest, iscsi.DataDigest)
+	// A digest that the URL does not ask for is the second choice.
 	for i, pair := range l.request {
 		if pair.Value == "CRC32C" && (pair.Key == "HeaderDigest" && l.url.headerDigest == "" || pair.Key == "DataDigest" && l.url.dataDigest == "") {
 			l.request[i].Value = "None,CRC32C"

@@ -75,20 +75,6 @@ func (q *Queue) settleAnswer(s *session, t task, e *SCSIError) {
 	}
 }
 
-// blamesPath reports whether another path, or this one later, may do better.
-func (e *SCSIError) blamesPath() bool {
-	switch e.Code {
-	case scsi.CodePortInTransition, scsi.CodePortInStandby, scsi.CodePortUnavailable, scsi.CodeLUNNotSupported:
-		return true
-	}
-	return false
-}
-
-func (e *SCSIError) deferred() bool {
-	const deferredBit = 0x01
-	return (e.Key == scsi.KeyMediumError || e.Key == scsi.KeyHardwareError) && e.Sense[0]&deferredBit != 0
-}
-
 // repeatable reports whether running the task twice is as good as once.
 func (t *task) repeatable() bool { return t.op != OpCommand || len(t.request.Command.In) > 0 }
 

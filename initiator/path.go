@@ -146,5 +146,3 @@ func (p *path) serve(ctx context.Context, s *session) {
 		}
 	}
 }
-
-func (s PathState) serves() bool { return s == PathActive || s == PathNonOptimized }

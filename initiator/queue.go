@@ -22,7 +22,7 @@ import (
 //	Poll     hands back the requests whose tasks have all ended.
 //
 // Whatever blocks (logins, inspections, fences) runs in other goroutines, which reach the owner
-// through its mailbox (call.go).
+// through its mailbox (mailbox.go).
 
 // Queue is a remote disk with one owner: one goroutine at a time may call Submit, Poll, Wait, Arm
 // and Close. Its other methods are safe for any goroutine.

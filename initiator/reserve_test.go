@@ -25,8 +25,7 @@ func TestReservationsCoverEverySession(t *testing.T) {
 	ofA, ofB := a.Reservations(), b.Reservations()
 
 	check(t, ofA.Register(ctx, 9, true))
-	wantError(t, ofA.ChangeKey(ctx, 8, 1, true), initiator.ErrReservationConflict, "")
-	check(t, ofA.ChangeKey(ctx, 9, 1, true))
+	check(t, ofA.Register(ctx, 1, true))
 	wantError(t, ofA.Reserve(ctx, 1, initiator.WriteExclusive), nil, "use "+shared.String())
 	check(t, ofA.Reserve(ctx, 1, shared))
 	wantStatus(t, b, initiator.Reservation{Key: 1, Type: shared}, 1, 1)
@@ -49,15 +48,18 @@ func TestReservationsCoverEverySession(t *testing.T) {
 	wantStatus(t, a, initiator.Reservation{})
 }
 
-func TestReservationMovesToAStoredISID(t *testing.T) {
-	s, ctx, isid := serveMemory(t), t.Context(), initiator.NewISID()
-	heir := fmt.Sprintf("iqn.heir,i,0x%x", isid)
-	first := dial(t, s.url(initiator.TCP), initiator.Options{}).Reservations()
-	check(t, first.Register(ctx, 1, false))
-	check(t, first.Reserve(ctx, 1, initiator.ExclusiveAccess))
-	check(t, first.RegisterAndMove(ctx, 1, initiator.Move{Initiator: heir, NewKey: 2, Unregister: true}))
-	if got, err := first.Registrants(ctx); err != nil || !slices.Equal(got, []initiator.Registrant{{Key: 2, Initiator: heir, Holder: true}}) {
+func TestReservationStaysWithAStoredISID(t *testing.T) {
+	s, ctx := serveMemory(t), t.Context()
+	options := initiator.Options{InitiatorName: "iqn.holder", ISID: initiator.NewISID()}
+	first := dial(t, s.url(initiator.TCP), options)
+	check(t, first.Reservations().Register(ctx, 1, false))
+	check(t, first.Reservations().Reserve(ctx, 1, initiator.ExclusiveAccess))
+	check(t, first.Close())
+
+	next := dial(t, s.url(initiator.ISERTCP), options)
+	want := []initiator.Registrant{{Key: 1, Initiator: fmt.Sprintf("iqn.holder,i,0x%x", options.ISID), Holder: true}}
+	if got, err := next.Reservations().Registrants(ctx); err != nil || !slices.Equal(got, want) {
 		t.Errorf("the registrants are %+v, %v", got, err)
 	}
-	roundTrip(t, dial(t, s.url(initiator.ISERTCP), initiator.Options{InitiatorName: "iqn.heir", ISID: isid}), 1)
+	roundTrip(t, next, 1)
 }

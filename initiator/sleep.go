@@ -4,8 +4,6 @@ import (
 	"context"
 	"runtime"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // Wait is Poll that spins briefly and then sleeps until a request has finished. It returns none after
@@ -87,37 +85,4 @@ func (q *Queue) runUntil(ctx context.Context, done func() bool) error {
 		}
 	}
 	return nil
-}
-
-// clock reads CLOCK_MONOTONIC without a system call, through the time package's view of it.
-type clock struct {
-	epoch time.Time
-	base  time.Duration
-}
-
-func newClock() (c clock) {
-	// The closest of a few pairs of readings, since the thread may be preempted between two.
-	closest := Forever
-	for range 4 {
-		var reading unix.Timespec
-		before := time.Now()
-		_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &reading) // It cannot fail with these arguments.
-		if took := time.Since(before); took < closest {
-			c, closest = clock{before.Add(took / 2), time.Duration(reading.Nano())}, took
-		}
-	}
-	return c
-}
-
-func (c clock) now() time.Duration { return c.base + time.Since(c.epoch) }
-
-func (c clock) time(reading time.Duration) time.Time { return c.epoch.Add(reading - c.base) }
-
-// pause sleeps, and reports whether ctx has outlasted that.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
 }

@@ -3,12 +3,10 @@ package initiator
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
 
-	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
 )
 
@@ -43,25 +41,17 @@ type registration struct {
 // when it returns, unless the key has been removed meanwhile. With persist the disk keeps its
 // reservations through a loss of power.
 func (r Reservations) Register(ctx context.Context, key uint64, persist bool) error {
-	return r.register(ctx, scsi.ActionRegisterAndIgnore, 0, &registration{key, persist})
-}
-
-// ChangeKey is Register that fails with [ErrReservationConflict] unless the present key is old.
-func (r Reservations) ChangeKey(ctx context.Context, old, key uint64, persist bool) error {
-	return r.register(ctx, scsi.ActionRegister, old, &registration{key, persist})
-}
-
-func (r Reservations) register(ctx context.Context, action scsi.ServiceAction, old uint64, wish *registration) error {
+	wish := &registration{key, persist}
 	sessions, err := r.queue.liveSessions(ctx)
 	if err != nil {
 		return err
 	}
-	if err := sessions[0].register(ctx, action, old, wish); err != nil {
+	if err := sessions[0].register(ctx, wish); err != nil {
 		return err
 	}
 	r.queue.registration.Store(wish)
 	for _, s := range sessions[1:] {
-		failure := s.register(ctx, scsi.ActionRegisterAndIgnore, 0, wish)
+		failure := s.register(ctx, wish)
 		if pathFault(failure) == nil && !errors.Is(failure, ErrInterrupted) {
 			err = cmp.Or(err, failure)
 		}
@@ -77,8 +67,8 @@ func (r Reservations) register(ctx context.Context, action scsi.ServiceAction, o
 	return err
 }
 
-func (s *session) register(ctx context.Context, action scsi.ServiceAction, old uint64, wish *registration) error {
-	_, err := s.run(ctx, scsi.PersistentReserveOut(action, 0), scsi.AppendReserveOut(nil, old, wish.key, wish.persist), 0)
+func (s *session) register(ctx context.Context, wish *registration) error {
+	_, err := s.run(ctx, scsi.PersistentReserveOut(scsi.ActionRegisterAndIgnore, 0), scsi.AppendReserveOut(nil, 0, wish.key, wish.persist), 0)
 	if err == nil {
 		s.path.registered.Store(wish)
 	}
@@ -89,14 +79,14 @@ func (s *session) register(ctx context.Context, action scsi.ServiceAction, old u
 // preempted or cleared, and registering it again would undo that fence.
 func (s *session) catchUp(ctx context.Context) error {
 	wish := s.path.queue.registration.Load()
-	if wish == s.path.registered.Load() {
+	if wish == nil || wish == s.path.registered.Load() {
 		return nil
 	}
 	_, keys, err := s.readKeys(ctx)
 	if err != nil || wish.key != 0 && !slices.Contains(keys, wish.key) {
 		return err
 	}
-	return s.register(ctx, scsi.ActionRegisterAndIgnore, 0, wish)
+	return s.register(ctx, wish)
 }
 
 // Reserve takes the reservation with a registered key.
@@ -151,49 +141,6 @@ func (r Reservations) Preempt(ctx context.Context, key, victim uint64, t Reserva
 // PreemptAndAbort is Preempt that also ends the victim's commands.
 func (r Reservations) PreemptAndAbort(ctx context.Context, key, victim uint64, t ReservationType) error {
 	return r.out(ctx, scsi.ActionPreemptAndAbort, t, key, victim)
-}
-
-// Move hands a reservation that this session holds to another initiator's session.
-type Move struct {
-	// Initiator is name,i,0xISID, and NewKey is what it is registered with.
-	Initiator string
-	NewKey    uint64
-	// Unregister removes this session's registration afterwards.
-	Unregister, Persist bool
-}
-
-// RegisterAndMove carries out a move through the target port of the session that carries I/O.
-func (r Reservations) RegisterAndMove(ctx context.Context, key uint64, move Move) error {
-	const iscsiPort, persistBit, unregisterBit, maxSuffix = 0x45, 0x01, 0x02, len(",i,0x0123456789ab")
-	if move.Initiator == "" || len(move.Initiator) > iscsi.MaxNameLength+maxSuffix {
-		return errors.New("the initiator to move to is empty or too long; give it as name,i,0xISID")
-	}
-	sessions, err := r.queue.liveSessions(ctx)
-	if err != nil {
-		return err
-	}
-	var port description
-	pages, err := sessions[0].readVPD(ctx)
-	if err != nil {
-		return err
-	}
-	port.readDesignators(pages[scsi.VPDDeviceIdentification])
-
-	name := padded([]byte(move.Initiator), len(move.Initiator)&^3+4)
-	list := scsi.AppendReserveOut(nil, key, move.NewKey, false)
-	if move.Persist {
-		list[17] |= persistBit
-	}
-	if move.Unregister {
-		list[17] |= unregisterBit
-	}
-	binary.BigEndian.PutUint16(list[18:], port.relativePort)
-	binary.BigEndian.PutUint32(list[20:], uint32(4+len(name)))
-	list = append(binary.BigEndian.AppendUint16(append(list, iscsiPort, 0), uint16(len(name))), name...)
-	cdb := scsi.PersistentReserveOut(scsi.ActionRegisterAndMove, 0)
-	binary.BigEndian.PutUint16(cdb[7:], uint16(len(list)))
-	_, err = sessions[0].run(ctx, cdb, list, 0)
-	return err
 }
 
 func (r Reservations) out(ctx context.Context, action scsi.ServiceAction, t ReservationType, key, actionKey uint64) error {
