@@ -81,12 +81,17 @@ func (t *servedTarget) grantsFor(who caller) (grants []*grant) {
 // admit returns the grant of a caller that has authenticated, or nil.
 func (t *servedTarget) admit(who caller) *grant {
 	for _, g := range t.grantsFor(who) {
-		if !g.needsCHAP() || g.CHAP == who.proved {
+		if g.provedBy(who) {
 			return g
 		}
 	}
 	return nil
 }
+
+// allowsDiscovery reports whether a caller that has authenticated may list targets.
+func (c *catalog) allowsDiscovery(who caller) bool { return c.discovery[0].provedBy(who) }
+
+func (g *grant) provedBy(who caller) bool { return !g.needsCHAP() || g.CHAP == who.proved }
 
 func (g *grant) needsCHAP() bool { return g.CHAP.User != "" }
 

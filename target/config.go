@@ -5,7 +5,7 @@
 //
 // One goroutine owns each connection, from its login to its end. It works in turns: take a batch of
 // PDUs from the datamover, run what cannot block, collect what the disks' workers have finished, and
-// send all the replies at once. connection.go has that loop, and task.go the path of a command.
+// send all the replies at once. turn.go has that loop, and task.go the path of a command.
 package target
 
 import (

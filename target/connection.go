@@ -6,12 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"runtime"
 	"time"
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
-	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/wait"
@@ -24,7 +22,7 @@ var (
 	errLoginTimeout = fmt.Errorf("no login within %v", loginTimeout)
 )
 
-// connection is one initiator's link to the server. Its own goroutine does all its work; others may
+// connection is one initiator's link to the server. One goroutine at a time owns it; others may
 // only call end, wake the waiter, and read session under the server's lock.
 type connection struct {
 	server        *Server
@@ -36,6 +34,10 @@ type connection struct {
 	end    context.CancelCauseFunc
 	gone   chan struct{} // Closed once none of its commands can touch a disk.
 	waiter *wait.Waiter
+
+	spinner   wait.Spinner
+	interests []wait.Interest // What arm has asked for.
+	seat      uint32          // Its place among the pinned connections, from 1.
 
 	mover    iscsi.TargetMover
 	terms    iser.Terms
@@ -66,7 +68,6 @@ type connection struct {
 func (s *Server) serve(a arrival) {
 	c := &connection{server: s, remote: a.RemoteAddr(), since: time.Now(), gone: make(chan struct{}), lastWord: iscsi.NoSlot}
 	c.ctx, c.end = context.WithCancelCause(s.ctx)
-	defer c.end(nil)
 	var err error
 	if c.waiter, err = wait.New(); err != nil {
 		_ = a.Close()
@@ -75,14 +76,13 @@ func (s *Server) serve(a arrival) {
 	}
 	context.AfterFunc(c.ctx, c.waiter.Wake)
 	s.add(c)
-	if err = c.open(a); err == nil {
-		if err = c.run(); c.lastWord != iscsi.NoSlot {
-			err = c.parting // The peer may be the quicker to hang up.
-		}
-		c.close()
+	if err = c.open(a); err != nil {
+		c.waiter.Close()
+		s.remove(c, err)
+		return
 	}
-	c.waiter.Close()
-	s.remove(c, err)
+	c.spinner = s.crowd.Join()
+	c.own()
 }
 
 func (c *connection) open(a arrival) error {
@@ -101,7 +101,11 @@ func (c *connection) open(a arrival) error {
 }
 
 // close frees what the connection holds. The disks let go of the buffers first, then the datamover.
-func (c *connection) close() {
+func (c *connection) close(cause error) {
+	if c.lastWord != iscsi.NoSlot {
+		cause = c.parting // The peer may be the quicker to hang up.
+	}
+	c.spinner.Leave()
 	if c.session != nil {
 		c.session.nexus.Close()
 	}
@@ -112,71 +116,8 @@ func (c *connection) close() {
 		c.session.dropTasks()
 		c.session.closeAccounts()
 	}
-}
-
-// run takes turns until the connection ends. With no work it spins a little, arms, looks once more,
-// and sleeps. It does not spin while workers have its commands: they need the processor more.
-func (c *connection) run() error {
-	spinner := c.server.crowd.Join()
-	defer spinner.Leave()
-	for armed := false; ; {
-		worked, err := c.turn()
-		switch {
-		case err != nil:
-			return err
-		case worked:
-			armed = false
-			spinner.Worked()
-		case armed:
-			armed = false
-			if c.session != nil {
-				c.session.trimBuffers()
-			}
-			spinner.Park(c.waiter, c.deadline)
-		case c.session != nil && c.session.nexus.AwaitsWorkers(), !spinner.Spin(c.now):
-			if err := c.arm(); err != nil {
-				return err
-			}
-			armed = true
-		}
-	}
-}
-
-// arm asks to be woken by the initiator, and by the transfers that the kernel has.
-func (c *connection) arm() error {
-	interest, err := c.mover.Arm()
-	if err == nil {
-		err = c.waiter.Watch(interest)
-	}
-	if err != nil || c.session == nil {
-		return err
-	}
-	if fd, ok := c.session.nexus.Descriptor(); ok {
-		return c.waiter.Watch(wait.Interest{FD: fd, Readable: true})
-	}
-	return nil
-}
-
-// turn does all that can be done without waiting, and reports whether there was anything.
-func (c *connection) turn() (worked bool, err error) {
-	c.now = time.Now()
-	if c.waiter.Woken() {
-		err = c.heed()
-	}
-	if err == nil && !c.now.Before(c.deadline) {
-		err = c.chores()
-	}
-	if err == nil {
-		worked, err = c.mover.Poll()
-	}
-	if err != nil {
-		return false, err
-	}
-	if c.session != nil {
-		worked = c.session.advance() || worked
-	}
-	released, err := c.mover.Flush()
-	return worked || released, err
+	c.waiter.Close()
+	c.server.remove(c, cause)
 }
 
 // heed looks at what other goroutines may have changed.
@@ -206,7 +147,7 @@ func (c *connection) followCatalog() error {
 	if c.session != nil {
 		return c.session.regrant(current.byName[c.key.target].admit(c.caller))
 	}
-	if wanted := current.config.DiscoveryCHAP; c.login == nil && wanted.User != "" && wanted != c.caller.proved {
+	if c.login == nil && !current.allowsDiscovery(c.caller) {
 		return errRevoked
 	}
 	return nil
@@ -243,21 +184,6 @@ func (c *connection) DataReceived(slot iscsi.Slot) { c.session.start(c.session.t
 
 // DataLost implements [iscsi.TargetEvents].
 func (c *connection) DataLost(slot iscsi.Slot) { c.session.loseData(c.session.tasks[slot]) }
-
-// pin moves the connection to the next of the configured processors, if there are any. Its thread
-// stays locked, and so ends with it.
-func (c *connection) pin() {
-	cpus := c.catalog.config.CPUs
-	if len(cpus) == 0 {
-		return
-	}
-	cpu := cpus[int(c.server.pinned.Add(1)-1)%len(cpus)]
-	set := cpuSet(cpu)
-	runtime.LockOSThread()
-	if err := unix.SchedSetaffinity(0, &set); err != nil {
-		c.log(zap.WarnLevel, "cannot pin a connection; choose a CPU that this process may use", zap.Int("cpu", cpu), zap.Error(err))
-	}
-}
 
 func (c *connection) log(level zapcore.Level, message string, fields ...zap.Field) {
 	about := []zap.Field{zap.Stringer("peer", c.remote)}

@@ -247,7 +247,7 @@ func (l *login) finish() error {
 		return refuse(iscsi.LoginNoResources, "%v", err)
 	}
 	if l.discovery {
-		if wanted := l.catalog.config.DiscoveryCHAP; wanted.User != "" && wanted != l.caller.proved {
+		if !l.catalog.allowsDiscovery(l.caller) {
 			return refuse(iscsi.LoginAuthFailed, "the credentials changed during the login")
 		}
 		l.login, l.deadline = nil, l.now.Add(discoveryTimeout)

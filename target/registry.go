@@ -111,6 +111,7 @@ func (s *Server) newTSIH() uint16 {
 
 // remove forgets a connection that has freed all that it had, and records why it ended.
 func (s *Server) remove(c *connection, cause error) {
+	c.end(nil)
 	c.logEnd(cause)
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -55,7 +55,8 @@ func newSession(c *connection, targetName string, granted *grant) *session {
 	}
 	s.noUnit.account = buffers.Open(s.quota, c.waiter.Wake)
 	s.nexus = lun.NewNexus(lun.NexusConfig{
-		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks, Wake: c.waiter.Wake, Watches: true,
+		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks,
+		Wake: c.waiter.Wake, Watches: true, Relieve: c.relieve,
 	})
 	return s
 }

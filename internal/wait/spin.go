@@ -13,25 +13,29 @@ const (
 	// A connection whose last maxMisses spins found nothing spins again after retryEvery sleeps.
 	maxMisses  = 4
 	retryEvery = 16
+	// dozeTime is as long as Go lets a system call keep its processor.
+	dozeTime = 10 * time.Millisecond
 )
 
-// Crowd counts the owners in a process that are awake. They may spin only while that leaves a
-// processor for everything else, the netpoller included.
+// Crowd counts the owners in a process that hold on to one of Go's processors. They may spin or doze
+// only while that leaves one for everything else, the netpoller included.
 type Crowd struct {
-	awake atomic.Int32
-	room  int32
+	awake              atomic.Int32
+	dozeRoom, spinRoom int32
 }
 
 // NewCrowd returns a Crowd sized for the processors that the process has now.
 func NewCrowd() *Crowd {
-	return &Crowd{room: int32(runtime.GOMAXPROCS(0) - 1)}
+	processors := runtime.GOMAXPROCS(0)
+	return &Crowd{dozeRoom: int32(processors - 1), spinRoom: int32(min(processors, runtime.NumCPU()) - 1)}
 }
 
-// Spinner decides whether an owner that found no work should look again or sleep.
+// Spinner decides whether an owner that found no work should look again, doze or park.
 type Spinner struct {
 	crowd  *Crowd
 	until  time.Time // Zero unless a spin is under way.
 	misses int
+	lively bool // Whether there has been work since a doze last ran out.
 }
 
 // Join counts the caller as awake until it calls Leave.
@@ -45,7 +49,7 @@ func (s *Spinner) Leave() { s.crowd.awake.Add(-1) }
 
 // Worked records that the owner found work.
 func (s *Spinner) Worked() {
-	if !s.until.IsZero() {
+	if s.lively = true; !s.until.IsZero() {
 		s.until, s.misses = time.Time{}, 0
 	}
 }
@@ -53,7 +57,7 @@ func (s *Spinner) Worked() {
 // Spin reports whether to look for work again at once.
 func (s *Spinner) Spin(now time.Time) bool {
 	if s.until.IsZero() {
-		if s.crowd.awake.Load() > s.crowd.room {
+		if s.crowd.awake.Load() > s.crowd.spinRoom {
 			return false
 		}
 		if s.misses >= maxMisses && s.misses%retryEvery != 0 {
@@ -68,6 +72,14 @@ func (s *Spinner) Spin(now time.Time) bool {
 	s.until = time.Time{}
 	s.misses++
 	return false
+}
+
+// Doze sleeps on the owner's own thread, until w is woken, an interest is ready or patience ends.
+// The kernel alone ends that sleep, where the netpoller would wake two or three of Go's threads. If
+// it returns false, more work is not likely soon, and the owner should park.
+func (s *Spinner) Doze(w *Waiter, interests []Interest, patience time.Duration) bool {
+	s.lively = s.lively && s.crowd.awake.Load() <= s.crowd.dozeRoom && w.doze(interests, min(patience, dozeTime))
+	return s.lively
 }
 
 // Park sleeps on w, and meanwhile leaves room for others to spin.

@@ -81,7 +81,7 @@ func TestExportedDescriptorFollowsWake(t *testing.T) {
 }
 
 func TestSpinningIsBounded(t *testing.T) {
-	crowd, now := &Crowd{room: 1}, time.Now()
+	crowd, now := &Crowd{spinRoom: 1}, time.Now()
 	s, spins := crowd.Join(), 0
 	for range 10 * retryEvery {
 		if s.Spin(now) {
@@ -102,5 +102,34 @@ func TestSpinningIsBounded(t *testing.T) {
 	s.Spin(now)
 	if s.Worked(); !s.Spin(now) || s.misses != 0 {
 		t.Error("finding work does not bring spinning back")
+	}
+}
+
+func TestDozingIsForOneThatHasJustWorked(t *testing.T) {
+	w, crowd := newWaiter(t), &Crowd{dozeRoom: 1}
+	r, pipe, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer r.Close()
+	pipe.Close()
+	s, ready := crowd.Join(), []Interest{{FD: int(r.Fd()), Readable: true}}
+	if s.Doze(w, ready, time.Minute) {
+		t.Error("it dozes before any work")
+	}
+	if s.Worked(); !s.Doze(w, ready, time.Minute) {
+		t.Error("a descriptor that is ready does not end the doze")
+	}
+	if w.Wake(); !s.Doze(w, nil, time.Minute) || !w.Woken() {
+		t.Error("Wake does not end the doze")
+	}
+	for s.Doze(w, nil, time.Minute) { // A signal may end one.
+	}
+	if s.Doze(w, ready, time.Minute) {
+		t.Error("it dozes again after a doze has run out")
+	}
+	crowd.Join()
+	if s.Worked(); s.Doze(w, ready, time.Minute) {
+		t.Error("it dozes on the last free processor")
 	}
 }

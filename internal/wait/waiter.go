@@ -19,6 +19,17 @@ type Interest struct {
 	Readable, Writable bool
 }
 
+// events returns the bits that poll and epoll share.
+func (in Interest) events() (bits int16) {
+	if in.Readable {
+		bits |= unix.POLLIN
+	}
+	if in.Writable {
+		bits |= unix.POLLOUT
+	}
+	return bits
+}
+
 // Waiter is a private epoll set that Go's netpoller watches. Descriptors are armed one shot at a
 // time, so a busy connection's traffic wakes no thread. Only Wake is safe for concurrent use.
 type Waiter struct {
@@ -28,6 +39,8 @@ type Waiter struct {
 	ready    func(uintptr) bool // Bound once: a method value allocates.
 	events   [8]unix.EpollEvent
 	deadline time.Time
+	polled   []unix.PollFd
+	limit    unix.Timespec
 
 	woken  atomic.Bool // Set by Wake, cleared by Woken.
 	asleep atomic.Bool // Whether Wake must ring the bell.
@@ -66,13 +79,7 @@ func New() (*Waiter, error) {
 
 // Watch arms a descriptor for one wake-up. Closing the descriptor removes it.
 func (w *Waiter) Watch(in Interest) error {
-	event := unix.EpollEvent{Events: unix.EPOLLONESHOT}
-	if in.Readable {
-		event.Events |= unix.EPOLLIN
-	}
-	if in.Writable {
-		event.Events |= unix.EPOLLOUT
-	}
+	event := unix.EpollEvent{Events: unix.EPOLLONESHOT | uint32(in.events())}
 	err := unix.EpollCtl(w.epollFD, unix.EPOLL_CTL_MOD, in.FD, &event)
 	if errors.Is(err, unix.ENOENT) {
 		err = unix.EpollCtl(w.epollFD, unix.EPOLL_CTL_ADD, in.FD, &event)
@@ -113,6 +120,26 @@ func (w *Waiter) Park(deadline time.Time) {
 		_ = w.raw.Read(w.ready) // The error is the deadline, which the owner checks itself.
 	}
 	w.asleep.Store(false)
+}
+
+// doze is Park in a system call, for descriptors that need not be watched. It reports whether it
+// ended before limit.
+func (w *Waiter) doze(interests []Interest, limit time.Duration) (woke bool) {
+	w.polled = append(w.polled[:0], unix.PollFd{Fd: int32(w.epollFD), Events: unix.POLLIN})
+	for _, in := range interests {
+		w.polled = append(w.polled, unix.PollFd{Fd: int32(in.FD), Events: in.events()})
+	}
+	w.asleep.Store(true)
+	defer w.asleep.Store(false)
+	if w.woken.Load() {
+		return true
+	}
+	w.limit = unix.NsecToTimespec(max(limit, 0).Nanoseconds())
+	n, err := unix.Ppoll(w.polled, &w.limit, nil)
+	if w.polled[0].Revents != 0 {
+		w.takeEvents()
+	}
+	return n > 0 || errors.Is(err, unix.EINTR)
 }
 
 // Export readies the Waiter for an owner that sleeps by other means, and returns a descriptor that

@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"bytes"
 	"errors"
 	"testing"
 	"time"
@@ -119,4 +120,35 @@ func TestStallOutlastsTheInitiatorsTimeouts(t *testing.T) {
 		rig.Check(t, errors.Join(load.Check(disk), q.Close()))
 		awaitIdle(t, s)
 	})
+}
+
+// A session runs buffered writes on its own goroutine for as long as they are quick.
+func TestWriteThatStallsWithoutWarningHoldsUpNothing(t *testing.T) {
+	disk := &rig.Stallable{Backend: rig.Memory(t, loadSize)}
+	config := rig.Disks(disk, rig.Memory(t, loadSize))
+	config.CPUs = []int{0}
+	peer := rig.Connect(t, rig.Serve(t, config).Address)
+	peer.Login(rig.InitiatorName, rig.TargetName)
+	const writes = 8
+	for round := range byte(3) {
+		data := bytes.Repeat([]byte{round + 1}, block)
+		for range 20 { // The disk earns its reputation back.
+			peer.Do(0, scsi.Write(0, 1, false), 0, data)
+		}
+		resume := disk.Stall(t)
+		for lba := range uint64(writes) {
+			peer.Send(peer.Command(0, scsi.Write(lba, 1, false), iscsi.Writes, block), data)
+		}
+		rig.Eventually(t, "the disk has every write", func() bool { return disk.Waiting() == writes })
+		if reply := peer.Do(1, scsi.Read(0, 1), block, nil); len(reply.Data) != block {
+			t.Errorf("the session's other LUN gives %v and %d bytes", reply.Status, len(reply.Data))
+		}
+		resume()
+		for range writes {
+			if reply := peer.Finish(nil); reply.Status != scsi.StatusGood {
+				t.Fatalf("after the stall a write gives %v, %v", reply.Status, reply.Sense)
+			}
+		}
+		rig.Same(t, "the blocks", peer.Do(0, scsi.Read(0, writes), writes*block, nil).Data, bytes.Repeat(data, writes))
+	}
 }

@@ -5,13 +5,14 @@
 //
 //  1. Admit enters it in the task set, and decodes it by the table in
 //     operations.go. That tells the transport what data to move.
-//  2. Start runs it there and then if that cannot block. Otherwise it joins a
-//     batch, which Submit hands to the disk's workers.
+//  2. Start runs it there and then if that cannot block. Otherwise it goes to
+//     io_uring (ring.go), waits for the next Sprint (sprint.go), or joins a batch
+//     that Submit hands to the disk's workers.
 //  3. Whoever runs it claims its bytes (claims.go), and only then checks that it
 //     is not aborted and that no gate has closed (gate.go). So to stop a command,
 //     mark it or close a gate, and wait for the claims that this bars: no help is
 //     needed from the goroutine of its session.
-//  4. Collect returns it from the workers, and it leaves the task set.
+//  4. Collect returns it from any of those, and it leaves the task set.
 package lun
 
 import (

@@ -52,6 +52,7 @@ type Disk struct {
 
 	claims  claims
 	workers workers
+	pace    pace
 
 	// changing makes commands that change the disk's state take turns. It can be
 	// held across file I/O, so only workers take it.

@@ -55,9 +55,7 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 		for _, d := range busy {
 			d.claims.fence()
 		}
-		var done queue
-		done.push(c)
-		deliver(done)
+		c.deliver()
 	}()
 	return false, true
 }

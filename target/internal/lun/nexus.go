@@ -24,10 +24,13 @@ type NexusConfig struct {
 	Wake func()
 	// Watches says that the owner also wakes for Descriptor, so that io_uring can be used.
 	Watches bool
+	// Relieve, if set, says that the owner calls Sprint. It starts a new owner in
+	// place of one that has stalled there, on the terms of Wake.
+	Relieve func()
 }
 
 // Nexus is an I_T nexus: one session's view of its disks. One goroutine owns it
-// and calls its methods, none of which blocks but Close.
+// and calls its methods, none of which blocks but Close and Sprint.
 type Nexus struct {
 	port    port
 	paths   []*path // by LUN, ascending; replaced under mu, never changed
@@ -38,6 +41,8 @@ type Nexus struct {
 	collected []*Command
 	ring      *ring // nil until it is needed
 	mayRing   bool
+	sprint    sprint
+	relieve   func()
 
 	news     atomic.Bool // Collect has something to do
 	mu       sync.Mutex
@@ -48,7 +53,7 @@ type Nexus struct {
 
 // NewNexus returns a nexus with no unit attention pending.
 func NewNexus(config NexusConfig) *Nexus {
-	n := &Nexus{wake: config.Wake, mayRing: config.Watches, port: port{
+	n := &Nexus{wake: config.Wake, mayRing: config.Watches, relieve: config.Relieve, port: port{
 		Initiator: strings.ToLower(config.InitiatorName),
 		ISID:      hex.EncodeToString(config.ISID[:]),
 		Target:    strings.ToLower(config.TargetName),
@@ -96,7 +101,10 @@ func (n *Nexus) dispatch(c *Command) (done bool) {
 			return true
 		}
 	}
-	if n.away++; !n.launch(c) {
+	n.away++
+	if n.relieve != nil && c.isBufferedWrite() && c.disk().pace.quick() {
+		n.sprint.waiting.push(c)
+	} else if !n.launch(c) {
 		n.batch(c)
 	}
 	return false
@@ -182,6 +190,9 @@ func (n *Nexus) Collect() (done []*Command, aborts bool) {
 
 // recallAborted gets back every aborted command that is only waiting.
 func (n *Nexus) recallAborted() {
+	for c := n.sprint.waiting.pop(); c != nil; c = n.sprint.waiting.pop() {
+		n.batch(c)
+	}
 	n.Submit()
 	for _, p := range slices.Concat(n.paths, n.leaving) {
 		if p.oldest != nil {
@@ -192,19 +203,13 @@ func (n *Nexus) recallAborted() {
 	}
 }
 
-// deliver returns finished commands to their nexuses, a run at a time.
-func deliver(done queue) {
-	for !done.empty() {
-		n := done.head.nexus
-		var run queue
-		for !done.empty() && done.head.nexus == n {
-			run.push(done.pop())
-		}
-		n.mu.Lock()
-		n.finished.join(run)
-		n.announce()
-		n.mu.Unlock()
-	}
+// deliver returns a finished command to its nexus.
+func (c *Command) deliver() {
+	n := c.nexus
+	n.mu.Lock()
+	n.finished.push(c)
+	n.announce()
+	n.mu.Unlock()
 }
 
 func (n *Nexus) noteAborts() {

@@ -84,18 +84,16 @@ func (c *Command) heldBack() bool {
 
 // advance runs the dormant commands that need wait no longer.
 func (p *path) advance() {
-	var done queue
 	for c := p.oldest; c != nil; c = c.newer {
 		if c.dormant && !c.heldBack() {
 			c.dormant = false
 			p.dormant--
 			if p.nexus.dispatch(c) {
 				p.nexus.away++
-				done.push(c)
+				c.deliver()
 			}
 		}
 	}
-	deliver(done)
 }
 
 // drop aborts the task set on behalf of its own nexus.

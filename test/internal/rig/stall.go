@@ -9,7 +9,7 @@ import (
 )
 
 // Stallable is a backend whose reads and writes can be made to wait. It has none of the optional
-// interfaces, so the target's workers run every command.
+// interfaces, so no command is answered by an attempt that cannot block.
 type Stallable struct {
 	backend.Backend
 	gate    sync.RWMutex

@@ -1,0 +1,118 @@
+package target
+
+import (
+	"runtime"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/wait"
+)
+
+// own makes the calling goroutine the connection's owner. It takes turns until the connection ends,
+// or it is relieved. With no work it spins a little, arms, looks once more, and sleeps.
+func (c *connection) own() {
+	for armed := false; ; {
+		worked, err := c.turn()
+		if err == nil && c.session != nil {
+			ran, relieved := c.session.nexus.Sprint()
+			if relieved {
+				return
+			}
+			worked = worked || ran
+		}
+		switch {
+		case err != nil:
+		case worked:
+			armed = false
+			c.spinner.Worked()
+		case armed:
+			armed, err = false, c.sleep()
+		case c.awaitsWorkers() || !c.spinner.Spin(c.now):
+			armed, err = true, c.arm()
+		}
+		if err != nil {
+			c.close(err)
+			return
+		}
+	}
+}
+
+// relieve starts a new owner, while the last is stuck in a write.
+func (c *connection) relieve() {
+	c.server.running.Go(func() {
+		c.pin()
+		c.own()
+	})
+}
+
+// turn does all that can be done without waiting, and reports whether there was anything.
+func (c *connection) turn() (worked bool, err error) {
+	c.now = time.Now()
+	if c.waiter.Woken() {
+		err = c.heed()
+	}
+	if err == nil && !c.now.Before(c.deadline) {
+		err = c.chores()
+	}
+	if err == nil {
+		worked, err = c.mover.Poll()
+	}
+	if err != nil {
+		return false, err
+	}
+	if c.session != nil {
+		worked = c.session.advance() || worked
+	}
+	released, err := c.mover.Flush()
+	return worked || released, err
+}
+
+// awaitsWorkers reports whether workers have its commands. They then need its processor more.
+func (c *connection) awaitsWorkers() bool { return c.session != nil && c.session.nexus.AwaitsWorkers() }
+
+// arm asks to be woken by the initiator, and by the transfers that the kernel has.
+func (c *connection) arm() error {
+	interest, err := c.mover.Arm()
+	if c.interests = append(c.interests[:0], interest); c.session != nil {
+		if fd, ok := c.session.nexus.Descriptor(); ok {
+			c.interests = append(c.interests, wait.Interest{FD: fd, Readable: true})
+		}
+	}
+	return err
+}
+
+func (c *connection) sleep() error {
+	if c.session != nil {
+		c.session.trimBuffers()
+	}
+	if !c.awaitsWorkers() && c.spinner.Doze(c.waiter, c.interests, c.deadline.Sub(c.now)) {
+		return nil
+	}
+	for _, interest := range c.interests {
+		if err := c.waiter.Watch(interest); err != nil {
+			return err
+		}
+	}
+	c.spinner.Park(c.waiter, c.deadline)
+	return nil
+}
+
+// pin moves the owner to its own among the configured processors, if there are any. Its thread stays
+// locked, and so ends with it.
+func (c *connection) pin() {
+	cpus := c.catalog.config.CPUs
+	if len(cpus) == 0 {
+		return
+	}
+	if c.seat == 0 {
+		c.seat = c.server.pinned.Add(1)
+	}
+	cpu := cpus[int(c.seat-1)%len(cpus)]
+	set := cpuSet(cpu)
+	runtime.LockOSThread()
+	if err := unix.SchedSetaffinity(0, &set); err != nil {
+		c.log(zap.WarnLevel, "cannot pin a connection; choose a CPU that this process may use", zap.Int("cpu", cpu), zap.Error(err))
+	}
+}
