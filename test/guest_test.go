@@ -20,7 +20,7 @@ import (
 // TestOnDevices boots one guest for each kind of device. Tests named TestGuest run only there.
 func TestOnDevices(t *testing.T) {
 	t.Parallel()
-	const shared = "LoginTable|History|PoolIsWholeAfterADisconnect|NoAllocations|LogoutRequest|FullWindow|Redirect|LUNsCome"
+	const shared = "LoginTable|History|PoolIsWholeAfterADisconnect|NoAllocations|LogoutRequest|FullWindow|Redirect|LUNsCome|PulledCable"
 	for _, kind := range []guest.Device{guest.RXE, guest.SIW} {
 		t.Run(string(kind), func(t *testing.T) {
 			t.Parallel()
@@ -103,6 +103,21 @@ func TestGuestLibiscsiToOurs(t *testing.T) {
 	if read < 16*8*block {
 		t.Fatalf("libiscsi moved only %d bytes", read)
 	}
+}
+
+// Before 1.20, libiscsi has room for only its first login response on iSER. The target's long name
+// makes a later one outgrow the 128 bytes of an ordinary receive.
+func TestGuestLibiscsiLogsInWithCHAP(t *testing.T) {
+	guest.Only(t, guest.RXE)
+	mutual := target.Credentials{User: strings.Repeat("n", 200), Secret: targetSecret.Secret}
+	server := serveWithCHAP(t, device, userSecret, mutual)
+	inquire := func(secret, query string) string {
+		url := strings.Replace(server.URL(device, 0), "//", "//"+userSecret.User+"%"+secret+"@", 1)
+		return guest.Peers(t, `libiscsi_1_20 iscsi-inq "$1" 2>&1 || true`, url+query)
+	}
+	wantText(t, inquire(userSecret.Secret, ""), "Vendor:GOISER")
+	wantText(t, inquire(userSecret.Secret, "?target_user="+mutual.User+"&target_password="+mutual.Secret), "Vendor:GOISER")
+	wantText(t, inquire("a-mistaken-secret", ""), "Authentication failure")
 }
 
 func TestGuestKernelToOurs(t *testing.T) {

@@ -43,13 +43,11 @@ const (
 	device  transport = "iser"
 )
 
-func inGuest() bool { return os.Getenv("LAB_IP") != "" }
-
-func onSIW() bool { return os.Getenv("LAB_RDMA") == string(guest.SIW) && inGuest() }
+func onSIW() bool { return os.Getenv("LAB_RDMA") == string(guest.SIW) && guest.Here() }
 
 // scaled picks an amount of work: the guest's processor is emulated.
 func scaled(onHost, emulated int) int {
-	if inGuest() {
+	if guest.Here() {
 		return emulated
 	}
 	return onHost
@@ -57,7 +55,7 @@ func scaled(onHost, emulated int) int {
 
 func eachTransport(t *testing.T, test func(*testing.T, transport)) {
 	transports := []transport{tcp, builtin}
-	if inGuest() {
+	if guest.Here() {
 		transports = []transport{device}
 	}
 	for _, over := range transports {

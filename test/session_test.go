@@ -2,13 +2,10 @@ package test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"testing"
 	"time"
-
-	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/internal/iscsi"
@@ -199,54 +196,6 @@ func TestRedirect(t *testing.T) {
 		rig.Check(t, err)
 		_, err = initiator.Dial(t.Context(), front.URL(over, 0), rig.Options(t, initiator.Options{}))
 		wantText(t, fmt.Sprint(err), "redirect")
-	})
-}
-
-// A cable is pulled with 64 writes outstanding, the initiator logs in again with the same ISID and
-// writes anew, and only then do the old writes arrive.
-func TestPulledCable(t *testing.T) {
-	const writes, size = 64, 4 * kib
-	eachTCPTransport(t, func(t *testing.T, over transport) {
-		memory := rig.Memory(t, mib)
-		server := rig.Serve(t, rig.Disks(memory))
-		options := rig.Options(t, initiator.Options{ISID: [6]byte{0x80, 1, 2, 3, 4, 5}, Depth: writes, Logger: zap.NewNop()})
-		for round := range uint64(100) {
-			proxy := rig.NewProxy(t, server.Address)
-			old, err := initiator.OpenQueue(t.Context(), urlOf(over, proxy.Address, 0), mib, options)
-			rig.Check(t, err)
-			proxy.BlackHole()
-			sent := proxy.Bytes(rig.ToTarget) + writes*size
-			for i := range writes {
-				old.Submit(&initiator.Request{Op: initiator.OpWrite, Offset: int64(i * size), Data: old.Memory()[i*size:][:size]})
-			}
-			rig.Eventually(t, "the writes are on their way", func() bool {
-				old.Poll()
-				return proxy.Bytes(rig.ToTarget) >= sent
-			})
-
-			disk, err := initiator.Dial(t.Context(), server.URL(over, 0), options)
-			rig.Check(t, err)
-			data := rig.Random(round, writes*size)
-			put(t, disk, data)
-			proxy.Release()
-			rig.Check(t, disk.Close())
-			whole(t, server)
-			rig.Same(t, "the disk", contents(t, memory, 0, len(data)), data)
-			proxy.Cut()
-			_ = old.Close() // Its writes have failed.
-		}
-
-		proxy := rig.NewProxy(t, server.Address)
-		disk := rig.Dial(t, urlOf(over, proxy.Address, 0), options)
-		startLoad(t, disk, 1, mib).advance(t, 1)
-		proxy.BlackHole()
-		defer proxy.Cut()
-		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
-		defer cancel()
-		if err := server.Shutdown(ctx); !errors.Is(err, context.DeadlineExceeded) {
-			rig.Check(t, err)
-		}
-		whole(t, server)
 	})
 }
 

@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"github.com/goiser/goiser/initiator"
-	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/test/internal/rig"
 )
@@ -34,19 +33,12 @@ func TestSessionsOfOneLUNRunInParallel(t *testing.T) {
 		t.Run(scheme, func(t *testing.T) {
 			const sessions = 8
 			null := &turnstile{Null: backend.NewNull(1 << 30), open: make(chan struct{})}
-			s := &site{t: t, address: rig.FreeAddress(t)}
-			server, err := target.Start(target.Config{
-				Portals: []target.Portal{{Address: s.address}},
-				Targets: []target.Target{{Name: rig.TargetName, Disks: []target.Disk{{Backend: null}}}},
-			})
-			rig.Check(t, err)
-			t.Cleanup(func() { _ = server.Close() })
+			server := rig.Serve(t, rig.Disks(null))
 			var wg sync.WaitGroup
 			defer wg.Wait()
 			defer close(null.open)
 			for range sessions {
-				disk, err := s.dial(scheme, initiator.Options{Depth: 4})
-				rig.Check(t, err)
+				disk := rig.Dial(t, server.URL(scheme, 0), initiator.Options{Depth: 4})
 				wg.Go(func() {
 					if _, err := disk.ReadAt(make([]byte, 4096), 0); err != nil {
 						t.Error(err)
@@ -58,9 +50,9 @@ func TestSessionsOfOneLUNRunInParallel(t *testing.T) {
 	}
 }
 
-// BenchmarkSessions shows how the rate rises with sessions. Each takes up to two cores here, one
-// at either end.
-func BenchmarkSessions(b *testing.B) {
+// BenchmarkCoreScaling shows how the rate of one null LUN rises until the cores are used. Each session
+// takes up to two, one at either end.
+func BenchmarkCoreScaling(b *testing.B) {
 	url := rig.ServeProcess(b, "--listen", "127.0.0.1:0", "null:1G").URL("iscsi")
 	for _, sessions := range []int{1, 2, 4, 8} {
 		b.Run(fmt.Sprint(sessions), func(b *testing.B) {

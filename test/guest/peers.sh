@@ -50,6 +50,12 @@ tgt_stop() {
 	while [[ -e /proc/$pid/fd/0 ]]; do sleep 0.1; done
 }
 
+# libiscsi_1_20 PROGRAM [ARG...]: run one of libiscsi's programs from Debian 13, on that C library.
+libiscsi_1_20() {
+	local libraries=$LAB_LIBISCSI/usr/lib/x86_64-linux-gnu
+	"$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$LAB_LIBISCSI/usr/bin/$1" "${@:2}"
+}
+
 start_iscsid() {
 	[[ ! -e /run/iscsid.started ]] || return 0
 	modprobe -a ib_iser iscsi_tcp sd_mod sg crc32c_generic

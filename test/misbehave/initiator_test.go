@@ -24,7 +24,7 @@ import (
 
 // forge returns a server that is our target on TCP, but for the PDUs that change replaces.
 func forge(t *testing.T, change func(h iscsi.Header, data []byte) []byte) *rig.Server {
-	s := rig.Serve(t, rig.Disks(rig.Memory(t, diskSize)))
+	s := rig.ServeStateless(t, rig.Disks(rig.Memory(t, diskSize)))
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	rig.Check(t, err)
 	honest := s.Address
@@ -269,7 +269,7 @@ func FuzzAnswers(f *testing.F) {
 			return encode(h, data)
 		}).URL("iscsi", 0)
 
-		const brief = 50 * time.Millisecond
+		const brief = 10 * time.Millisecond
 		ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
 		defer cancel()
 		q, err := initiator.OpenQueue(ctx, url, 2*transfer, initiator.Options{
@@ -279,7 +279,7 @@ func FuzzAnswers(f *testing.F) {
 			defer q.Close()
 			for op := range initiator.OpCommand {
 				_ = run(ctx, q, initiator.Request{Op: op, Data: q.Memory()[:transfer], Length: 64 << 10}) // It may well fail.
-				if ctx.Err() != nil || slices.Max(q.Memory()[transfer:]) != 0 {
+				if ctx.Err() != nil || !isZero(q.Memory()[transfer:]) {
 					t.Fatalf("operation %d hangs, or went past its buffer", op)
 				}
 			}

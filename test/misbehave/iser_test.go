@@ -34,7 +34,7 @@ type iserConn struct {
 	offer    verbs.Remote // What commands offer; the zero key is none.
 	heard    *bytes.Buffer
 
-	t        *testing.T
+	t        testing.TB
 	endpoint verbs.Endpoint
 	domain   verbs.Domain
 	qp       verbs.QueuePair
@@ -44,7 +44,7 @@ type iserConn struct {
 	deadline time.Time
 }
 
-func dialISER(t *testing.T, address string) *iserConn {
+func dialISER(t testing.TB, address string) *iserConn {
 	c := &iserConn{t: t, heard: new(bytes.Buffer)}
 	var err error
 	c.endpoint, err = iwarp.New(iwarp.Options{}).Resolve(t.Context(), netip.MustParseAddrPort(address))
@@ -137,7 +137,4 @@ func (c *iserConn) SetReadDeadline(deadline time.Time) error {
 	return nil
 }
 
-func (c *iserConn) Close() error {
-	c.heard.Write(c.data)
-	return c.endpoint.Close()
-}
+func (c *iserConn) Close() error { return c.endpoint.Close() }

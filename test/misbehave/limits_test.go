@@ -184,7 +184,8 @@ func TestHoardersHoldUpOnlyTheirOwnDisk(t *testing.T) {
 	patient := s.offender(iscsi.TCP)
 	login(patient, rig.TargetName)
 	patient.Send(readCommand(patient), nil)
-	read(t, s.bystanders[0], transfer)
+	_, err := s.bystanders[0].ReadAt(make([]byte, transfer), 0)
+	rig.Check(t, err)
 	for _, p := range hoarders {
 		p.Conn.Close()
 	}

@@ -5,10 +5,12 @@ package misbehave
 import (
 	"bytes"
 	"net"
+	"sync"
 	"testing"
 
 	"go.uber.org/goleak"
 
+	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/target"
@@ -30,30 +32,38 @@ const (
 // other, which has passed through the buffers that all sessions share.
 type scene struct {
 	*rig.Server
-	t          *testing.T
-	bystanders []*rig.Peer
+	t          testing.TB
+	bystanders []*initiator.Disk
 	heard      bytes.Buffer // All that offenders have received.
+	offered    [][]byte     // The memory that they have opened to the target.
 }
 
 func newScene(t *testing.T, portals ...target.Portal) *scene {
 	config := rig.Disks(rig.Memory(t, diskSize))
-	config.Targets = append(config.Targets, target.Target{Name: otherTarget, Disks: []target.Disk{{Backend: rig.Memory(t, diskSize)}}})
 	config.Portals = append([]target.Portal{{Address: "127.0.0.1:0"}}, portals...)
-	s := &scene{Server: rig.Serve(t, config), t: t}
+	return stageScene(t, config)
+}
+
+// stageScene adds the bystanders' target to a configuration, and a bystander on each transport.
+func stageScene(t testing.TB, config target.Config) *scene {
+	config.Targets = append(config.Targets, target.Target{Name: otherTarget, Disks: []target.Disk{{Backend: rig.Memory(t, diskSize)}}})
+	s := &scene{Server: rig.ServeStateless(t, config), t: t}
 	for _, transport := range transports() {
-		p := connect(t, transport, s.Address)
-		login(p, otherTarget)
-		expectGood(t, p.Do(0, scsi.Write(0, transfer/block, false), 0, stage(p, secrets())))
-		s.bystanders = append(s.bystanders, p)
+		bystander := rig.Dial(t, string(transport)+"://"+s.Address+"/"+otherTarget+"/0", initiator.Options{})
+		_, err := bystander.WriteAt(secrets(), 0)
+		rig.Check(t, err)
+		s.bystanders = append(s.bystanders, bystander)
 	}
 	return s
 }
 
-func secrets() []byte { return bytes.Repeat([]byte(secret), transfer/len(secret)) }
+var secrets = sync.OnceValue(func() []byte { return bytes.Repeat([]byte(secret), transfer/len(secret)) })
+
+func isZero(data []byte) bool { return bytes.Count(data, []byte{0}) == len(data) }
 
 func transports() []iscsi.Transport { return []iscsi.Transport{iscsi.TCP, iscsi.ISERTCP} }
 
-func connect(t *testing.T, transport iscsi.Transport, address string) *rig.Peer {
+func connect(t testing.TB, transport iscsi.Transport, address string) *rig.Peer {
 	p := rig.Connect(t, address)
 	if transport != iscsi.TCP {
 		p.Conn.Close()
@@ -112,7 +122,7 @@ func (o overheard) Read(p []byte) (int, error) {
 func (s *scene) offender(transport iscsi.Transport) *rig.Peer {
 	p := connect(s.t, transport, s.Address)
 	if c, ok := p.Conn.(*iserConn); ok {
-		c.heard = &s.heard
+		c.heard, s.offered = &s.heard, append(s.offered, c.data)
 	} else {
 		p.Conn = overheard{p.Conn, &s.heard}
 	}
@@ -127,14 +137,22 @@ func (s *scene) unharmed() []byte {
 		status := s.Status()
 		return status.Connections == len(s.bystanders) && status.BuffersLent == 0
 	})
-	for _, p := range s.bystanders {
-		rig.Same(s.t, "the bystanders' disk", read(s.t, p, transfer), secrets())
-	}
 	disk := make([]byte, 2*transfer)
+	for _, bystander := range s.bystanders {
+		clear(disk[:transfer])
+		_, err := bystander.ReadAt(disk[:transfer], 0)
+		rig.Check(s.t, err)
+		rig.Same(s.t, "the bystanders' disk", disk[:transfer], secrets())
+		if bystander.Stats().Reconnects != 0 {
+			s.t.Error("a bystander lost its connection")
+		}
+	}
 	_, err := s.Config.Targets[0].Disks[0].Backend.ReadAt(disk, 0)
 	rig.Check(s.t, err)
-	if bytes.Contains(disk, []byte(secret)) || bytes.Contains(s.heard.Bytes(), []byte(secret)) {
-		s.t.Error("the offender got at the secret")
+	for _, seen := range append(s.offered, disk, s.heard.Bytes()) {
+		if bytes.Contains(seen, []byte(secret)) {
+			s.t.Error("the offender got at the secret")
+		}
 	}
 	return disk
 }

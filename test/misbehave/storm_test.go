@@ -1,15 +1,13 @@
 package misbehave
 
 import (
-	"io"
+	"bytes"
 	"math/rand/v2"
-	"slices"
 	"testing"
 	"time"
 
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
-	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
@@ -56,25 +54,33 @@ func storm(p *rig.Peer, random *rand.Rand) {
 	}
 }
 
-// FuzzSession has one disk that answers at once, and one that answers from its workers.
+// hearOut reads until the target has come to the end of the storm or hangs up, or stops early, wherever
+// the target then is. The deadline is for a storm that leaves the target waiting for more of a PDU.
+func hearOut(p *rig.Peer, random *rand.Rand) {
+	const last = "the end of the storm"
+	p.Send(with(p.Request(iscsi.OpNOPOut, iscsi.Final, true), iscsi.TransferTag, iscsi.NoTag), []byte(last))
+	_ = p.Conn.SetReadDeadline(time.Now().Add(20 * time.Millisecond))
+	for input := make([]byte, 64<<10); random.IntN(32) != 0; {
+		if n, err := p.Conn.Read(input); err != nil || bytes.Contains(input[:n], []byte(last)) {
+			return
+		}
+	}
+}
+
+// FuzzSession has one disk that answers at once, and one that answers from its workers. The inputs
+// share the target, whose fresh memory would cost far more than a storm.
 func FuzzSession(f *testing.F) {
-	for seed := range uint64(4) {
+	for seed := range uint64(64) {
 		f.Add(seed)
 	}
+	shared := stageScene(f, rig.Disks(rig.Memory(f, diskSize), &rig.Stallable{Backend: rig.Memory(f, diskSize)}))
 	f.Fuzz(func(t *testing.T, seed uint64) {
-		random, s := rand.New(rand.NewPCG(seed, 0)), newScene(t)
-		s.Config.Targets = slices.Clone(s.Config.Targets)
-		s.Config.Targets[0].Disks = append(s.Config.Targets[0].Disks, target.Disk{LUN: 1, Backend: &rig.Stallable{Backend: rig.Memory(t, diskSize)}})
-		_, err := s.Reload(s.Config)
-		rig.Check(t, err)
-		for round := range 16 {
-			p := s.offender(transports()[round%2])
-			login(p, rig.TargetName)
-			storm(p, random)
-			_ = p.Conn.SetReadDeadline(time.Now().Add(time.Duration(random.IntN(20)) * time.Millisecond))
-			_, _ = io.Copy(io.Discard, p.Conn) // To the deadline, wherever the target then is.
-			p.Conn.Close()
-		}
+		random, s := rand.New(rand.NewPCG(seed, 0)), &scene{Server: shared.Server, t: t, bystanders: shared.bystanders}
+		p := s.offender(transports()[seed%2])
+		login(p, rig.TargetName)
+		storm(p, random)
+		hearOut(p, random)
+		p.Conn.Close()
 		s.unharmed()
 	})
 }

@@ -3,8 +3,7 @@ package misbehave
 import (
 	"bytes"
 	"maps"
-	"slices"
-	"strings"
+	"regexp"
 	"testing"
 
 	"github.com/goiser/goiser/internal/iscsi"
@@ -167,11 +166,11 @@ func (s *scene) expectEnd(t *testing.T, p *rig.Peer, reason string) {
 		}
 	}
 	p.Conn.Close()
-	if disk := s.unharmed(); slices.Max(disk) != 0 {
+	if !isZero(s.unharmed()) {
 		t.Error("the disk was written")
 	}
-	if !strings.Contains(s.Log.String(), reason) {
-		t.Errorf("the log does not say %q", reason)
+	if !regexp.MustCompile(`127\.0\.0\.1:\d+.*` + regexp.QuoteMeta(reason)).MatchString(s.Log.String()) {
+		t.Errorf("the log does not give the peer, and say %q", reason)
 	}
 }
 
@@ -202,7 +201,7 @@ func TestMissingDataOutFailsItsCommand(t *testing.T) {
 		s := newScene(t)
 		p := s.offender(c.transport)
 		c.commit(p)
-		if reply := p.Finish(nil); reply.Sense.Key != scsi.KeyAbortedCommand || slices.Max(read(t, p, transfer)) != 0 {
+		if reply := p.Finish(nil); reply.Sense.Key != scsi.KeyAbortedCommand || !isZero(read(t, p, transfer)) {
 			t.Errorf("%s: got %v, %v, or the disk was written", c.transport, reply.Status, reply.Sense)
 		}
 	}
@@ -282,7 +281,8 @@ func TestRDMAAtTheTargetsBuffers(t *testing.T) {
 				aim(p.Conn.(*iserConn), at)
 				p.ExpectClose()
 				expectGood(t, victim.Finish(nil))
-				s.bystanders = append(s.bystanders, victim)
+				rig.Same(t, "the victim's read", read(t, victim, transfer), secrets())
+				victim.Conn.Close()
 				s.expectEnd(t, p, string(verbs.RemoteAccess))
 			})
 		}

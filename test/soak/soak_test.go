@@ -13,6 +13,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/goiser/goiser/test/internal/guest"
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
@@ -20,11 +21,13 @@ var (
 	duration    = flag.Duration("time", 0, "go on for this long, and check that memory stays flat")
 	leastFaults = flag.Int("faults", 0, "go on for at least this many faults")
 	seed        = flag.Uint64("seed", 1, "the seed of the faults and the I/O")
-	sessions    = flag.Int("sessions", 16, "how many sessions, at least 16")
+	sessions    = flag.Int("sessions", 0, "how many sessions (default 16, and 8 in the guest)")
 	rdmaHost    = flag.String("rdma", "", "the address of an RDMA device to use too; needs the tag rdma")
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func TestSoakOnADevice(t *testing.T) { guest.Run(t, guest.Options{}, "./test/soak", "^TestSoak$") }
 
 func TestSoak(t *testing.T) {
 	w := newWorld(t, rand.New(rand.NewPCG(*seed, 0)))

@@ -16,6 +16,7 @@ import (
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/test/internal/guest"
 	"github.com/goiser/goiser/test/internal/rig"
 	"github.com/goiser/goiser/test/internal/verified"
 )
@@ -51,7 +52,14 @@ type world struct {
 func newWorld(t *testing.T, random *rand.Rand) *world {
 	w := &world{t: t, random: random, slowness: 1, processAddress: rig.FreeAddress(t)}
 	const disks = 4
-	size := int64(*sessions/disks+1) * regionSize
+	count := cmp.Or(*sessions, 4*disks)
+	if guest.Here() {
+		count, w.slowness = cmp.Or(*sessions, 2*disks), 5
+	}
+	if count < 2*disks {
+		t.Fatalf("%d sessions leave some faults without a victim; give at least %d", count, 2*disks)
+	}
+	size := int64(count/disks+1) * regionSize
 	open := func(options backend.FileOptions) *backend.File {
 		file, err := backend.OpenFile(rig.File(t, size), options)
 		rig.Check(t, err)
@@ -65,13 +73,11 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	config.Logger = config.Logger.WithOptions(zap.IncreaseLevel(zap.ErrorLevel))
 	config.Portals = []target.Portal{{Address: "127.0.0.1:0"}}
 	config.Targets[0].Access = []target.Rule{{Initiator: rig.InitiatorName}}
-	schemes := []string{"iscsi", "iser+tcp"}
+	onTCP := []string{"iscsi", "iser+tcp"}
+	schemes := onTCP
 	if host := cmp.Or(*rdmaHost, os.Getenv("LAB_IP")); host != "" {
 		config.Portals = append(config.Portals, target.Portal{Address: net.JoinHostPort(host, "0"), Transports: []target.Transport{target.ISER}})
-		schemes = append(schemes, "iser")
-	}
-	if os.Getenv("LAB_IP") != "" {
-		w.slowness = 5
+		schemes = append([]string{"iser"}, onTCP...)
 	}
 	w.server = rig.Serve(t, config)
 
@@ -81,7 +87,7 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	rig.Check(t, err)
 	t.Cleanup(func() { behindProcess.Close() })
 
-	for i := range *sessions {
+	for i := range count {
 		disk, place := i%disks, i/disks
 		c := &client{
 			world: w, isid: initiator.NewISID(), load: verified.New(*seed+uint64(i), int64(place)*regionSize, depth),
@@ -90,7 +96,7 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 		scheme, address, lun := schemes[place%len(schemes)], w.server.Address, disk
 		switch {
 		case c.storage == behindProcess:
-			scheme, address, lun = schemes[place%2], w.processAddress, 0
+			scheme, address, lun = onTCP[place%2], w.processAddress, 0
 		case scheme == "iser":
 			address = w.server.Addrs()[1].String()
 		}

@@ -1,9 +1,7 @@
 package guest
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -18,9 +16,6 @@ var root = findRoot()
 
 // programs are built once and kept in memory, which leaves no folder to remove at exit.
 var programs = sync.OnceValues(func() (map[string][]byte, error) {
-	if _, err := os.Stat(filepath.Join(root, "cmd")); errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
 	dir, err := os.MkdirTemp("", "goiser-programs")
 	if err != nil {
 		return nil, err

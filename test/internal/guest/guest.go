@@ -51,7 +51,7 @@ type Options struct {
 // unexpectedly, or if none passes.
 func Run(t *testing.T, options Options, pkg, pattern string) {
 	t.Helper()
-	if os.Getenv("LAB_IP") != "" {
+	if Here() {
 		t.Fatal("this test boots a guest, so it cannot run in one; narrow the pattern")
 	}
 	script := filepath.Join(Root(t), "test/guest/run")
@@ -112,14 +112,16 @@ func judge(output string, maySkip *regexp.Regexp) error {
 	return nil
 }
 
+// Here reports whether this process runs in a guest.
+func Here() bool { return os.Getenv("LAB_IP") != "" }
+
 // Inside returns the address and the kind of the guest's RDMA device. Outside a guest it skips.
 func Inside(t testing.TB) (netip.Addr, Device) {
 	t.Helper()
-	text := os.Getenv("LAB_IP")
-	if text == "" {
+	if !Here() {
 		t.Skip("runs in the guest: see test/guest/run")
 	}
-	addr, err := netip.ParseAddr(text)
+	addr, err := netip.ParseAddr(os.Getenv("LAB_IP"))
 	if err != nil {
 		t.Fatalf("LAB_IP: %v", err)
 	}

@@ -34,7 +34,7 @@ func Programs(t testing.TB) string {
 
 // build uses one folder for the tests of all packages, so that only the first has to link.
 func build(root string) (string, error) {
-	if os.Getenv("LAB_IP") != "" {
+	if guest.Here() {
 		path, err := exec.LookPath("iser-init")
 		return filepath.Dir(path), err
 	}

@@ -2,9 +2,12 @@ package rig
 
 import (
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
 	"testing"
+
+	"github.com/goiser/goiser/test/internal/guest"
 )
 
 // Direction is one of the two ways through a [Proxy].
@@ -42,10 +45,15 @@ type fault struct {
 	flip  bool
 }
 
-// NewProxy starts a proxy in front of a host:port.
+// NewProxy starts a proxy in front of a host:port. It listens on 127.0.0.1, unless the target is on
+// the guest's device: soft iWARP can then connect through it.
 func NewProxy(t testing.TB, target string) *Proxy {
 	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	host := "127.0.0.1"
+	if to, err := netip.ParseAddrPort(target); err == nil && guest.Here() && !to.Addr().IsLoopback() {
+		host = to.Addr().String()
+	}
+	listener, err := net.Listen("tcp", net.JoinHostPort(host, "0"))
 	Check(t, err)
 	p := &Proxy{Address: listener.Addr().String()}
 	p.changed.L = &p.mu

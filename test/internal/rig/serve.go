@@ -43,12 +43,18 @@ func Memory(t testing.TB, size int64) *backend.Memory {
 // Serve starts a target. By default it has a free loopback port and a new state directory.
 func Serve(t testing.TB, config target.Config) *Server {
 	t.Helper()
+	if config.StateDir == "" {
+		config.StateDir = t.TempDir()
+	}
+	return ServeStateless(t, config)
+}
+
+// ServeStateless is Serve without the default state directory, and so without the wait for its syncs.
+func ServeStateless(t testing.TB, config target.Config) *Server {
+	t.Helper()
 	s := &Server{Config: config}
 	if config.Portals == nil {
 		s.Config.Portals = []target.Portal{{Address: "127.0.0.1:0"}}
-	}
-	if config.StateDir == "" {
-		s.Config.StateDir = t.TempDir()
 	}
 	if config.Logger == nil {
 		s.Config.Logger, s.Log = Logger(t, "target")
