@@ -214,8 +214,8 @@ func TestGuestEachObstacleHasItsOwnMessage(t *testing.T) {
 	wantText(t, info(address, lockingAtMost(16*kib)...), "locked memory", "ulimit -l")
 
 	disk := rig.Dial(t, urlOf(device, address, 0), initiator.Options{})
-	io := startLoad(t, disk, 4, 16*kib)
-	io.advance(t, 4)
+	io := rig.StartLoad(t, disk, 4, 16*kib)
+	io.Advance(t, 4)
 	guest.Peers(t, `rdma link delete lab_rdma`)
 	restore := sync.OnceFunc(func() { guest.Peers(t, `rdma link add lab_rdma type "$LAB_RDMA" netdev lab0`) })
 	defer restore()
@@ -223,8 +223,8 @@ func TestGuestEachObstacleHasItsOwnMessage(t *testing.T) {
 
 	// Both ends find the device again.
 	restore()
-	io.advance(t, 8)
-	io.stop(t)
+	io.Advance(t, 8)
+	io.Stop(t)
 }
 
 // The built-in provider leaves the target's data in the socket until it is polled. If siw had lent

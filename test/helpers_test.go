@@ -3,7 +3,6 @@
 package test
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"hash/crc32"
@@ -13,7 +12,6 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -142,66 +140,6 @@ func roundTrip(t *testing.T, url, backing string, wrapper ...string) {
 	received, err := os.ReadFile(backing + ".received")
 	rig.Check(t, errors.Join(err, os.Remove(backing+".received")))
 	rig.Same(t, "the copy", received, sent)
-}
-
-// load is verified I/O in the background: each worker writes its own mebibyte and reads it back.
-type load struct {
-	rounds  atomic.Int64
-	stopped atomic.Bool
-	workers sync.WaitGroup
-	failure atomic.Pointer[error]
-}
-
-// startLoad starts workers, which take turns at the sizes.
-func startLoad(t *testing.T, disk *initiator.Disk, workers int, sizes ...int) *load {
-	l := new(load)
-	for worker := range workers {
-		l.workers.Go(func() {
-			size, offset := sizes[worker%len(sizes)], int64(worker)*mib
-			written, read := rig.Random(uint64(worker), size), make([]byte, size)
-			for !l.stopped.Load() {
-				for i := 0; i < size; i += block {
-					written[i]++
-				}
-				_, err := disk.WriteAt(written, offset)
-				if err == nil {
-					_, err = disk.ReadAt(read, offset)
-				}
-				if err == nil && !bytes.Equal(read, written) {
-					err = fmt.Errorf("%d bytes at %d do not read back as written", size, offset)
-				}
-				if err != nil {
-					l.failure.CompareAndSwap(nil, &err)
-					return
-				}
-				l.rounds.Add(1)
-			}
-		})
-	}
-	t.Cleanup(func() { l.stopped.Store(true) })
-	return l
-}
-
-// advance waits for n more rounds.
-func (l *load) advance(t *testing.T, n int) {
-	t.Helper()
-	goal := l.rounds.Load() + int64(n)
-	rig.Eventually(t, "I/O goes on", func() bool { return l.rounds.Load() >= goal || l.failure.Load() != nil })
-	l.check(t)
-}
-
-func (l *load) stop(t *testing.T) {
-	t.Helper()
-	l.stopped.Store(true)
-	l.workers.Wait()
-	l.check(t)
-}
-
-func (l *load) check(t *testing.T) {
-	t.Helper()
-	if err := l.failure.Load(); err != nil {
-		t.Fatal(*err)
-	}
 }
 
 func reconnects(disk *initiator.Disk) int { return disk.Paths()[0].Reconnects }

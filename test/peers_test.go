@@ -127,7 +127,7 @@ func TestLUNsComeAndGoUnderIO(t *testing.T) {
 		config.Targets[0].Disks[0].LUN = 138
 		server := serve(t, over, config)
 		disk := rig.Dial(t, server.URL(over, 138), initiator.Options{})
-		io := startLoad(t, disk, 8, 4*kib, 128*kib)
+		io := rig.StartLoad(t, disk, 8, 4*kib, 128*kib)
 		var qemu *rig.Process
 		if over == tcp {
 			qemu = rig.Start(t, rig.Command(t, "qemu-img", "bench", "-f", "raw", "-w", "-c", "4000", "-d", "32", "-s", "4k", "-o", "12M", server.URL(tcp, 138)))
@@ -142,9 +142,9 @@ func TestLUNsComeAndGoUnderIO(t *testing.T) {
 			server.Config.Targets[0].Disks = all[:1+min(step, 100-step)]
 			_, err := server.Reload(server.Config)
 			rig.Check(t, err)
-			io.advance(t, 1)
+			io.Advance(t, 1)
 		}
-		io.stop(t)
+		io.Stop(t)
 		equal(t, "reconnects", reconnects(disk), 0)
 		if qemu != nil {
 			equal(t, "QEMU's exit status", qemu.Wait(), 0)

@@ -60,9 +60,9 @@ func TestTinyDevice(t *testing.T) {
 				equal(t, "the queue is shorter", disk.Info().Depth < requests/3, true)
 				rig.Eventually(t, "each chunk is a command", func() bool { return commandsServed(server) >= 2*mib/chunk })
 			}
-			io := startLoad(t, disk, 32, 4*kib, 100*kib)
-			io.advance(t, 200)
-			io.stop(t)
+			io := rig.StartLoad(t, disk, 32, 4*kib, 100*kib)
+			io.Advance(t, 200)
+			io.Stop(t)
 			equal(t, "reconnects", reconnects(disk), 0)
 		})
 	}
@@ -121,9 +121,9 @@ func TestPoolIsWholeAfterADisconnect(t *testing.T) {
 			}
 		}
 		rig.Eventually(t, "no descriptor is left over", func() bool { return descriptors(t) <= baseline })
-		io := startLoad(t, rig.Dial(t, server.URL(over, 0), initiator.Options{}), 8, 256*kib)
-		io.advance(t, 16)
-		io.stop(t)
+		io := rig.StartLoad(t, rig.Dial(t, server.URL(over, 0), initiator.Options{}), 8, 256*kib)
+		io.Advance(t, 16)
+		io.Stop(t)
 	})
 }
 
@@ -132,13 +132,13 @@ func TestPoolIsWholeAfterACutAtAnyByte(t *testing.T) {
 		server := rig.Serve(t, rig.Disks(rig.Memory(t, 16*mib)))
 		proxy := rig.NewProxy(t, server.Address)
 		disk := rig.Dial(t, urlOf(over, proxy.Address, 0), initiator.Options{})
-		io := startLoad(t, disk, 16, 4*kib, 12*kib, 300*kib)
+		io := rig.StartLoad(t, disk, 16, 4*kib, 12*kib, 300*kib)
 		for i := range 24 {
 			proxy.CutAfter(rig.Direction(i%2), 1+i*i*i*37)
 			rig.Eventually(t, "the initiator is back", func() bool { return reconnects(disk) > i })
-			io.advance(t, 16)
+			io.Advance(t, 16)
 		}
-		io.stop(t)
+		io.Stop(t)
 		rig.Check(t, disk.Close())
 		whole(t, server)
 	})

@@ -159,16 +159,16 @@ func TestLogoutRequestAndRestartUnderIO(t *testing.T) {
 		config.Targets[0].Access = []target.Rule{{CHAP: userSecret, MutualCHAP: targetSecret}}
 		server := serve(t, over, config)
 		disk := rig.Dial(t, withSecrets(server.URL(over, 0)), initiator.Options{})
-		io := startLoad(t, disk, 16, 4*kib, 64*kib)
+		io := rig.StartLoad(t, disk, 16, 4*kib, 64*kib)
 		for range 3 {
-			io.advance(t, 32)
+			io.Advance(t, 32)
 			ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
 			rig.Check(t, server.Shutdown(ctx))
 			cancel()
 			server = rig.Serve(t, server.Config)
 		}
-		io.advance(t, 32)
-		io.stop(t)
+		io.Advance(t, 32)
+		io.Stop(t)
 		equal(t, "reconnects", reconnects(disk), 3)
 		equal(t, "the transport", fmt.Sprint(server.Status().Sessions[0].Transport), over)
 	})
@@ -205,12 +205,12 @@ func TestFullWindowWithResets(t *testing.T) {
 		const workers = 160
 		server := serve(t, over, rig.Disks(&rig.Stallable{Backend: rig.Memory(t, workers*mib)}))
 		disk := rig.Dial(t, server.URL(over, 0), initiator.Options{Depth: 256})
-		io := startLoad(t, disk, workers, mib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib)
+		io := rig.StartLoad(t, disk, workers, mib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib, 4*kib)
 		for range scaled(10, 2) {
-			io.advance(t, workers/2)
+			io.Advance(t, workers/2)
 			rig.Check(t, disk.Reset(t.Context(), initiator.ResetLUN))
 		}
-		io.stop(t)
+		io.Stop(t)
 		equal(t, "reconnects", reconnects(disk), 0)
 	})
 }

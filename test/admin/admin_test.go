@@ -3,14 +3,10 @@
 package admin
 
 import (
-	"bytes"
-	"context"
 	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
-	"sync/atomic"
 	"testing"
 
 	"github.com/goiser/goiser/initiator"
@@ -84,28 +80,10 @@ func (s *site) dial(scheme string, options initiator.Options) (*initiator.Disk, 
 // load keeps verified I/O running on the start of a disk. What it returns waits for more of it,
 // stops it, and checks that nothing failed or reconnected.
 func load(t *testing.T, disk *initiator.Disk) (finish func()) {
-	ctx, cancel := context.WithCancel(t.Context())
-	var wg sync.WaitGroup
-	var rounds atomic.Uint64
-	for worker := range int64(4) {
-		wg.Go(func() {
-			const size = 16 << 10
-			for got := make([]byte, size); ctx.Err() == nil; {
-				want := rig.Random(rounds.Add(1), size)
-				_, writeErr := disk.WriteAt(want, worker*size)
-				if _, err := disk.ReadAt(got, worker*size); writeErr != nil || err != nil || !bytes.Equal(got, want) {
-					t.Errorf("under load: write %v, read %v, same %t", writeErr, err, bytes.Equal(got, want))
-					cancel()
-				}
-			}
-		})
-	}
-	t.Cleanup(wg.Wait)
+	io := rig.StartLoad(t, disk, 4, 16<<10)
 	return func() {
-		enough := rounds.Load() + 20
-		rig.Eventually(t, "the load goes on", func() bool { return rounds.Load() > enough || ctx.Err() != nil })
-		cancel()
-		wg.Wait()
+		io.Advance(t, 20)
+		io.Stop(t)
 		if path := disk.Paths()[0]; path.Reconnects != 0 {
 			t.Errorf("the load had to reconnect: %+v", path)
 		}
