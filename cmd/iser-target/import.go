@@ -46,7 +46,7 @@ holds the CHAP secrets, unless --secrets-dir is given.`,
 			}
 			if secretsDir != "" {
 				if err := moveSecrets(&result.Config, secretsDir); err != nil {
-					return fmt.Errorf("cannot write the secrets: %w; give --secrets-dir a new folder", err)
+					return fmt.Errorf("cannot write the secrets: %w", err)
 				}
 			}
 			out.WriteByte('\n')
@@ -90,14 +90,14 @@ func writeSecret(path, secret string) error {
 	}
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
-		return err
+		return fmt.Errorf("%w; give --secrets-dir a new folder", err)
 	}
 	_, err = fmt.Fprintln(file, secret)
 	if err := errors.Join(err, file.Close()); err != nil {
 		return err
 	}
 	if read, err := cli.ReadSecret(path); err != nil || read != secret {
-		return fmt.Errorf("the secret for %s has spaces at an end, or a line break, so it must stay in the configuration", path)
+		return fmt.Errorf("the secret for %s has spaces at an end, or a line break, so it must stay in the configuration; leave out --secrets-dir", path)
 	}
 	return nil
 }

@@ -198,3 +198,19 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestAMissingDeviceIsNeverCreated(t *testing.T) {
+	for path, want := range map[string]bool{"/dev/vg0/absent": false, "/dev/shm/absent": true, "/srv/absent": true} {
+		disk := Disk{LUN: new(0), Path: path, Size: "1G", Create: true}
+		plan, err := (&Config{Targets: []Target{{Name: "iqn.2026-01.com.example:t", Disks: []Disk{disk}}}}).Plan("/", &source{})
+		if err != nil || plan.Stores[0].Create != want {
+			t.Errorf("%s: got %+v, %v", path, plan, err)
+		}
+	}
+}
+
+func TestANoBreakSpaceIsNamed(t *testing.T) {
+	if _, err := Parse("version =\u00a01"); err == nil || !strings.Contains(err.Error(), "no-break space") {
+		t.Error(err)
+	}
+}

@@ -13,67 +13,6 @@ import (
 	"github.com/goiser/goiser/target/backend/rbd"
 )
 
-// Kind is a kind of storage. All but File are named by a prefix, as in memory:1G.
-type Kind string
-
-// The kinds of storage.
-const (
-	File   Kind = "file"
-	Memory Kind = "memory"
-	Null   Kind = "null"
-	RBD    Kind = "rbd"
-	Gotgt  Kind = "gotgt"
-)
-
-// Store is the storage behind a disk.
-type Store struct {
-	// Name is that of the disks that it is behind.
-	Name string
-	// Key is where the first of them was configured.
-	Key Key
-	Source
-	Settings
-}
-
-// Settings are the part of a [Store] that a reload may change.
-type Settings struct {
-	// Size is the size that the store should have, or 0 for whatever it has.
-	Size                          int64
-	Create, AllowShrink, ReadOnly bool
-}
-
-// Source is the part of a [Store] that cannot change while it is open.
-type Source struct {
-	Kind Kind
-	// Path is that of a file, a pool/image, or whatever a gotgt store takes.
-	Path       string
-	GotgtStore string
-	Direct     bool
-	Ceph       rbd.Options
-}
-
-// Errorf returns an [Error] about one of the disk's keys.
-func (s Store) Errorf(key, format string, args ...any) error {
-	return s.Key.with(key).Errorf(format, args...)
-}
-
-// Missing returns the warning for a file that does not exist and is not to be created.
-func (s Store) Missing() error {
-	return fmt.Errorf("%q does not exist, so its LUN is not ready; supply it and reload, or give size and create = true", s.Path)
-}
-
-// SplitPath returns the kind of storage that a disk's path names, and the rest of the path.
-func SplitPath(path string) (Kind, string) {
-	prefix, rest, found := strings.Cut(path, ":")
-	switch kind := Kind(strings.ToLower(strings.TrimSpace(prefix))); kind {
-	case Memory, Null, RBD, Gotgt:
-		if found {
-			return kind, strings.TrimSpace(rest)
-		}
-	}
-	return File, strings.TrimSpace(path)
-}
-
 func (p *planner) disk(key Key, targetName string, disk Disk) target.Disk {
 	planned := target.Disk{ReadOnly: disk.ReadOnly, AllowShrink: disk.AllowShrink, Serial: disk.Serial}
 	var err error
@@ -134,6 +73,8 @@ func (p *planner) store(key Key, disk Disk) Store {
 		p.fail(key.with("create"), "needs a size; give one")
 	case kind == File:
 		store.Path = stableName(p.path(pathKey, rest))
+		// A file in place of a missing device would live in memory, until the next boot.
+		store.Create = store.Create && !inDev(store.Path)
 	case kind == Memory, kind == Null:
 		store.Size = p.size(pathKey, rest)
 	case kind == RBD:
@@ -163,6 +104,11 @@ func (p *planner) size(key Key, text string) int64 {
 	return int64(size)
 }
 
+// inDev reports whether an absolute path is one of those that name devices.
+func inDev(path string) bool {
+	return strings.HasPrefix(path, "/dev/") && !strings.HasPrefix(path, "/dev/shm/")
+}
+
 // maxLinks is as many as Linux follows.
 const maxLinks = 40
 
@@ -175,7 +121,7 @@ func stableName(path string) string {
 		next := filepath.Join(resolved, rest[0])
 		rest = rest[1:]
 		link, err := os.Readlink(next)
-		if err != nil || links == maxLinks || strings.HasPrefix(next, "/dev/") && !strings.HasPrefix(next, "/dev/shm/") {
+		if err != nil || links == maxLinks || inDev(next) {
 			resolved = next
 			continue
 		}

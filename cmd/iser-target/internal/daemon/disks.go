@@ -22,6 +22,8 @@ type disk struct {
 	backend backend.Backend
 	opened  config.Store
 	file    fs.FileInfo // of a file or a device, when it was opened
+	// asked is the size in the latest plan.
+	asked int64
 }
 
 // disks are the open stores, by name. One whose file is missing is left out.
@@ -31,7 +33,7 @@ type disks map[string]*disk
 func (d disks) closeExcept(kept disks) error {
 	var errs []error
 	for name, disk := range d {
-		if kept[name] != disk {
+		if kept[name] == nil {
 			if err := disk.backend.Close(); err != nil {
 				errs = append(errs, fmt.Errorf("closing %q: %w", name, err))
 			}
@@ -89,7 +91,7 @@ func (c *change) openAll() (refusal error) {
 	}
 	wg.Wait()
 	for i, store := range c.plan.Stores {
-		missing := store.Kind == config.File && errors.Is(errs[i], fs.ErrNotExist)
+		missing := store.Kind != config.RBD && errors.Is(errs[i], fs.ErrNotExist)
 		switch err := errs[i]; {
 		case c.old[store.Name] != nil:
 			refusal = cmp.Or(refusal, c.keep(store))
@@ -98,6 +100,8 @@ func (c *change) openAll() (refusal error) {
 		case missing && store.Create:
 		case missing && !c.plan.FilesAsFound:
 			c.warnings = append(c.warnings, store.Missing())
+		case missing && store.IsDevice():
+			refusal = cmp.Or(refusal, store.Errorf("path", "there is no device %q; correct its name", store.Path))
 		case store.Kind == config.RBD && !c.plan.FilesAsFound:
 			c.warnings = append(c.warnings, fmt.Errorf("%q is not ready until a reload can open it: %w", store.Name, err))
 		default:
@@ -123,7 +127,9 @@ func (c *change) keep(store config.Store) error {
 			c.warn(store.Errorf("path", "%q was removed or replaced, and the former file is still served; copy its data off, or %s", name, remedy))
 		}
 	}
-	c.next[name] = served
+	kept := *served
+	kept.asked = store.Size
+	c.next[name] = &kept
 	return nil
 }
 
@@ -158,7 +164,7 @@ func (c *change) resize(store config.Store) error {
 		c.undo = append(c.undo, func() error { return file.Resize(int64(has)) })
 	case store.AllowShrink:
 		c.shrinking = append(c.shrinking, store)
-	case c.old[name] == nil:
+	case c.old[name] == nil || c.old[name].asked == store.Size: // Nobody has just asked for a cut.
 		c.warn(store.Errorf("size", "%q keeps its size of %v, not %v; correct the size", name, has, want))
 	default:
 		return store.Errorf("size", "cutting %q from %v to %v would lose the data at its end; correct the size, or add allow_shrink = true", name, has, want)
@@ -192,7 +198,7 @@ func (c *change) serverConfig() target.Config {
 }
 
 func openStore(store config.Store, createSize int64) (*disk, error) {
-	d := &disk{opened: store}
+	d := &disk{opened: store, asked: store.Size}
 	var err error
 	switch store.Kind {
 	case config.Memory:

@@ -12,24 +12,6 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 )
 
-// portals are addresses to listen on. An unspecified address stands for all of its family.
-type portals []netip.AddrPort
-
-func covers(wide, narrow netip.AddrPort) bool {
-	return wide == narrow || wide.Port() == narrow.Port() && wide.Addr().IsUnspecified() && wide.Addr().Is4() == narrow.Addr().Is4()
-}
-
-// shared returns the addresses at which both sets listen.
-func (p portals) shared(other portals) (both portals) {
-	for _, portal := range slices.Concat(p, other) {
-		covered := func(wide netip.AddrPort) bool { return covers(wide, portal) }
-		if slices.ContainsFunc(p, covered) && slices.ContainsFunc(other, covered) && !slices.ContainsFunc(both, covered) {
-			both = append(slices.DeleteFunc(both, func(narrow netip.AddrPort) bool { return covers(portal, narrow) }), portal)
-		}
-	}
-	return both
-}
-
 // assemble puts the exports into one server. All its targets are on all its portals, so it listens
 // only where each of them did.
 func (im *importer) assemble() {
@@ -111,37 +93,6 @@ func (im *importer) target(e export, served claims) (config.Target, bool) {
 	return t, true
 }
 
-// claims are the disks that are kept, by each of the things that only one disk may have.
-type claims map[string]config.Disk
-
-func claimsOf(disk config.Disk) (names []string) {
-	if kind, _ := config.SplitPath(disk.Path); kind != config.Memory && kind != config.Null {
-		names = append(names, "path "+disk.Path)
-	}
-	if disk.Serial != "" {
-		names = append(names, "serial number "+strings.TrimSpace(disk.Serial), "NAA "+disk.NAA)
-	}
-	return names
-}
-
-func (c claims) add(disk config.Disk) {
-	for _, name := range claimsOf(disk) {
-		c[name] = disk
-	}
-}
-
-// check lets a file or an image be several LUNs, if all agree about it.
-func (c claims) check(disk config.Disk) error {
-	for _, name := range claimsOf(disk) {
-		other, taken := c[name]
-		_, samePath := c["path "+disk.Path]
-		if other.LUN = disk.LUN; taken && (other != disk || !samePath) {
-			return fmt.Errorf("another LUN has the %s, with other settings", name)
-		}
-	}
-	return nil
-}
-
 func (im *importer) rule(name string, g grant, exists map[int]bool) (config.Rule, bool) {
 	rule := g.Rule
 	if g.luns != nil {
@@ -187,31 +138,4 @@ func (im *importer) rule(name string, g grant, exists map[int]bool) (config.Rule
 func isWildcard(initiator string) bool {
 	initiator = iscsi.FoldName(strings.TrimSpace(initiator))
 	return initiator == "" || initiator == config.Anyone
-}
-
-func verifyTarget(t config.Target) error {
-	return verify(config.Config{Version: config.Version, Targets: []config.Target{t}})
-}
-
-// verify checks a configuration as the server will: from its text.
-func verify(c config.Config) error {
-	var text strings.Builder
-	if err := c.Write(&text); err != nil {
-		return err
-	}
-	parsed, err := config.Parse(text.String())
-	if err == nil {
-		_, err = parsed.Plan("/", unwritten{})
-	}
-	return unwritten{}.Explain(err)
-}
-
-// unwritten is the origin of a configuration that has no file yet.
-type unwritten struct{}
-
-func (unwritten) Explain(err error) error {
-	if keyed, ok := err.(*config.Error); ok { //nolint:errorlint // A wrapped one has been explained.
-		return fmt.Errorf("%s: %w", keyed.Key, keyed.Err)
-	}
-	return err
 }

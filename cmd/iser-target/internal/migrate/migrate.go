@@ -13,6 +13,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/goiser/goiser/cmd/iser-target/internal/config"
 )
@@ -83,6 +84,9 @@ var jsonStart = regexp.MustCompile(`^\s*[{\[]`)
 func (im *importer) read(text string) error {
 	if !jsonStart.MatchString(text) && fold(filepath.Ext(im.path)) != ".json" {
 		return im.readTGT(text)
+	}
+	if !utf8.ValidString(text) { // The decoder would change paths and secrets without a word.
+		return fmt.Errorf("%s is not UTF-8, as JSON must be; save it as that", im.path)
 	}
 	var kind struct {
 		Objects  json.RawMessage `json:"storage_objects"`

@@ -40,8 +40,9 @@ func TestSamples(t *testing.T) {
 
 func TestRefusalsNameTheCauseAndNoSecret(t *testing.T) {
 	for text, want := range map[string]string{
-		"":                      "describes no targets",
-		"version = 1":           "describes no targets",
+		"":            "describes no targets",
+		"version = 1": "describes no targets",
+		"{\"storages\": [{\"path\": \"file:/caf\xe9\"}]}": "is not UTF-8",
 		`{"other": 1}`:          "describes no targets",
 		"{\n\"storages\": [,]}": "peer:2: invalid character",
 		"{\"storage_objects\":\n[{\"size\": \"1\"}]}": "peer:2: storage_objects.size cannot be a JSON string",
