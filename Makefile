@@ -59,11 +59,14 @@ bench: build deps ## Measure beside tgt, gotgt, LIO, fio and the floor, and draw
 	test/bench/media/run
 	test/bench/guest
 
+# Now and then Go reports the end of FUZZTIME itself as a failure. That has no input to go with it.
 fuzz: ## Run every fuzz target for FUZZTIME (10s) each
-	@go test -list '^Fuzz' ./... | awk '/^Fuzz/ {names[n++] = $$1} /^ok/ {while (n) print $$2, names[--n]}' | \
+	@log=$$(mktemp); trap 'rm "$$log"' EXIT; \
+	go test -list '^Fuzz' ./... | awk '/^Fuzz/ {names[n++] = $$1} /^ok/ {while (n) print $$2, names[--n]}' | \
 		while read -r package name; do \
 			echo "$$package: $$name"; \
-			go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) "$$package"; \
+			go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) "$$package" | tee "$$log" || \
+				[[ $$(grep -A2 '^--- FAIL' "$$log" | tail -n +2 | xargs) == 'context deadline exceeded FAIL' ]]; \
 		done
 
 $(apidiff):
