@@ -6,8 +6,6 @@ import (
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
-
-	"github.com/goiser/goiser/internal/wait"
 )
 
 // own makes the calling goroutine the connection's owner. It takes turns until the connection ends,
@@ -72,13 +70,11 @@ func (c *connection) turn() (worked bool, err error) {
 // awaitsWorkers reports whether workers have its commands. They then need its processor more.
 func (c *connection) awaitsWorkers() bool { return c.session != nil && c.session.nexus.AwaitsWorkers() }
 
-// arm asks to be woken by the initiator, and by the transfers that the kernel has.
+// arm asks to be woken by the initiator, and by the transfers in flight.
 func (c *connection) arm() error {
 	interest, err := c.mover.Arm()
 	if c.interests = append(c.interests[:0], interest); c.session != nil {
-		if fd, ok := c.session.nexus.Descriptor(); ok {
-			c.interests = append(c.interests, wait.Interest{FD: fd, Readable: true})
-		}
+		c.interests = c.session.nexus.AppendInterests(c.interests)
 	}
 	return err
 }

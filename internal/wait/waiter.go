@@ -30,6 +30,16 @@ func (in Interest) events() (bits int16) {
 	return bits
 }
 
+// Block sleeps in a system call until an interest is ready. It may return early.
+func Block(interests []Interest) { _, _ = unix.Ppoll(appendPolled(nil, interests), nil, nil) }
+
+func appendPolled(to []unix.PollFd, interests []Interest) []unix.PollFd {
+	for _, in := range interests {
+		to = append(to, unix.PollFd{Fd: int32(in.FD), Events: in.events()})
+	}
+	return to
+}
+
 // Waiter is a private epoll set that Go's netpoller watches. Descriptors are armed one shot at a
 // time, so a busy connection's traffic wakes no thread. Only Wake is safe for concurrent use.
 type Waiter struct {
@@ -126,9 +136,7 @@ func (w *Waiter) Park(deadline time.Time) {
 // ended before limit.
 func (w *Waiter) doze(interests []Interest, limit time.Duration) (woke bool) {
 	w.polled = append(w.polled[:0], unix.PollFd{Fd: int32(w.epollFD), Events: unix.POLLIN})
-	for _, in := range interests {
-		w.polled = append(w.polled, unix.PollFd{Fd: int32(in.FD), Events: in.events()})
-	}
+	w.polled = appendPolled(w.polled, interests)
 	w.asleep.Store(true)
 	defer w.asleep.Store(false)
 	if w.woken.Load() {

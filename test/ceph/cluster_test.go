@@ -42,8 +42,8 @@ mon_data_avail_crit = 0
 osd_data = %[3]s/osd
 osd_pool_default_size = 1
 osd_crush_chooseleaf_type = 0
-osd_objectstore = memstore
-memstore_device_bytes = 4G
+osd_objectstore = bluestore
+bluestore_block_size = 4G
 `
 )
 

@@ -4,142 +4,84 @@ package rbd
 
 /*
 #cgo LDFLAGS: -lrbd
-#cgo noescape reap
-#cgo nocallback reap
+#cgo nocallback start
 #include <stdbool.h>
 #include <stdint.h>
+#include <unistd.h>
 #include <rbd/librbd.h>
 
-enum { batch = 64 };
+// report runs on a thread of librbd's, and writes an async.Outcome.
+static void report(rbd_completion_t c, void *arg) {
+	uint64_t to = (uintptr_t)arg;
+	struct { uint32_t tag; int32_t result; } outcome = {to, rbd_aio_get_return_value(c)};
+	rbd_aio_release(c);
+	(void)!write(to >> 32, &outcome, sizeof outcome); // It has room, and stays open.
+}
 
-struct outcome {
-	uintptr_t slot;
-	ssize_t result;
-};
-
-static int start(rbd_image_t image, bool write, uint64_t offset, size_t length, char *data, uintptr_t slot) {
+static int start(rbd_image_t image, bool writes, uint64_t offset, size_t length, uintptr_t data, uint64_t pipe, uint32_t tag) {
+	_Static_assert(sizeof(void *) == sizeof(uint64_t), "the argument of report is two numbers");
 	rbd_completion_t c;
-	int err = rbd_aio_create_completion((void *)slot, NULL, &c);
+	int err = rbd_aio_create_completion((void *)(pipe << 32 | tag), report, &c);
 	if (err < 0)
 		return err;
-	err = write ? rbd_aio_write(image, offset, length, data, c) : rbd_aio_read(image, offset, length, data, c);
+	err = writes ? rbd_aio_write(image, offset, length, (char *)data, c) : rbd_aio_read(image, offset, length, (char *)data, c);
 	if (err < 0)
 		rbd_aio_release(c);
 	return err;
-}
-
-static int reap(rbd_image_t image, struct outcome *out) {
-	rbd_completion_t done[batch];
-	int n = rbd_poll_io_events(image, done, batch);
-	for (int i = 0; i < n; i++) {
-		out[i] = (struct outcome){(uintptr_t)rbd_aio_get_arg(done[i]), rbd_aio_get_return_value(done[i])};
-		rbd_aio_release(done[i]);
-	}
-	return n;
 }
 */
 import "C"
 
 import (
-	"io"
-	"os"
 	"reflect"
-	"runtime"
-	"sync"
-	"time"
 	"unsafe"
 
-	librbd "github.com/ceph/go-ceph/rbd"
-	"golang.org/x/sys/unix"
+	"github.com/goiser/goiser/target/internal/async"
 )
 
-const maxInFlight = 128
-
-// aio does reads and writes with librbd's asynchronous calls, which go-ceph lacks.
-// A caller then waits as a goroutine; in a blocking call it would need a thread,
-// and waking that costs a good part of what the request does.
+// aio is a session's asynchronous calls, which go-ceph lacks.
 type aio struct {
-	image   C.rbd_image_t
-	events  *os.File
-	free    chan int // slots
-	results [maxInFlight]chan int
-	reaper  sync.WaitGroup
+	image             C.rbd_image_t
+	endRead, endWrite async.End
 }
 
-func newAIO(image *librbd.Image) (*aio, error) {
-	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	if err != nil {
-		return nil, os.NewSyscallError("eventfd", err)
-	}
-	a := &aio{
+// newAIO takes a function that says whether what was just read is surely not stale.
+func newAIO(s *session, fresh func() bool) aio {
+	return aio{
 		// The lock belongs to this very handle, which go-ceph does not give out.
-		image:  C.rbd_image_t(reflect.ValueOf(image).Elem().FieldByName("image").UnsafePointer()),
-		events: os.NewFile(uintptr(fd), "rbd completions"),
-		free:   make(chan int, maxInFlight),
-	}
-	if code := C.rbd_set_image_notification(a.image, C.int(fd), C.EVENT_TYPE_EVENTFD); code < 0 {
-		a.events.Close()
-		return nil, fromCode(int(code))
-	}
-	for slot := range a.results {
-		a.results[slot] = make(chan int, 1)
-		a.free <- slot
-	}
-	a.reaper.Go(a.reap)
-	return a, nil
-}
-
-func (a *aio) read(p []byte, off int64) (int, error) {
-	n, err := a.transfer(false, p, off)
-	if err == nil && n < len(p) {
-		err = io.EOF
-	}
-	return n, err
-}
-
-func (a *aio) write(p []byte, off int64) error {
-	_, err := a.transfer(true, p, off)
-	return err
-}
-
-func (a *aio) transfer(write C.bool, p []byte, off int64) (int, error) {
-	if len(p) == 0 {
-		return 0, nil
-	}
-	var pinner runtime.Pinner
-	pinner.Pin(&p[0])
-	defer pinner.Unpin()
-	slot := <-a.free
-	result := int(C.start(a.image, write, C.uint64_t(off), C.size_t(len(p)), (*C.char)(unsafe.Pointer(&p[0])), C.uintptr_t(slot)))
-	if result >= 0 {
-		result = <-a.results[slot]
-	}
-	a.free <- slot
-	if result < 0 {
-		return 0, fromCode(result)
-	}
-	return result, nil
-}
-
-func (a *aio) reap() {
-	var count [8]byte
-	var outcomes [C.batch]C.struct_outcome
-	for {
-		if _, err := a.events.Read(count[:]); err != nil {
-			return
-		}
-		for n := len(outcomes); n == len(outcomes); {
-			n = max(0, int(C.reap(a.image, &outcomes[0])))
-			for _, o := range outcomes[:n] {
-				a.results[o.slot] <- int(o.result)
-			}
-		}
+		image: C.rbd_image_t(reflect.ValueOf(s.image).Elem().FieldByName("image").UnsafePointer()),
+		endRead: func(result, length int) bool {
+			s.users.Done()
+			return result == length && fresh()
+		},
+		endWrite: func(result, _ int) bool {
+			s.users.Done()
+			return result >= 0
+		},
 	}
 }
 
-// stop ends the reaper. The descriptor stays open until the image is closed, since
-// librbd signals a completion only after it has queued it.
-func (a *aio) stop() {
-	_ = a.events.SetReadDeadline(time.Now())
-	a.reaper.Wait()
+// Start implements async.Backend.
+func (m *image) Start(t async.Transfer) async.End {
+	s := m.enter()
+	if s == nil {
+		return nil
+	}
+	data := C.uintptr_t(uintptr(unsafe.Pointer(&t.Data[0])))
+	switch {
+	case C.start(s.aio.image, C.bool(t.Write), C.uint64_t(t.Offset), C.size_t(len(t.Data)), data, C.uint64_t(t.Pipe), C.uint32_t(t.Tag)) < 0:
+		s.users.Done()
+		return nil
+	case t.Write:
+		return s.aio.endWrite
+	}
+	return s.aio.endRead
+}
+
+// Start implements async.Backend.
+func (g *gateway) Start(t async.Transfer) async.End {
+	if !g.active.Load() {
+		return nil
+	}
+	return g.image.Start(t)
 }

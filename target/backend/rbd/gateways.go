@@ -139,10 +139,12 @@ func (g *gateway) show(note []byte) {
 	}
 }
 
+func (g *gateway) withinLease() bool { return time.Since(*g.confirmed.Load()) < lease }
+
 // confirm checks that what was just read is not stale. Blocklisting does not see
 // to that, because librbd answers from memory for objects that it believes absent.
 func (g *gateway) confirm(s *session) error {
-	if time.Since(*g.confirmed.Load()) < lease {
+	if g.withinLease() {
 		return nil
 	}
 	h, err := s.holder()

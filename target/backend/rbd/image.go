@@ -20,6 +20,7 @@ type image struct {
 	id         string
 	objectSize int64
 	size       atomic.Int64
+	fresh      func() bool // whether what was just read is surely not stale
 
 	mu      sync.Mutex
 	session *session // nil between two
@@ -27,7 +28,7 @@ type image struct {
 
 func open(at location) (backend.Backend, error) {
 	b := new(gateway)
-	b.at = at
+	b.at, b.fresh = at, func() bool { return at.ReadOnly || b.withinLease() }
 	if err := bounded(b.connect, b.disconnect); err != nil {
 		return nil, err
 	}
@@ -55,6 +56,7 @@ func (m *image) connect() error {
 		return errors.New("another image has taken its name")
 	}
 	m.size.Store(int64(info.Size))
+	s.aio = newAIO(s, m.fresh)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.session = s
@@ -71,16 +73,22 @@ func (m *image) disconnect() {
 	}
 }
 
+// enter returns the session, if there is one, and keeps it open until its users are Done.
+func (m *image) enter() *session {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.session != nil {
+		m.session.users.Add(1)
+	}
+	return m.session
+}
+
 // use keeps the session open during a call.
 func (m *image) use(call func(*session) error) error {
-	m.mu.Lock()
-	s := m.session
+	s := m.enter()
 	if s == nil {
-		m.mu.Unlock()
 		return backend.ErrStandby
 	}
-	s.users.Add(1)
-	m.mu.Unlock()
 	defer s.users.Done()
 	return call(s)
 }
@@ -95,8 +103,8 @@ func (m *image) Properties() backend.Properties {
 
 func (m *image) ReadAt(p []byte, off int64) (n int, err error) {
 	err = m.use(func(s *session) error {
-		n, err = s.aio.read(p, off)
-		return err
+		n, err = s.image.ReadAt(p, off)
+		return translate(err)
 	})
 	return n, err
 }
@@ -126,8 +134,8 @@ func (g *gateway) do(call func(*session) error) error {
 
 func (g *gateway) ReadAt(p []byte, off int64) (n int, err error) {
 	err = g.do(func(s *session) error {
-		if n, err = s.aio.read(p, off); err != nil {
-			return err
+		if n, err = s.image.ReadAt(p, off); err != nil {
+			return translate(err)
 		}
 		return g.confirm(s)
 	})
@@ -138,7 +146,14 @@ func (g *gateway) ReadAt(p []byte, off int64) (n int, err error) {
 }
 
 func (g *gateway) WriteAt(p []byte, off int64) (int, error) {
-	if err := g.do(func(s *session) error { return s.aio.write(p, off) }); err != nil {
+	err := g.do(func(s *session) error {
+		n, err := s.image.WriteAt(p, off)
+		if n < 0 { // go-ceph calls every failure EPERM, and gives the real one as the count
+			return fromCode(n)
+		}
+		return err
+	})
+	if err != nil {
 		return 0, err
 	}
 	return len(p), nil

@@ -32,6 +32,7 @@ var imageSettings = map[string]string{
 	"rbd_skip_partial_discard":         "false", // or a small discard keeps the old data
 	"rbd_discard_on_zeroed_write_same": "false",
 	"rbd_blocklist_on_break_lock":      "true",
+	"rbd_non_blocking_aio":             "true", // or a stalled cluster would hold up a connection
 }
 
 // session is one connection to the cluster, with the image open. It is what Ceph
@@ -40,7 +41,7 @@ type session struct {
 	conn   *rados.Conn
 	pool   *rados.IOContext
 	image  *librbd.Image
-	aio    *aio
+	aio    aio
 	id     string // of the image, among all clusters
 	header string // the image's header object
 	client uint64
@@ -139,9 +140,6 @@ func (s *session) openImage(at location) (err error) {
 			return err
 		}
 	}
-	if s.aio, err = newAIO(s.image); err != nil {
-		return err
-	}
 	cluster, clusterErr := s.conn.GetFSID()
 	id, err := s.image.GetId()
 	s.id, s.header = "rbd:"+cluster+"/"+strconv.FormatInt(s.pool.GetPoolID(), 10)+"/"+id, "rbd_header."+id
@@ -172,10 +170,6 @@ func (s *session) checkShareable() error {
 // lock to be broken, and loses no data, since nothing is cached.
 func (s *session) close() {
 	s.users.Wait()
-	if s.aio != nil {
-		s.aio.stop()
-		defer s.aio.events.Close()
-	}
 	if s.image != nil {
 		_ = s.image.Close()
 	}

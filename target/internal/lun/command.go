@@ -5,8 +5,8 @@
 //
 //  1. Admit enters it in the task set, and decodes it by the table in
 //     operations.go. That tells the transport what data to move.
-//  2. Start runs it there and then if that cannot block. Otherwise it goes to
-//     io_uring (ring.go), waits for the next Sprint (sprint.go), or joins a batch
+//  2. Start runs it there and then if that cannot block. Otherwise it takes off
+//     (flights.go), waits for the next Sprint (sprint.go), or joins a batch
 //     that Submit hands to the disk's workers.
 //  3. Whoever runs it claims its bytes (claims.go), and only then checks that it
 //     is not aborted and that no gate has closed (gate.go). So to stop a command,

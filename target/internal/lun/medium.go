@@ -9,12 +9,14 @@ import (
 
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/target/internal/async"
 )
 
 // medium is a backend, with the abilities that it was found to have.
 type medium struct {
 	backend   backend.Backend
 	file      *backend.File // not one that is wrapped, which the ring would bypass
+	async     async.Backend
 	tryReader backend.TryReader
 	tryWriter backend.TryWriter
 	durable   backend.DurableWriter
@@ -35,6 +37,7 @@ type scratch [scratchSize]byte
 func (m *medium) attach(b backend.Backend, properties backend.Properties) {
 	m.backend = b
 	m.file, _ = b.(*backend.File)
+	m.async, _ = b.(async.Backend)
 	m.tryReader, _ = b.(backend.TryReader)
 	m.tryWriter, _ = b.(backend.TryWriter)
 	m.durable, _ = b.(backend.DurableWriter)

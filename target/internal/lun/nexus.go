@@ -7,9 +7,9 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/internal/wait"
 )
 
 // NexusConfig describes a session.
@@ -22,7 +22,7 @@ type NexusConfig struct {
 	// Wake tells the owner to call Collect. Any goroutine may call it, the owner's
 	// too, until Close. It must not block, or call the nexus.
 	Wake func()
-	// Watches says that the owner also wakes for Descriptor, so that io_uring can be used.
+	// Watches says that the owner also wakes for AppendInterests, so that there can be flights.
 	Watches bool
 	// Relieve, if set, says that the owner calls Sprint. It starts a new owner in
 	// place of one that has stalled there, on the terms of Wake.
@@ -39,8 +39,8 @@ type Nexus struct {
 	batches   []*path // those with something to submit
 	away      int     // commands that Collect is yet to return, but for dormant ones
 	collected []*Command
-	ring      *ring // nil until it is needed
-	mayRing   bool
+	flights   flights
+	watches   bool
 	sprint    sprint
 	relieve   func()
 
@@ -53,7 +53,7 @@ type Nexus struct {
 
 // NewNexus returns a nexus with no unit attention pending.
 func NewNexus(config NexusConfig) *Nexus {
-	n := &Nexus{wake: config.Wake, mayRing: config.Watches, relieve: config.Relieve, port: port{
+	n := &Nexus{wake: config.Wake, watches: config.Watches, relieve: config.Relieve, port: port{
 		Initiator: strings.ToLower(config.InitiatorName),
 		ISID:      hex.EncodeToString(config.ISID[:]),
 		Target:    strings.ToLower(config.TargetName),
@@ -104,7 +104,7 @@ func (n *Nexus) dispatch(c *Command) (done bool) {
 	n.away++
 	if n.relieve != nil && c.isBufferedWrite() && c.disk().pace.quick() {
 		n.sprint.waiting.push(c)
-	} else if !n.launch(c) {
+	} else if !n.watches || !n.flights.launch(c) {
 		n.batch(c)
 	}
 	return false
@@ -152,22 +152,17 @@ func (n *Nexus) Submit() {
 		p.disk.workers.submit(p.batch.take())
 	}
 	n.batches = n.batches[:0]
-	if n.ring != nil && n.ring.gathered > 0 {
-		n.ring.enter(0)
-	}
+	n.flights.submit()
 }
 
 // AwaitsWorkers reports whether other goroutines have commands of this nexus.
-func (n *Nexus) AwaitsWorkers() bool { return n.away > n.ring.inFlight() }
+func (n *Nexus) AwaitsWorkers() bool { return n.away > n.flights.count() }
 
 // Collect returns the commands that have finished, in a slice that is valid
 // until the next call. With aborts, commands of this nexus have been aborted
 // since the last call: the owner withdraws those that it has not started.
 func (n *Nexus) Collect() (done []*Command, aborts bool) {
-	var finished queue
-	if n.ring.busy() {
-		finished = n.land()
-	}
+	finished := n.landAll()
 	if n.news.Load() {
 		n.mu.Lock()
 		finished.join(n.finished.take())
@@ -226,8 +221,8 @@ func (n *Nexus) announce() {
 	}
 }
 
-// Close is the loss of the nexus. It aborts every command, and waits until neither
-// a worker nor the kernel has any of them, or their buffers. Then it releases RESERVE(6).
+// Close is the loss of the nexus. It aborts every command, and waits until nothing
+// else has any of them, or their buffers. Then it releases RESERVE(6).
 func (n *Nexus) Close() {
 	woken := make(chan struct{}, 1)
 	n.mu.Lock()
@@ -244,8 +239,8 @@ func (n *Nexus) Close() {
 	}
 	n.recallAborted()
 	for n.Collect(); n.away > 0; n.Collect() {
-		if n.Submit(); n.ring.busy() {
-			n.ring.enter(time.Second)
+		if n.Submit(); n.flights.count() > 0 {
+			wait.Block(n.AppendInterests(nil))
 		} else {
 			<-woken
 		}
