@@ -70,10 +70,13 @@ func (s *session) driveUntil(ctx context.Context, done func() bool) error {
 		case sent || progress:
 			armed = false
 		case armed:
+			if err := waiter.Watch(s.interest); err != nil {
+				return err
+			}
 			waiter.Park(time.Time{})
 			armed = false
 		default:
-			if err := s.arm(waiter); err != nil {
+			if err := s.arm(); err != nil {
 				return err
 			}
 			armed = true

@@ -49,6 +49,7 @@ type Queue struct {
 
 	waiter    *wait.Waiter
 	spinner   *wait.Spinner
+	interests []wait.Interest // Scratch.
 	watched   <-chan struct{} // The context whose end wakes the owner.
 	unwatch   func() bool
 	woken     atomic.Bool

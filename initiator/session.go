@@ -47,7 +47,8 @@ type session struct {
 	controls                   fifo.Queue[control]
 	conversation               conversation
 	managing                   []management
-	failure                    error // From a call that cannot return one; the next exchange does.
+	failure                    error         // From a call that cannot return one; the next exchange does.
+	interest                   wait.Interest // What arm has asked for.
 
 	heard, used     bool // Whether a PDU came, and a command went, since the last tick.
 	leaving, logout bool // Whether it takes no new commands, and has asked to log out.
@@ -151,12 +152,9 @@ func (s *session) flush() (released bool, err error) {
 	return s.mover.Flush()
 }
 
-func (s *session) arm(waiter *wait.Waiter) error {
-	interest, err := s.mover.Arm()
-	if err != nil {
-		return err
-	}
-	return waiter.Watch(interest)
+func (s *session) arm() (err error) {
+	s.interest, err = s.mover.Arm()
+	return err
 }
 
 // Received implements [iscsi.Events].

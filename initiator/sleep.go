@@ -19,7 +19,7 @@ func (q *Queue) Wait(ctx context.Context) ([]*Request, error) {
 	for {
 		progress := q.turn()
 		if progress {
-			q.spinner.Worked()
+			q.spinner.Worked(q.clock.time(q.now))
 		}
 		if q.signalled {
 			// Its goroutine is queued on this processor, where spinning would keep it waiting.
@@ -34,7 +34,9 @@ func (q *Queue) Wait(ctx context.Context) ([]*Request, error) {
 		case progress || q.spinner.Spin(q.clock.time(q.now)):
 		case q.arm():
 			q.watch(ctx)
-			q.spinner.Park(q.waiter, q.clock.time(q.due))
+			if !q.doze() && q.enlist() {
+				q.spinner.Park(q.waiter, q.clock.time(q.due))
+			}
 		}
 	}
 }
@@ -43,7 +45,7 @@ func (q *Queue) Wait(ctx context.Context) ([]*Request, error) {
 // deadline has passed; otherwise there is work now. Either way it then calls Poll. The descriptor is
 // always the same.
 func (q *Queue) Arm() (fd int, deadline time.Time, idle bool) {
-	armed := q.arm()
+	armed := q.arm() && q.enlist()
 	fd, idle = q.waiter.Export()
 	return fd, q.clock.time(q.due), !q.takeWake() && armed && idle
 }
@@ -58,8 +60,25 @@ func (q *Queue) takeWake() bool { return q.woken.Load() && q.woken.Swap(false) }
 
 // arm asks for wake-ups, looks once more, and reports whether there is still nothing to do.
 func (q *Queue) arm() bool {
-	dropped := q.eachSession(func(s *session) (bool, error) { return false, s.arm(q.waiter) })
+	dropped := q.eachSession(func(s *session) (bool, error) { return false, s.arm() })
 	return !q.turn() && !dropped && len(q.finished) == 0 && !q.woken.Load()
+}
+
+// doze follows arm, and reports whether it has done in place of parking. A queue with nothing in
+// flight waits for a goroutine and not for the kernel, and parking is quicker for that.
+func (q *Queue) doze() bool {
+	q.interests = q.interests[:0]
+	for _, p := range q.paths {
+		if s := p.session; s != nil && s.inFlight > 0 {
+			q.interests = append(q.interests, s.interest)
+		}
+	}
+	return len(q.interests) > 0 && q.spinner.Doze(q.waiter, q.interests, q.due-q.now)
+}
+
+// enlist follows arm. It has the waiter watch every session, and reports whether all are left.
+func (q *Queue) enlist() bool {
+	return !q.eachSession(func(s *session) (bool, error) { return false, q.waiter.Watch(s.interest) })
 }
 
 // watch has the end of ctx wake the owner. That allocates, but only for a new context.
@@ -80,7 +99,7 @@ func (q *Queue) runUntil(ctx context.Context, done func() bool) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if !q.turn() && q.arm() {
+		if !q.turn() && q.arm() && q.enlist() {
 			q.waiter.Park(q.clock.time(q.due))
 		}
 	}

@@ -24,7 +24,7 @@ func (c *connection) own() {
 		case err != nil:
 		case worked:
 			armed = false
-			c.spinner.Worked()
+			c.spinner.Worked(c.now)
 		case armed:
 			armed, err = false, c.sleep()
 		case c.awaitsWorkers() || !c.spinner.Spin(c.now):

@@ -15,6 +15,9 @@ const (
 	retryEvery = 16
 	// dozeTime is as long as Go lets a system call keep its processor.
 	dozeTime = 10 * time.Millisecond
+	// yieldEvery is less than Go's time slice. Going over that costs a signal, and has the runtime's
+	// monitor thread wake dozens of times.
+	yieldEvery = 7 * time.Millisecond
 )
 
 // Crowd counts the owners in a process that hold on to one of Go's processors. They may spin or doze
@@ -32,10 +35,11 @@ func NewCrowd() *Crowd {
 
 // Spinner decides whether an owner that found no work should look again, doze or park.
 type Spinner struct {
-	crowd  *Crowd
-	until  time.Time // Zero unless a spin is under way.
-	misses int
-	lively bool // Whether there has been work since a doze last ran out.
+	crowd   *Crowd
+	until   time.Time // Zero unless a spin is under way.
+	misses  int
+	yielded time.Time // Zero after parking, which is as good.
+	lively  bool      // Whether there has been work since a doze last ran out.
 }
 
 // Join counts the caller as awake until it calls Leave.
@@ -48,7 +52,13 @@ func (c *Crowd) Join() Spinner {
 func (s *Spinner) Leave() { s.crowd.awake.Add(-1) }
 
 // Worked records that the owner found work.
-func (s *Spinner) Worked() {
+func (s *Spinner) Worked(now time.Time) {
+	if now.Sub(s.yielded) >= yieldEvery {
+		if !s.yielded.IsZero() {
+			runtime.Gosched()
+		}
+		s.yielded = now
+	}
 	if s.lively = true; !s.until.IsZero() {
 		s.until, s.misses = time.Time{}, 0
 	}
@@ -87,4 +97,5 @@ func (s *Spinner) Park(w *Waiter, deadline time.Time) {
 	s.crowd.awake.Add(-1)
 	w.Park(deadline)
 	s.crowd.awake.Add(1)
+	s.yielded = time.Time{}
 }

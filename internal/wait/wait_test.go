@@ -100,7 +100,7 @@ func TestSpinningIsBounded(t *testing.T) {
 	}
 	other.Leave()
 	s.Spin(now)
-	if s.Worked(); !s.Spin(now) || s.misses != 0 {
+	if s.Worked(time.Now()); !s.Spin(now) || s.misses != 0 {
 		t.Error("finding work does not bring spinning back")
 	}
 }
@@ -117,7 +117,7 @@ func TestDozingIsForOneThatHasJustWorked(t *testing.T) {
 	if s.Doze(w, ready, time.Minute) {
 		t.Error("it dozes before any work")
 	}
-	if s.Worked(); !s.Doze(w, ready, time.Minute) {
+	if s.Worked(time.Now()); !s.Doze(w, ready, time.Minute) {
 		t.Error("a descriptor that is ready does not end the doze")
 	}
 	if w.Wake(); !s.Doze(w, nil, time.Minute) || !w.Woken() {
@@ -129,7 +129,7 @@ func TestDozingIsForOneThatHasJustWorked(t *testing.T) {
 		t.Error("it dozes again after a doze has run out")
 	}
 	crowd.Join()
-	if s.Worked(); s.Doze(w, ready, time.Minute) {
+	if s.Worked(time.Now()); s.Doze(w, ready, time.Minute) {
 		t.Error("it dozes on the last free processor")
 	}
 }
