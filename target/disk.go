@@ -20,7 +20,8 @@ type disk struct {
 	config Disk
 }
 
-func (s *Server) openDisk(config Disk) (*disk, error) {
+// openDisk opens a disk, in place of another unless that is nil.
+func (s *Server) openDisk(config Disk, replaces *lun.Disk) (*disk, error) {
 	identity, err := s.identityOf(config)
 	if err != nil {
 		return nil, err
@@ -28,7 +29,7 @@ func (s *Server) openDisk(config Disk) (*disk, error) {
 	opened, err := lun.Open(lun.Config{
 		Backend: config.Backend, BlockSize: config.BlockSize, ReadOnly: config.ReadOnly,
 		Identity: identity, IdentitySet: config.Serial != "" || len(config.NAA) > 0,
-		ReservationFile: s.statePath(config.Name, "reservations"), Logger: s.log,
+		ReservationFile: s.statePath(config.Name, "reservations"), Replaces: replaces, Logger: s.log,
 	})
 	if err != nil {
 		return nil, err

@@ -87,7 +87,7 @@ func (s *Server) openTargets(next, old *catalog, sizes map[*disk]int64) error {
 
 func (s *Server) keepOrOpen(entry Disk, old *disk, sizes map[*disk]int64) (*disk, error) {
 	if old == nil {
-		return s.openDisk(entry)
+		return s.openDisk(entry, nil)
 	}
 	size := old.Size()
 	if entry.Backend != nil {
@@ -97,7 +97,7 @@ func (s *Server) keepOrOpen(entry Disk, old *disk, sizes map[*disk]int64) (*disk
 	case size < old.Size() && !entry.AllowShrink:
 		return nil, fmt.Errorf("it would shrink from %d to %d bytes; restore its size, or allow shrinking", old.Size(), size)
 	case !old.config.sameAs(entry):
-		return s.openDisk(entry)
+		return s.openDisk(entry, old.Disk)
 	case entry.Backend != nil && size < int64(entry.BlockSize):
 		return nil, fmt.Errorf("its %d bytes are less than one block; make it larger, or remove it", size)
 	}

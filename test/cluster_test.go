@@ -44,6 +44,21 @@ func TestReserve6(t *testing.T) {
 	rig.Eventually(t, "losing the session releases the disk", func() bool { return write(b).Status == scsi.StatusGood })
 }
 
+func TestReservationOutlivesAChangeOfSettings(t *testing.T) {
+	config := rig.Disks(rig.Memory(t, mib))
+	server := rig.Serve(t, config)
+	a, b := login(t, server, alice), login(t, server, bob)
+	reserveOut(t, a, scsi.ActionRegister, 0, 0xa, false)
+	reserveOut(t, a, scsi.ActionReserve, 0xa, 0, false)
+	changed := server.Config
+	changed.Targets = rig.Disks(config.Targets[0].Disks[0].Backend).Targets
+	changed.Targets[0].Disks[0].Serial = "another"
+	_, err := server.Reload(changed)
+	rig.Check(t, err)
+	equal(t, "the unit attentions", len(b.Attentions(0)), 2)
+	wantStatus(t, "the other's write", write(b), scsi.StatusReservationConflict)
+}
+
 // The validation of a Windows cluster goes like this.
 func TestPreemption(t *testing.T) {
 	server := rig.Serve(t, rig.Disks(rig.Memory(t, mib)))

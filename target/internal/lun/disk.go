@@ -29,7 +29,10 @@ type Config struct {
 	// ReservationFile keeps the persistent reservations that an initiator wants
 	// to outlive a power loss. Without it, such a request is refused.
 	ReservationFile string
-	Logger          *zap.Logger
+	// Replaces, if set, is the disk as it was before its settings changed. Its persistent
+	// reservations carry over, stored or not.
+	Replaces *Disk
+	Logger   *zap.Logger
 }
 
 // Disk is a logical unit, which any number of nexuses can share.
@@ -111,6 +114,9 @@ func Open(config Config) (*Disk, error) {
 	stored, err := loadReservations(config.ReservationFile)
 	if err != nil {
 		return nil, err
+	}
+	if config.Replaces != nil {
+		stored = config.Replaces.reservations.Load()
 	}
 	d := &Disk{
 		blockShift:      bits.TrailingZeros(uint(blockSize)),
