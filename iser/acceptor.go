@@ -39,7 +39,7 @@ type Acceptor struct {
 // NewAcceptor returns an Acceptor whose sessions have up to commands in flight each.
 func NewAcceptor(commands int) *Acceptor {
 	return &Acceptor{
-		commands: commands, lockedMemory: regpool.LockedMemoryLimit(),
+		commands: commands, lockedMemory: arena.LockLimit(),
 		sites: map[verbs.Device]*site{}, arenas: map[string]*arena.Arena{},
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/regpool"
 	"github.com/goiser/goiser/verbs"
@@ -69,7 +70,7 @@ func (i *initiator) connect(ctx context.Context, options DialOptions) error {
 	limits := device.Limits()
 	plan, err := regpool.NewPlan(limits, regpool.Needs{
 		Role: regpool.Initiator, Commands: options.Commands, Strategy: options.Strategy,
-		LockedMemory: regpool.LockedMemoryLimit() / receiveShare,
+		LockedMemory: arena.LockLimit() / receiveShare,
 	})
 	if err != nil {
 		return err

@@ -3,10 +3,7 @@ package regpool
 import (
 	"errors"
 	"fmt"
-	"math"
 	"strings"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/verbs"
@@ -164,16 +161,4 @@ func tooSmall(why string) error {
 // QueueConfig returns the sizes of the queue pair that the plan needs.
 func (p Plan) QueueConfig() verbs.QueueConfig {
 	return verbs.QueueConfig{Sends: p.Sends, Receives: p.Receives, Prepared: p.Slots()*preparedPerSlot + 1}
-}
-
-// LockedMemoryLimit returns how many bytes the process may pin.
-func LockedMemoryLimit() int {
-	var capabilities [2]unix.CapUserData
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
-	if err == nil && capabilities[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 {
-		return math.MaxInt
-	}
-	var limit unix.Rlimit
-	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // It cannot fail with these arguments.
-	return int(min(limit.Cur, math.MaxInt))
 }

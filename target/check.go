@@ -134,7 +134,7 @@ func isLoopback(host string) bool {
 
 func (t Target) checkName(taken map[string]bool) error {
 	if err := iscsi.CheckName(t.Name); err != nil {
-		return at(fmt.Errorf("target: %w", err), "Name")
+		return at(err, "Name")
 	}
 	if taken[iscsi.FoldName(t.Name)] {
 		return at(fmt.Errorf("there are two targets named %s; rename one", t.Name), "Name")
@@ -224,7 +224,7 @@ func (t Target) checkAccess(exposed string) error {
 
 func (r Rule) check(t Target) error {
 	if err := iscsi.CheckName(r.Initiator); r.Initiator != "" && err != nil {
-		return at(fmt.Errorf("initiator: %w", err), "Initiator")
+		return at(err, "Initiator")
 	}
 	if r.Network != (netip.Prefix{}) && !r.Network.IsValid() {
 		return at(errors.New("a rule's network is not valid; use one like 192.0.2.0/24"), "Network")

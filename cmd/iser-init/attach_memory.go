@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"os"
 	"runtime"
 	"syscall"
@@ -10,7 +9,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/goiser/goiser/regpool"
+	"github.com/goiser/goiser/internal/arena"
 )
 
 func isFlusher() bool {
@@ -48,7 +47,7 @@ func guardMemory(logger *zap.Logger) {
 	}
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0) // It takes the same capability.
 	// Under a limit, locking all future memory would make allocations fail.
-	if regpool.LockedMemoryLimit() != math.MaxInt {
+	if arena.LockLimit() != arena.Unlimited {
 		logger.Warn("without CAP_IPC_LOCK or unlimited locked memory, the server can be paged out; keep swap off the device")
 	} else if err := unix.Mlockall(unix.MCL_CURRENT | unix.MCL_FUTURE | unix.MCL_ONFAULT); err != nil {
 		logger.Warn("the server can be paged out; keep swap off the device", zap.Error(err))

@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/regpool"
 	"github.com/goiser/goiser/verbs"
@@ -202,7 +203,7 @@ func (d *doctor) checkLockedMemory() (string, error) {
 	if d.login(); errors.Is(d.loginErr, verbs.ErrLockedMemory) {
 		return "", d.loginErr
 	}
-	switch limit := cli.Size(regpool.LockedMemoryLimit()); {
+	switch limit := cli.Size(arena.LockLimit()); {
 	case limit == math.MaxInt:
 		return "unlimited", nil
 	case limit < usual:
@@ -217,7 +218,7 @@ func (d *doctor) checkPlan() (string, error) {
 		return d.sessionPlan()
 	}
 	plan, err := regpool.NewPlan(d.limits, regpool.Needs{
-		Role: regpool.Initiator, Commands: d.options.Depth, Strategy: d.options.Registration, LockedMemory: regpool.LockedMemoryLimit(),
+		Role: regpool.Initiator, Commands: d.options.Depth, Strategy: d.options.Registration, LockedMemory: arena.LockLimit(),
 	})
 	if err != nil {
 		return "", err

@@ -11,7 +11,7 @@ import (
 	"github.com/goiser/goiser/initiator/blockdev/internal/block"
 	"github.com/goiser/goiser/initiator/blockdev/internal/loop"
 	"github.com/goiser/goiser/initiator/blockdev/internal/ublk"
-	"github.com/goiser/goiser/regpool"
+	"github.com/goiser/goiser/internal/arena"
 )
 
 // Frontend is the kernel's driver that a device uses.
@@ -88,5 +88,5 @@ func shapeFor(frontend Frontend, queues, depth, cpus, lockable int) block.Shape 
 }
 
 func (o Options) shape(frontend Frontend) block.Shape {
-	return shapeFor(frontend, o.Queues, o.Initiator.Depth, runtime.NumCPU(), regpool.LockedMemoryLimit())
+	return shapeFor(frontend, o.Queues, o.Initiator.Depth, runtime.NumCPU(), arena.LockLimit())
 }

@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/verbs"
 )
 
@@ -92,7 +93,7 @@ func (d *device) query(port C.uint8_t) error {
 		MaxReadsOut:    min(int(attr.max_qp_init_rd_atom), maxReadDepth),
 		MaxReadsIn:     min(int(attr.max_qp_rd_atom), maxReadDepth),
 		RemoteSink:     d.iWARP,
-		PinsMemory:     !lockExempt(),
+		PinsMemory:     arena.LockLimit() != arena.Unlimited,
 		NUMANode:       numaNode(C.GoString(&d.context.device.ibdev_path[0])),
 	}
 	const type2 = C.IBV_DEVICE_MEM_WINDOW_TYPE_2A | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/verbs"
 )
 
@@ -34,7 +35,7 @@ func newProvider(options Options) (verbs.Provider, error) {
 	if found, _ := filepath.Glob("/sys/class/infiniband_verbs/uverbs*"); len(found) == 0 {
 		return nil, fmt.Errorf("%w on this machine: fit an RDMA card, or run `rdma link add NAME type rxe netdev IFACE`", verbs.ErrNoDevice)
 	}
-	if limit := lockLimit(); limit <= warnedLockLimit && os.Geteuid() != 0 {
+	if limit := arena.LockLimit(); limit <= warnedLockLimit && os.Geteuid() != 0 {
 		return nil, fmt.Errorf("%w for RDMA: the limit is %d KiB; %s", verbs.ErrLockedMemory, limit>>10, lockRemedy)
 	}
 	var count C.int
