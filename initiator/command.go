@@ -74,7 +74,7 @@ func (s *session) send(slot iscsi.Slot, t task) int64 {
 	s.used = true
 	s.flights[slot] = flight{task: t, tag: slot.Tag(s.uses), cmdSN: s.cmdSN, opcode: cdb.Opcode(), expected: len(data), sent: q.now}
 	if s.options.Timestamps && t.request.Sent == 0 {
-		t.request.Sent = q.clock.now()
+		t.request.Sent = q.clock.Now()
 	}
 
 	h := &s.header
@@ -190,7 +190,7 @@ func (s *session) arrival() time.Duration {
 	if s.terms.Arrival != nil {
 		return s.terms.Arrival()
 	}
-	return s.path.queue.clock.now()
+	return s.path.queue.clock.Now()
 }
 
 // senseIn returns the sense data in a response's data segment.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/internal/monotonic"
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/internal/wait"
 	"github.com/goiser/goiser/verbs"
@@ -41,8 +42,8 @@ func OpenQueue(ctx context.Context, url string, memory int, options Options) (*Q
 	if memory < 0 || memory > maxMemory {
 		return nil, fmt.Errorf("%d bytes of buffers are out of range; use at most %d", memory, maxMemory)
 	}
-	q := &Queue{options: options, clock: newClock()}
-	q.now, q.outage = q.clock.now(), q.clock.now()
+	q := &Queue{options: options, clock: monotonic.New()}
+	q.now, q.outage = q.clock.Now(), q.clock.Now()
 	if err := q.addPaths(append([]string{url}, options.Paths...)); err != nil {
 		return nil, err
 	}

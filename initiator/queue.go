@@ -10,6 +10,7 @@ import (
 
 	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/fifo"
+	"github.com/goiser/goiser/internal/monotonic"
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/internal/wait"
 )
@@ -41,7 +42,7 @@ type Queue struct {
 	finished, returned []*Request
 	lostWrite          error // A write failed after its GOOD; the next flush says so.
 
-	clock    clock
+	clock    monotonic.Clock
 	now, due time.Duration // This turn's time, and the next tick's.
 	recovery
 
@@ -79,7 +80,7 @@ func (q *Queue) Submit(r *Request) {
 	}
 	r.Err, r.Transferred, r.Times, r.progress = nil, 0, Times{}, progress{tasks: 1}
 	if q.options.Timestamps {
-		r.Submitted = q.clock.now()
+		r.Submitted = q.clock.Now()
 	}
 	t := task{request: r, op: r.Op}
 	switch r.Op {
@@ -166,7 +167,7 @@ func (q *Queue) Poll() []*Request {
 func (q *Queue) take() []*Request {
 	q.finished, q.returned = q.returned[:0], q.finished
 	if q.options.Timestamps && len(q.returned) > 0 {
-		now := q.clock.now()
+		now := q.clock.Now()
 		for _, r := range q.returned {
 			r.Polled = now
 		}
@@ -176,7 +177,7 @@ func (q *Queue) take() []*Request {
 
 // turn does all that can be done now, and reports whether there was anything.
 func (q *Queue) turn() (progress bool) {
-	q.now = q.clock.now()
+	q.now = q.clock.Now()
 	if q.waiter.Woken() {
 		q.readMail()
 		progress = true

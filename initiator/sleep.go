@@ -19,7 +19,7 @@ func (q *Queue) Wait(ctx context.Context) ([]*Request, error) {
 	for {
 		progress := q.turn()
 		if progress {
-			q.spinner.Worked(q.clock.time(q.now))
+			q.spinner.Worked(q.clock.Time(q.now))
 		}
 		if q.signalled {
 			// Its goroutine is queued on this processor, where spinning would keep it waiting.
@@ -31,11 +31,11 @@ func (q *Queue) Wait(ctx context.Context) ([]*Request, error) {
 			return q.take(), nil
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
-		case progress || q.spinner.Spin(q.clock.time(q.now)):
+		case progress || q.spinner.Spin(q.clock.Time(q.now)):
 		case q.arm():
 			q.watch(ctx)
 			if !q.doze() && q.enlist() {
-				q.spinner.Park(q.waiter, q.clock.time(q.due))
+				q.spinner.Park(q.waiter, q.clock.Time(q.due))
 			}
 		}
 	}
@@ -47,7 +47,7 @@ func (q *Queue) Wait(ctx context.Context) ([]*Request, error) {
 func (q *Queue) Arm() (fd int, deadline time.Time, idle bool) {
 	armed := q.arm() && q.enlist()
 	fd, idle = q.waiter.Export()
-	return fd, q.clock.time(q.due), !q.takeWake() && armed && idle
+	return fd, q.clock.Time(q.due), !q.takeWake() && armed && idle
 }
 
 // Wake ends the owner's present or next sleep.
@@ -100,8 +100,17 @@ func (q *Queue) runUntil(ctx context.Context, done func() bool) error {
 			return err
 		}
 		if !q.turn() && q.arm() && q.enlist() {
-			q.waiter.Park(q.clock.time(q.due))
+			q.waiter.Park(q.clock.Time(q.due))
 		}
 	}
 	return nil
+}
+
+// pause sleeps, and reports whether ctx has outlasted that.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
 }

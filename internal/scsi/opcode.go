@@ -7,7 +7,6 @@ type Opcode byte
 const (
 	OpTestUnitReady        Opcode = 0x00
 	OpRequestSense         Opcode = 0x03
-	OpFormatUnit           Opcode = 0x04
 	OpRead6                Opcode = 0x08
 	OpWrite6               Opcode = 0x0a
 	OpInquiry              Opcode = 0x12
@@ -97,7 +96,6 @@ const (
 	ActionPreemptAndAbort
 	ActionRegisterAndIgnore
 	ActionRegisterAndMove
-	ActionReplaceLostReservation
 )
 
 // Service actions of EXTENDED COPY and RECEIVE COPY RESULTS.

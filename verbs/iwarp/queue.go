@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goiser/goiser/internal/monotonic"
 	"github.com/goiser/goiser/internal/socket"
 	"github.com/goiser/goiser/verbs"
 )
@@ -46,7 +47,7 @@ type queuePair struct {
 	in  receiver
 
 	ready, taken []verbs.Completion // For the next Poll, and from the last.
-	epoch        time.Time          // When CLOCK_MONOTONIC was zero; set only for timestamps.
+	clock        monotonic.Clock    // Set only for timestamps.
 
 	regions [regionCacheSize]*region
 	blocks  []windowBlock
@@ -76,11 +77,7 @@ func newQueuePair(d *domain, config verbs.QueueConfig) (*queuePair, error) {
 	q.out.requests = newRing[work](config.Sends)
 	q.in.receives = newRing[verbs.Receive](config.Receives)
 	if config.Timestamps {
-		var now unix.Timespec
-		if err := unix.ClockGettime(unix.CLOCK_MONOTONIC, &now); err != nil {
-			return nil, fmt.Errorf("read the clock: %w", err)
-		}
-		q.epoch = time.Now().Add(-time.Duration(now.Nano()))
+		q.clock = monotonic.New()
 	}
 	return q, d.join()
 }
@@ -108,7 +105,7 @@ func (q *queuePair) Clock() verbs.Clock {
 
 func (q *queuePair) complete(c verbs.Completion) {
 	if q.config.Timestamps {
-		c.Time = time.Since(q.epoch)
+		c.Time = q.clock.Now()
 	}
 	q.ready = append(q.ready, c)
 }

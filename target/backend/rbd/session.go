@@ -25,6 +25,8 @@ const patience = 15 * time.Second
 
 var errNoAnswer = fmt.Errorf("the cluster did not answer within %v: check `ceph status`", patience)
 
+const nonBlocking = "rbd_non_blocking_aio"
+
 // imageSettings are those that the backend's promises rest on.
 var imageSettings = map[string]string{
 	"rbd_cache":                        "false", // so that every write is durable, and a takeover loses none
@@ -32,7 +34,7 @@ var imageSettings = map[string]string{
 	"rbd_skip_partial_discard":         "false", // or a small discard keeps the old data
 	"rbd_discard_on_zeroed_write_same": "false",
 	"rbd_blocklist_on_break_lock":      "true",
-	"rbd_non_blocking_aio":             "true", // or a stalled cluster would hold up a connection
+	nonBlocking:                        "true", // or a stalled cluster would hold up a connection
 }
 
 // session is one connection to the cluster, with the image open. It is what Ceph
@@ -135,10 +137,8 @@ func (s *session) openImage(at location) (err error) {
 	} else if err != nil {
 		return translate(err)
 	}
-	if !at.ReadOnly {
-		if err := s.checkShareable(); err != nil {
-			return err
-		}
+	if err := s.checkImage(at.ReadOnly); err != nil {
+		return err
 	}
 	cluster, clusterErr := s.conn.GetFSID()
 	id, err := s.image.GetId()
@@ -146,12 +146,12 @@ func (s *session) openImage(at location) (err error) {
 	return translate(cmp.Or(clusterErr, err))
 }
 
-func (s *session) checkShareable() error {
+func (s *session) checkImage(readOnly bool) error {
 	features, err := s.image.GetFeatures()
 	if err != nil {
 		return translate(err)
 	}
-	if features&librbd.FeatureExclusiveLock == 0 {
+	if features&librbd.FeatureExclusiveLock == 0 && !readOnly {
 		return errors.New("it lacks the feature exclusive-lock: add that with `rbd feature enable`")
 	}
 	for name, needed := range imageSettings {
@@ -159,8 +159,8 @@ func (s *session) checkShareable() error {
 		if err != nil {
 			value, err = librbd.GetPoolMetadata(s.pool, "conf_"+name)
 		}
-		if err == nil && value != needed {
-			return fmt.Errorf("it or its pool sets %s to %q, which puts data at risk: remove that with `rbd config`", name, value)
+		if err == nil && value != needed && (!readOnly || name == nonBlocking) {
+			return fmt.Errorf("it or its pool sets %s to %q, which is not safe here: remove that with `rbd config`", name, value)
 		}
 	}
 	return nil

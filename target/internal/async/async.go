@@ -42,7 +42,7 @@ type Pipe struct {
 	// Reader is readable while there are outcomes. Writer is for Transfer.
 	Reader, Writer int
 
-	outcomes [64]Outcome
+	outcomes [MaxTransfers]Outcome // All at once: a page that is partly read gains no room.
 }
 
 // NewPipe returns an empty pipe.
@@ -54,7 +54,7 @@ func NewPipe() (*Pipe, error) {
 	return &Pipe{Reader: ends[0], Writer: ends[1]}, nil
 }
 
-// Take returns a batch of outcomes, which is valid until the next call.
+// Take returns the outcomes that there are, which are valid until the next call.
 func (p *Pipe) Take() []Outcome {
 	n, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(p.Reader), uintptr(unsafe.Pointer(&p.outcomes)), unsafe.Sizeof(p.outcomes))
 	if errno != 0 {

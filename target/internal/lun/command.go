@@ -10,8 +10,8 @@
 //     that Submit hands to the disk's workers.
 //  3. Whoever runs it claims its bytes (claims.go), and only then checks that it
 //     is not aborted and that no gate has closed (gate.go). So to stop a command,
-//     mark it or close a gate, and wait for the claims that this bars: no help is
-//     needed from the goroutine of its session.
+//     mark it or close a gate, and wait for the claims that this bars. Only a
+//     flight's claim needs the goroutine of its session to let go.
 //  4. Collect returns it from any of those, and it leaves the task set.
 package lun
 

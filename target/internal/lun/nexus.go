@@ -102,7 +102,7 @@ func (n *Nexus) dispatch(c *Command) (done bool) {
 		}
 	}
 	n.away++
-	if n.relieve != nil && c.isBufferedWrite() && c.disk().pace.quick() {
+	if n.relieve != nil && c.isBufferedWrite() {
 		n.sprint.waiting.push(c)
 	} else if !n.watches || !n.flights.launch(c) {
 		n.batch(c)

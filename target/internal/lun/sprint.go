@@ -48,13 +48,17 @@ func (c *Command) isBufferedWrite() bool {
 	return c.isCachedWrite() && !c.disk().properties.Uncached
 }
 
+// maySprint keeps the owner free while the ring has flights. The write may need one's claim, and
+// the kernel ends them on the thread that began them.
+func (n *Nexus) maySprint(c *Command) bool { return c.disk().pace.quick() && n.flights.ringed() == 0 }
+
 // Sprint runs the writes that are expected to be quick, and reports whether there
 // were any; they come back from Collect. The owner calls it between turns, when
 // another goroutine could carry on in its place. If it is relieved, one has, and
 // the caller must not touch the nexus again.
 func (n *Nexus) Sprint() (ran, relieved bool) {
 	for c := n.sprint.waiting.pop(); c != nil; c = n.sprint.waiting.pop() {
-		if ran = true; !c.disk().pace.quick() {
+		if ran = true; !n.maySprint(c) {
 			n.batch(c)
 			continue
 		}
