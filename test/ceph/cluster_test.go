@@ -42,6 +42,8 @@ mon_data_avail_crit = 0
 osd_data = %[3]s/osd
 osd_pool_default_size = 1
 osd_crush_chooseleaf_type = 0
+# A lone OSD that is paused past its read lease, which follows from this, may never serve again.
+osd_heartbeat_grace = 600
 osd_objectstore = bluestore
 bluestore_block_size = 4G
 `

@@ -116,13 +116,15 @@ func (p *Peer) read(n int, digested bool) ([]byte, bool) {
 // Receive returns the next PDU that is not the target's own ping, which it answers.
 func (p *Peer) Receive() iscsi.PDU {
 	p.t.Helper()
-	for {
+	for deadline := time.Now().Add(Patience); ; {
 		pdu, ok := p.Next()
 		switch {
 		case !ok:
 			p.t.Fatal("the target closed the connection")
 		case pdu.Opcode() != iscsi.OpNOPIn || pdu.Get(iscsi.TaskTag) != iscsi.NoTag:
 			return pdu
+		case time.Now().After(deadline):
+			p.t.Fatal("the target sends nothing but pings")
 		case pdu.Get(iscsi.TransferTag) != iscsi.NoTag:
 			h := p.Request(iscsi.OpNOPOut, iscsi.Final, true)
 			h.SetLUN(pdu.LUN())
