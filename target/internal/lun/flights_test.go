@@ -31,7 +31,9 @@ func (a airfield) end(t *testing.T, moved int) {
 	if transfer.Write {
 		move = a.WriteAt
 	}
-	move(transfer.Data[:moved], transfer.Offset)
+	if _, err := move(transfer.Data[:moved], transfer.Offset); err != nil {
+		t.Error(err)
+	}
 	outcome, _ := binary.Append(nil, binary.NativeEndian, async.Outcome{Tag: transfer.Tag, Result: int32(moved)})
 	if _, err := unix.Write(transfer.Pipe, outcome); err != nil {
 		t.Error(err)
