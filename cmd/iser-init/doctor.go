@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"net"
 	"net/netip"
 	"os"
@@ -204,7 +203,7 @@ func (d *doctor) checkLockedMemory() (string, error) {
 		return "", d.loginErr
 	}
 	switch limit := cli.Size(arena.LockLimit()); {
-	case limit == math.MaxInt:
+	case limit == arena.Unlimited:
 		return "unlimited", nil
 	case limit < usual:
 		return "", caution(fmt.Sprintf("%v is less than the 8 MiB that the defaults are made for; raise it with `ulimit -l`, or LimitMEMLOCK= in a systemd unit", limit))
