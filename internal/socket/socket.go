@@ -19,6 +19,8 @@ const (
 	// lookahead is how much to read past a payload that goes straight to its place. It is enough for
 	// the next header, and small so that the next payload can go straight to its own.
 	lookahead = 512
+	// unpacedControl is the congestion control that every kernel has and lets any user choose.
+	unpacedControl = "reno"
 )
 
 // Conn is a connected socket that Go's netpoller does not watch. It has one owner.
@@ -54,6 +56,10 @@ func Adopt(conn *net.TCPConn) (*Conn, error) {
 	}
 	// Neighbouring buffers merge into one mapping, where a huge page would make them all resident.
 	_ = unix.Madvise(c.input, unix.MADV_NOHUGEPAGE)
+	if peer := c.remote.Addr(); peer.IsLoopback() || peer == c.local.Addr() {
+		// No network lies between the ends, so pacing, as BBR does it, only costs timers and wake-ups.
+		_ = unix.SetsockoptString(c.fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, unpacedControl)
+	}
 	return c, nil
 }
 

@@ -71,3 +71,10 @@ func TestBytesArriveInOrder(t *testing.T) {
 		t.Errorf("at the end of input got %v, or a write succeeded", err)
 	}
 }
+
+func TestLocalConnectionsAreNotPaced(t *testing.T) {
+	conn, _ := sockettest.Pair(t)
+	if control, err := unix.GetsockoptString(conn.FD(), unix.IPPROTO_TCP, unix.TCP_CONGESTION); control != "reno" {
+		t.Errorf("congestion control is %q, %v", control, err)
+	}
+}

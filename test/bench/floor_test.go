@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/internal/socket"
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
@@ -52,20 +53,14 @@ func floor(b *testing.B, path string) result {
 
 // withDescriptor lends out a socket that the netpoller no longer watches, and then closes it.
 func withDescriptor(conn *net.TCPConn, use func(fd int) error) error {
-	file, err := conn.File()
-	conn.Close()
+	polled, err := socket.Adopt(conn)
 	if err != nil {
 		return err
 	}
-	fd, err := unix.Dup(int(file.Fd()))
-	file.Close()
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
+	defer polled.Close()
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	return cmp.Or(unix.SetNonblock(fd, true), use(fd))
+	return use(polled.FD())
 }
 
 // spin repeats a read or write until it does not have to wait.
