@@ -33,13 +33,26 @@ func NewCrowd() *Crowd {
 	return &Crowd{dozeRoom: int32(processors - 1), spinRoom: int32(min(processors, runtime.NumCPU()) - 1)}
 }
 
+// Slice keeps a goroutine that never parks within Go's time slice. Its zero value is a fresh one.
+type Slice struct{ began time.Time }
+
+// Renew yields if the slice is nearly over.
+func (s *Slice) Renew(now time.Time) {
+	if now.Sub(s.began) >= yieldEvery {
+		if !s.began.IsZero() {
+			runtime.Gosched()
+		}
+		s.began = now
+	}
+}
+
 // Spinner decides whether an owner that found no work should look again, doze or park.
 type Spinner struct {
-	crowd   *Crowd
-	until   time.Time // Zero unless a spin is under way.
-	misses  int
-	yielded time.Time // Zero after parking, which is as good.
-	lively  bool      // Whether there has been work since a doze last ran out.
+	crowd  *Crowd
+	until  time.Time // Zero unless a spin is under way.
+	misses int
+	slice  Slice
+	lively bool // Whether there has been work since a doze last ran out.
 }
 
 // Join counts the caller as awake until it calls Leave.
@@ -53,12 +66,7 @@ func (s *Spinner) Leave() { s.crowd.awake.Add(-1) }
 
 // Worked records that the owner found work.
 func (s *Spinner) Worked(now time.Time) {
-	if now.Sub(s.yielded) >= yieldEvery {
-		if !s.yielded.IsZero() {
-			runtime.Gosched()
-		}
-		s.yielded = now
-	}
+	s.slice.Renew(now)
 	if s.lively = true; !s.until.IsZero() {
 		s.until, s.misses = time.Time{}, 0
 	}
@@ -97,5 +105,5 @@ func (s *Spinner) Park(w *Waiter, deadline time.Time) {
 	s.crowd.awake.Add(-1)
 	w.Park(deadline)
 	s.crowd.awake.Add(1)
-	s.yielded = time.Time{}
+	s.slice = Slice{}
 }

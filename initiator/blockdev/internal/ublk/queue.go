@@ -13,6 +13,7 @@ import (
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/internal/uring"
+	"github.com/goiser/goiser/internal/wait"
 )
 
 // diskReady marks the completion of the poll on the initiator's descriptor. All others carry a tag.
@@ -34,6 +35,7 @@ type queue struct {
 	descriptors []descriptor
 	liveTags    int
 	polling     bool
+	slice       wait.Slice
 }
 
 // serve returns when the driver has taken back every tag, or after abandon.
@@ -81,6 +83,7 @@ func (q *queue) turn() error {
 		q.push(cmdCommitAndFetch, r.Tag, q.result(r))
 	}
 	if len(finished) == 0 {
+		q.slice.Renew(time.Now()) // No request waits for this thread now.
 		patience = q.arm()
 	}
 	if err := q.ring.Enter(patience); err != nil {
