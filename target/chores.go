@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/internal/scsi"
 )
 
 // tick is the time between chores, unless the session is resting.
@@ -16,16 +17,24 @@ var (
 )
 
 // hear notes that the initiator is alive.
-func (s *session) hear() {
-	if s.heard = true; s.resting {
+func (s *session) hear(request *iscsi.Header) {
+	if isProbe(request) {
+		s.lastHeard = s.now
+	} else if s.used = true; s.resting {
 		s.resting, s.deadline = false, s.now.Add(tick)
 	}
 }
 
+// isProbe reports whether a request is one that idle initiators send every few seconds.
+func isProbe(request *iscsi.Header) bool {
+	op := request.Opcode()
+	return op == iscsi.OpNOPOut || op == iscsi.OpCommand && (*scsi.CDB)(request.CDB()).Opcode() == scsi.OpTestUnitReady
+}
+
 // chores does what depends on time, and sets the next deadline.
 func (s *session) chores() error {
-	if s.heard {
-		s.heard, s.lastHeard = false, s.now
+	if s.used {
+		s.used, s.lastUsed, s.lastHeard = false, s.now, s.now
 	}
 	for _, t := range s.tasks {
 		waitsForPeer := t.stage == gathering || t.stage == fetching || t.stage == draining || t.stage == ending
@@ -44,7 +53,7 @@ func (s *session) chores() error {
 	}
 
 	s.deadline = s.now.Add(tick)
-	if s.resting = silence >= trimAfter && s.inFlight == 0 && !leaving; s.resting {
+	if s.resting = s.now.Sub(s.lastUsed) >= trimAfter && s.inFlight == 0 && !leaving; s.resting {
 		s.dropTasks()
 		s.mover.Trim()
 		s.nexus.Trim()

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/target/internal/lun"
 )
 
@@ -27,10 +28,18 @@ func (r *recorder) SendControl(_ iscsi.Slot, h *iscsi.Header, _ []byte) {
 
 func (r *recorder) elapsed() time.Duration { return r.session.now.Sub(r.session.since) }
 
+func (r *recorder) hearRead() { r.session.hear(new(commandHeader(scsi.OpRead10))) }
+
+func commandHeader(op scsi.Opcode) iscsi.Header {
+	h := iscsi.NewHeader(iscsi.OpCommand, iscsi.Final, 1)
+	h.CDB()[0] = byte(op)
+	return h
+}
+
 func newRecorder(transport Transport) *recorder {
 	r, now := &recorder{}, time.Unix(1, 0)
 	c := &connection{server: &Server{}, transport: transport, mover: r, since: now, now: now, deadline: now.Add(tick)}
-	r.session = &session{connection: c, lastHeard: now, nexus: new(lun.Nexus)}
+	r.session = &session{connection: c, lastUsed: now, lastHeard: now, nexus: new(lun.Nexus)}
 	return r
 }
 
@@ -58,6 +67,20 @@ func TestSilentInitiatorIsPingedAndThenDropped(t *testing.T) {
 	}
 }
 
+func TestProbesDoNotEndARest(t *testing.T) {
+	for _, probe := range []iscsi.Header{iscsi.NewHeader(iscsi.OpNOPOut, iscsi.Final, 1), commandHeader(scsi.OpTestUnitReady)} {
+		r := newRecorder(TCP)
+		wakeups, err := r.pass(10*pingInterval, func() { r.session.hear(&probe) })
+		if err != nil || len(r.sent) > 0 || r.trims == 0 || wakeups > 15 {
+			t.Errorf("with probes: %v after %d pings, %d trims and %d wake-ups", err, len(r.sent), r.trims, wakeups)
+		}
+		r.trims = 0
+		if _, err := r.pass(20*pingInterval, r.hearRead); err != nil || r.trims > 0 {
+			t.Errorf("with reads: %v after %d trims", err, r.trims)
+		}
+	}
+}
+
 func TestPingsOnISERNeedNoAnswer(t *testing.T) {
 	r := newRecorder(ISER)
 	if _, err := r.pass(10*pingInterval, func() {}); err != nil || len(r.sent) != 10 || r.sent[0].Get(iscsi.TransferTag) != iscsi.NoTag {
@@ -72,7 +95,7 @@ func TestOnlyThePeerIsBlamedForASlowTask(t *testing.T) {
 	} {
 		r := newRecorder(TCP)
 		r.session.tasks, r.session.inFlight = []*task{{stage: waitsIn}}, 1
-		if _, err := r.pass(3*peerTimeout, r.session.hear); !errors.Is(err, want) || r.elapsed() < peerTimeout {
+		if _, err := r.pass(3*peerTimeout, r.hearRead); !errors.Is(err, want) || r.elapsed() < peerTimeout {
 			t.Errorf("stage %d: got %v after %v, want %v", waitsIn, err, r.elapsed(), want)
 		}
 	}
@@ -83,11 +106,11 @@ func TestLogoutRequestWaitsForCommands(t *testing.T) {
 	r.session.inFlight = 1
 	r.session.askForLogout()
 	r.session.askForLogout()
-	if _, err := r.pass(3*logoutGrace, r.session.hear); err != nil || len(r.sent) != 1 || r.sent[0].Event() != iscsi.EventLogoutRequest {
+	if _, err := r.pass(3*logoutGrace, r.hearRead); err != nil || len(r.sent) != 1 || r.sent[0].Event() != iscsi.EventLogoutRequest {
 		t.Fatalf("got %v after sending %x", err, r.sent)
 	}
 	r.session.inFlight = 0
-	if _, err := r.pass(4*logoutGrace, r.session.hear); !errors.Is(err, errStopped) {
+	if _, err := r.pass(4*logoutGrace, r.hearRead); !errors.Is(err, errStopped) {
 		t.Errorf("got %v once idle", err)
 	}
 }

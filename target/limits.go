@@ -27,7 +27,7 @@ const (
 	peerTimeout  = 30 * time.Second
 	// logoutGrace is how long a stopping server waits for an initiator to log out.
 	logoutGrace = 3 * time.Second
-	// trimAfter is the silence after which a session gives back its spare memory.
+	// A session that has carried only probes for trimAfter rests, and gives back its spare memory.
 	trimAfter = 5 * time.Second
 )
 

@@ -10,7 +10,7 @@ func (c *connection) Received(slot iscsi.Slot, pdu iscsi.PDU) error {
 	}
 	op, s := pdu.Opcode(), c.session
 	if s != nil {
-		s.hear()
+		s.hear(pdu.Header)
 	}
 	switch {
 	case c.parting != nil:

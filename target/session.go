@@ -36,10 +36,10 @@ type session struct {
 	noUnit   unit // For LUNs that have no disk.
 	timed    bool // Whether this turn has its sample of latency.
 
-	heard, resting bool
-	lastHeard      time.Time
-	lastPing       time.Time
-	leaveBy        time.Time // Zero until a logout has been asked for.
+	used, resting       bool
+	lastUsed, lastHeard time.Time
+	lastPing            time.Time
+	leaveBy             time.Time // Zero until a logout has been asked for.
 
 	// Status reads these.
 	shownInFlight atomic.Int32
@@ -50,7 +50,7 @@ type session struct {
 func newSession(c *connection, targetName string, granted *grant) *session {
 	buffers := c.mover.Buffers()
 	s := &session{
-		connection: c, targetName: targetName, grant: granted, lastHeard: c.now, buffers: buffers,
+		connection: c, targetName: targetName, grant: granted, lastUsed: c.now, lastHeard: c.now, buffers: buffers,
 		quota: min(unitQuota, max(len(buffers.Memory())/2, lun.MaxTransfer)), units: map[uint16]*unit{}, meters: meters{},
 	}
 	s.noUnit.account = buffers.Open(s.quota, c.waiter.Wake)

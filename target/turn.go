@@ -27,7 +27,7 @@ func (c *connection) own() {
 			c.spinner.Worked(c.now)
 		case armed:
 			armed, err = false, c.sleep()
-		case c.awaitsWorkers() || !c.spinner.Spin(c.now):
+		case !c.mayLinger() || !c.spinner.Spin(c.now):
 			armed, err = true, c.arm()
 		}
 		if err != nil {
@@ -67,8 +67,12 @@ func (c *connection) turn() (worked bool, err error) {
 	return worked || released, err
 }
 
-// awaitsWorkers reports whether workers have its commands. They then need its processor more.
-func (c *connection) awaitsWorkers() bool { return c.session != nil && c.session.nexus.AwaitsWorkers() }
+// mayLinger reports whether the owner may keep its processor while it waits. A resting session expects
+// no work, and workers that have its commands need the processor more.
+func (c *connection) mayLinger() bool {
+	s := c.session
+	return s == nil || !s.resting && !s.nexus.AwaitsWorkers()
+}
 
 // arm asks to be woken by the initiator, and by the transfers in flight.
 func (c *connection) arm() error {
@@ -83,7 +87,7 @@ func (c *connection) sleep() error {
 	if c.session != nil {
 		c.session.trimBuffers()
 	}
-	if !c.awaitsWorkers() && c.spinner.Doze(c.waiter, c.interests, c.deadline.Sub(c.now)) {
+	if c.mayLinger() && c.spinner.Doze(c.waiter, c.interests, c.deadline.Sub(c.now)) {
 		return nil
 	}
 	for _, interest := range c.interests {
