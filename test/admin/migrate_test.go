@@ -122,6 +122,7 @@ func TestADiskFromLIOLooksTheSame(t *testing.T) {
 	guest.Peers(t, `
 		echo hello >/dev/shm/lio && truncate -s 16M /dev/shm/lio
 		lio_target "$1" /dev/shm/lio "$2"
+		mkdir -p /etc/rtslib-fb-target # targetctl needs it, and only its service makes it
 		targetctl save "$3"
 		sed -i 's/"lab-3261"/"5f0c9a1e-77b2-4d38-a6e4-0b19c3d8f2a7"/' "$3" # as targetcli makes them
 		targetctl restore "$3"`, name, port, file)
