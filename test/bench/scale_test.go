@@ -84,22 +84,35 @@ func readAll(b *testing.B, queues []*initiator.Queue) (iops, leastShare float64)
 	return total / runTime.Seconds(), slices.Min(reads) / total * float64(len(queues))
 }
 
-// BenchmarkSessions measures 4k random reads at depth 8 in each of many sessions.
+// BenchmarkSessions measures 4k random reads at depth 8 in each of many sessions. The counts take
+// turns, each with a target of its own, because a machine's speed drifts by more than they differ.
 func BenchmarkSessions(b *testing.B) {
-	disk := image(b)
+	counts := []int{10, 100, 1000}
 	for _, scheme := range []string{"iscsi", "iser+tcp"} {
-		for _, count := range []int{10, 100, 1000} {
-			b.Run(fmt.Sprintf("%s/%d", scheme, count), func(b *testing.B) {
-				queues := openSessions(b, serve(b, disk).URL(scheme), count)
-				iops, shares := make([]float64, *rounds), make([]float64, *rounds)
-				for i := range iops {
-					iops[i], shares[i] = readAll(b, queues)
+		b.Run(scheme, func(b *testing.B) {
+			type crowd struct {
+				queues       []*initiator.Queue
+				iops, shares []float64
+			}
+			crowds := make([]crowd, len(counts))
+			for i, count := range counts {
+				crowds[i].queues = openSessions(b, serve(b, image(b)).URL(scheme), count)
+			}
+			for range *rounds {
+				for i := range crowds {
+					c := &crowds[i]
+					iops, share := readAll(b, c.queues)
+					c.iops, c.shares = append(c.iops, iops), append(c.shares, share)
 				}
-				b.ReportMetric(0, "ns/op")
-				b.ReportMetric(median(func(i int) float64 { return iops[i] }), "IOPS")
-				b.ReportMetric(slices.Min(shares), "least-share")
-			})
-		}
+			}
+			b.ReportMetric(0, "ns/op")
+			for _, c := range crowds {
+				unit := func(name string) string { return fmt.Sprintf("%s@%d", name, len(c.queues)) }
+				b.ReportMetric(median(func(i int) float64 { return c.iops[i] }), unit("IOPS"))
+				b.ReportMetric(median(func(i int) float64 { return c.iops[i] / crowds[0].iops[i] }), unit("x-fewest"))
+				b.ReportMetric(slices.Min(c.shares), unit("least-share"))
+			}
+		})
 	}
 }
 
