@@ -15,7 +15,7 @@ const (
 	sharedBuffers  = 64 << 20 // Per device.
 	privateBuffers = 4 << 20  // Per connection, where buffers cannot be shared.
 
-	// The parts of a limit on locked memory that go to shared buffers, to one connection's private
+	// The parts of a limit on locked memory that go to all shared buffers, to one connection's private
 	// buffers, and to its receives. The usual 8 MiB then serves about ten sessions.
 	sharedShare  = 2
 	privateShare = 8
@@ -58,18 +58,15 @@ func (a *Acceptor) Accept(ctx context.Context, endpoint verbs.Endpoint) (Target,
 func (a *Acceptor) accept(ctx context.Context, t *target) error {
 	device, peer := t.endpoint.Device(), t.endpoint.Peer()
 	limits := device.Limits()
-	plan, err := regpool.NewPlan(limits, regpool.Needs{
-		Role: regpool.Target, Commands: a.commands, LockedMemory: a.lockedMemory / sessionShare,
-	})
+	plan, err := a.plan(device)
 	if err != nil {
 		return err
 	}
 	if t.freeReads = min(peer.ReadsIn, limits.MaxReadsOut); t.freeReads < 1 {
 		return errors.New("the initiator serves no RDMA Reads, which writes need; set its responder resources to 1 or more")
 	}
-	// Send with Invalidate is optional. A device that has windows surely has it too.
-	t.invalidates = offersInvalidation(peer.PrivateData) && limits.MaxWindows > 0
-	if t.site, err = a.join(device, plan.Strategy == regpool.Static); err != nil {
+	t.invalidates = plan.RemoteInvalidation && offersInvalidation(peer.PrivateData)
+	if t.site, err = a.join(device, plan); err != nil {
 		return err
 	}
 	if err := t.open(t.endpoint, t.site.domain, plan); err != nil {
@@ -83,6 +80,36 @@ func (a *Acceptor) accept(ctx context.Context, t *target) error {
 		ReadsOut:    t.freeReads,
 		ReadsIn:     min(peer.ReadsOut, limits.MaxReadsIn),
 	})
+}
+
+func (a *Acceptor) plan(device verbs.Device) (regpool.Plan, error) {
+	return regpool.PlanFor(device, regpool.Needs{Role: regpool.Target, Commands: a.commands, LockedMemory: a.lockedMemory / sessionShare})
+}
+
+// Retain keeps a device's shared buffers registered while it has no connection, until release is
+// called. The caller keeps an endpoint on the device open for that long. Retain refuses a device that
+// cannot serve as a target, and registers nothing: see [Acceptor.RegisterBuffers].
+func (a *Acceptor) Retain(device verbs.Device) (release func() error, err error) {
+	plan, err := a.plan(device)
+	if err != nil {
+		return nil, err
+	}
+	s, err := a.join(device, plan)
+	if err != nil {
+		return nil, err
+	}
+	return s.leave, nil
+}
+
+// RegisterBuffers registers the shared buffers of every retained device, which saves its first login
+// from waiting for that. Retain all devices first, so that they divide locked memory evenly.
+func (a *Acceptor) RegisterBuffers() (err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, s := range a.sites {
+		err = errors.Join(err, s.register())
+	}
+	return err
 }
 
 // CheckLockedMemory refuses a limit under which an RDMA device could serve no session. If the limit
@@ -108,7 +135,7 @@ func (a *Acceptor) Lent() (bytes int) {
 	return bytes
 }
 
-// Close frees the buffers. Every connection must be closed.
+// Close frees the buffers. Every connection must be closed, and every device released.
 func (a *Acceptor) Close() (err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -118,98 +145,6 @@ func (a *Acceptor) Close() (err error) {
 	for name, buffers := range a.arenas {
 		err = errors.Join(err, arena.Unmap(buffers.Memory()))
 		delete(a.arenas, name)
-	}
-	return err
-}
-
-// site is a protection domain with the data buffers registered in it. It ends with its last
-// connection, so that an idle target pins nothing and a device can be removed.
-type site struct {
-	acceptor *Acceptor
-	device   verbs.Device
-	domain   verbs.Domain
-	private  bool // Whether it is one connection's, because its peer can reach all of its buffers.
-
-	// The acceptor's lock guards these. The last two are set once.
-	users   int
-	arena   *arena.Arena
-	buffers *regpool.Memory
-}
-
-func (a *Acceptor) join(device verbs.Device, private bool) (*site, error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	s := a.sites[device]
-	if s == nil {
-		domain, err := device.NewDomain()
-		if err != nil {
-			return nil, err
-		}
-		s = &site{acceptor: a, device: device, domain: domain, private: private}
-		if !private {
-			a.sites[device] = s
-		}
-	}
-	s.users++
-	return s, nil
-}
-
-// register returns the site's buffers, which the first session to log in pins.
-func (s *site) register(plan regpool.Plan) (_ *regpool.Memory, err error) {
-	a := s.acceptor
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if s.arena == nil {
-		if s.arena, err = a.arenaFor(s); err != nil {
-			return nil, err
-		}
-	}
-	if s.buffers == nil {
-		s.buffers, err = regpool.Register(s.domain, s.arena.Memory(), plan)
-	}
-	return s.buffers, err
-}
-
-func (a *Acceptor) arenaFor(s *site) (*arena.Arena, error) {
-	size, share := sharedBuffers, sharedShare
-	if s.private {
-		size, share = privateBuffers, privateShare
-	} else if known := a.arenas[s.device.Name()]; known != nil {
-		return known, nil
-	}
-	limits := s.device.Limits()
-	if limits.PinsMemory {
-		size = max(min(size, a.lockedMemory/share)/arena.MaxBuffer, 1) * arena.MaxBuffer
-	}
-	memory, err := arena.Map(size, limits.NUMANode)
-	if err != nil {
-		return nil, err
-	}
-	if a.HugePages {
-		arena.UseHugePages(memory)
-	}
-	buffers := arena.New(memory)
-	if !s.private {
-		a.arenas[s.device.Name()] = buffers
-	}
-	return buffers, nil
-}
-
-// leave undoes join. It accepts nil.
-func (s *site) leave() error {
-	if s == nil {
-		return nil
-	}
-	s.acceptor.mu.Lock()
-	defer s.acceptor.mu.Unlock()
-	if s.users--; s.users > 0 {
-		return nil
-	}
-	err := errors.Join(s.buffers.Close(), s.domain.Close())
-	if !s.private {
-		delete(s.acceptor.sites, s.device)
-	} else if s.arena != nil && err == nil {
-		err = arena.Unmap(s.arena.Memory())
 	}
 	return err
 }

@@ -60,7 +60,7 @@ func Dial(ctx context.Context, endpoint verbs.Endpoint, options DialOptions) (In
 		_ = i.Close() // The cause is the better error.
 		return nil, Terms{}, err
 	}
-	invalidation := i.plan.Strategy == regpool.Window && offersInvalidation(endpoint.Peer().PrivateData)
+	invalidation := i.plan.RemoteInvalidation && offersInvalidation(endpoint.Peer().PrivateData)
 	arrival := func() time.Duration { return i.arrival }
 	return i, Terms{Plan: i.plan, RemoteInvalidation: invalidation, Arrival: arrival, Clock: i.qp.Clock()}, nil
 }
@@ -68,7 +68,7 @@ func Dial(ctx context.Context, endpoint verbs.Endpoint, options DialOptions) (In
 func (i *initiator) connect(ctx context.Context, options DialOptions) error {
 	device := i.endpoint.Device()
 	limits := device.Limits()
-	plan, err := regpool.NewPlan(limits, regpool.Needs{
+	plan, err := regpool.PlanFor(device, regpool.Needs{
 		Role: regpool.Initiator, Commands: options.Commands, Strategy: options.Strategy,
 		LockedMemory: arena.LockLimit() / receiveShare,
 	})
@@ -97,7 +97,7 @@ func (i *initiator) connect(ctx context.Context, options DialOptions) error {
 		return err
 	}
 	return i.endpoint.Establish(ctx, verbs.Offer{
-		PrivateData: privateData(plan.Strategy == regpool.Window),
+		PrivateData: privateData(plan.RemoteInvalidation),
 		ReadsIn:     limits.MaxReadsIn,
 		ReadsOut:    min(1, limits.MaxReadsOut),
 	})

@@ -28,8 +28,8 @@ func must(t testing.TB, err error) {
 	}
 }
 
-// setup describes a connection. It is on the guest's device if there is one and no limits are
-// given, and else on the built-in provider.
+// setup describes a connection. It is on the guest's device if there is one that has the strategy and
+// no limits are given, and else on the built-in provider.
 type setup struct {
 	strategy          regpool.Strategy
 	localInvalidation bool
@@ -44,12 +44,14 @@ type connection struct {
 }
 
 func (s setup) providers(t testing.TB) (dialling, accepting verbs.Provider, addr netip.Addr) {
-	if ip := os.Getenv("LAB_IP"); ip != "" && s.initiator == nil && s.target == nil {
+	deviceLacksIt := s.strategy == regpool.Type1Window && os.Getenv("LAB_RDMA") == "siw"
+	if ip := os.Getenv("LAB_IP"); ip != "" && s.initiator == nil && s.target == nil && !deviceLacksIt {
 		p, err := ibv.New(ibv.Options{})
 		must(t, err)
 		return p, p, netip.MustParseAddr(ip)
 	}
-	return iwarp.New(iwarp.Options{Limits: s.initiator}), iwarp.New(iwarp.Options{Limits: s.target}), netip.MustParseAddr("127.0.0.1")
+	quirks := iwarp.Quirks{Type1Windows: s.strategy == regpool.Type1Window}
+	return iwarp.New(iwarp.Options{Limits: s.initiator, Quirks: quirks}), iwarp.New(iwarp.Options{Limits: s.target}), netip.MustParseAddr("127.0.0.1")
 }
 
 // connect also checks, when the test ends, that everything can be freed: a provider refuses to close
@@ -100,6 +102,7 @@ func TestTransfers(t *testing.T) {
 		"Window":            {},
 		"LocalInvalidation": {localInvalidation: true},
 		"PerCommand":        {strategy: regpool.PerCommand},
+		"Type1Window":       {strategy: regpool.Type1Window},
 		"Static":            {strategy: regpool.Static},
 		"NoWindows":         {initiator: noWindows, target: noWindows},
 		"TinyInitiator":     {initiator: tiny},
@@ -115,7 +118,7 @@ func TestTransfers(t *testing.T) {
 }
 
 func TestNoAllocation(t *testing.T) {
-	for name, s := range map[string]setup{"Remote": {}, "Local": {localInvalidation: true}} {
+	for name, s := range map[string]setup{"Remote": {}, "Local": {localInvalidation: true}, "Type1": {strategy: regpool.Type1Window}} {
 		t.Run(name, func(t *testing.T) {
 			c := s.connect(t)
 			if c.terms.Plan.Strategy == regpool.PerCommand { // A registration is an allocation.
@@ -134,6 +137,7 @@ func TestKeyIsDeadAfterItsCommand(t *testing.T) {
 		"RemoteInvalidation": {},
 		"LocalInvalidation":  {localInvalidation: true},
 		"PerCommand":         {strategy: regpool.PerCommand},
+		"Type1Window":        {strategy: regpool.Type1Window},
 		"StaticLives":        {strategy: regpool.Static},
 	} {
 		for direction, flags := range map[string]iscsi.Flags{"Read": iscsi.Reads, "Write": iscsi.Writes} {
@@ -170,7 +174,7 @@ func TestKeyIsDeadAfterItsCommand(t *testing.T) {
 }
 
 func TestCloseUnderLoadFreesEverything(t *testing.T) {
-	for _, strategy := range []regpool.Strategy{regpool.Window, regpool.PerCommand} {
+	for _, strategy := range []regpool.Strategy{regpool.Window, regpool.Type1Window, regpool.PerCommand} {
 		t.Run(string(strategy), func(t *testing.T) {
 			c := setup{strategy: strategy}.connect(t)
 			for i := range 32 {
@@ -217,6 +221,52 @@ func TestTooSmallDeviceIsRefused(t *testing.T) {
 	must(t, err)
 	if _, _, err := Dial(t.Context(), endpoint, DialOptions{}); !errors.Is(err, regpool.ErrDeviceTooSmall) {
 		t.Errorf("got %v, want ErrDeviceTooSmall", err)
+	}
+}
+
+func TestRemoteInvalidationNeedsBothEnds(t *testing.T) {
+	without := func(l *verbs.Limits) { l.NoRemoteInvalidation = true }
+	for name, s := range map[string]setup{"Initiator": {initiator: without}, "Target": {target: without}} {
+		t.Run(name, func(t *testing.T) {
+			c := s.connect(t)
+			if c.terms.RemoteInvalidation || c.terms.Plan.Strategy != regpool.Window {
+				t.Errorf("settled on %+v", c.terms)
+			}
+			c.Transfers()
+		})
+	}
+}
+
+// pinningDevice is a device whose registrations count against the limit on locked memory.
+type pinningDevice struct {
+	verbs.Device
+	name string
+}
+
+func (d pinningDevice) Name() string { return d.name }
+
+func (d pinningDevice) Limits() verbs.Limits {
+	limits := d.Device.Limits()
+	limits.PinsMemory = true
+	return limits
+}
+
+func TestRetainedDevicesDivideLockedMemory(t *testing.T) {
+	endpoint, err := iwarp.New(iwarp.Options{}).Resolve(t.Context(), netip.MustParseAddrPort("127.0.0.1:0"))
+	must(t, err)
+	a := NewAcceptor(32)
+	a.lockedMemory = 8 << 20
+	t.Cleanup(func() { must(t, a.Close()) })
+	for _, name := range []string{"first", "second"} {
+		release, err := a.Retain(pinningDevice{endpoint.Device(), name})
+		must(t, err)
+		t.Cleanup(func() { must(t, release()) })
+	}
+	must(t, a.RegisterBuffers())
+	for device, s := range a.sites {
+		if got := len(s.buffers.Bytes()); got != 2<<20 {
+			t.Errorf("%s has %d bytes of buffers, want a quarter of the limit", device.Name(), got)
+		}
 	}
 }
 

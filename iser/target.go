@@ -82,7 +82,7 @@ func (t *target) Enable(params *iscsi.Params) (err error) {
 	slots, receives := t.plan.Spare, loginReceives
 	var buffers *regpool.Memory
 	if !params.Discovery {
-		if buffers, err = t.site.register(t.plan); err != nil {
+		if buffers, err = t.site.registered(); err != nil {
 			return err
 		}
 		slots, receives = t.plan.Slots(), t.plan.Slots()

@@ -34,7 +34,7 @@ func Map(domain verbs.Domain, size, node int) (*Memory, error) {
 func Register(domain verbs.Domain, buffers []byte, plan Plan) (*Memory, error) {
 	access := verbs.LocalWrite
 	switch {
-	case plan.Strategy == Window:
+	case plan.Strategy.bindsWindows():
 		access |= verbs.BindWindows
 	case plan.Strategy == Static && plan.Role == Target:
 		access |= verbs.RemoteWrite

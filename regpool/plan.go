@@ -14,8 +14,11 @@ type Strategy string
 
 // The strategies.
 const (
-	// Window binds a memory window for each command. It is the default.
+	// Window binds a type 2 memory window for each command. It is the default.
 	Window Strategy = "window"
+	// Type1Window binds a type 1 memory window for each command, and unbinds it afterwards. It stands
+	// in on devices that have only that type.
+	Type1Window Strategy = "type1-window"
 	// PerCommand registers and deregisters each buffer. It stands in on devices without windows.
 	PerCommand Strategy = "per-command"
 	// Static opens all buffers under one lasting key, and so trusts the peer with them.
@@ -27,11 +30,13 @@ func ParseStrategy(name string) (Strategy, error) {
 	switch s := Strategy(strings.ToLower(name)); s {
 	case "":
 		return Window, nil
-	case Window, PerCommand, Static:
+	case Window, Type1Window, PerCommand, Static:
 		return s, nil
 	}
-	return "", fmt.Errorf("unknown registration strategy %q; use %s, %s or %s", name, Window, PerCommand, Static)
+	return "", fmt.Errorf("unknown registration strategy %q; use %s, %s, %s or %s", name, Window, Type1Window, PerCommand, Static)
 }
+
+func (s Strategy) bindsWindows() bool { return s == Window || s == Type1Window }
 
 // Role is the end of a connection that a pool serves.
 type Role int
@@ -57,7 +62,8 @@ const (
 	targetRequests = 2
 )
 
-// ErrDeviceTooSmall means that not even one command fits a device's limits.
+// ErrDeviceTooSmall means that a device lacks something that the connection needs, or that not even
+// one command fits its limits.
 var ErrDeviceTooSmall = errors.New("the RDMA device is too small")
 
 // Needs is what a connection would like.
@@ -89,12 +95,34 @@ type Plan struct {
 	Unsolicited bool
 	// Chunk is the most bytes that one key may open or one request may move. Larger I/O is cut up.
 	Chunk int
+	// RemoteInvalidation says whether this end can take part if the target's response kills a
+	// command's key. It is used only where both ends can.
+	RemoteInvalidation bool
 }
 
 // Slots returns the number of ordinary slots.
 func (p Plan) Slots() int { return p.Commands + p.Spare }
 
-// NewPlan fits a connection's needs to a device.
+// PlanFor is [NewPlan] for a device, which it also checks for the operations that the role needs. Its
+// errors name the device.
+func PlanFor(device verbs.Device, needs Needs) (Plan, error) {
+	limits := device.Limits()
+	plan, err := NewPlan(limits, needs)
+	switch {
+	case err != nil:
+	case limits.MaxSpans < 1:
+		err = lacks("takes no scatter/gather entry in a work request" + deviceRemedy)
+	case needs.Role == Target && limits.MaxReadsOut < 1:
+		err = lacks("cannot issue RDMA Reads, by which a target fetches the data of writes" + deviceRemedy)
+	case needs.Role == Initiator && limits.MaxReadsIn < 1:
+		err = lacks("cannot answer RDMA Reads, by which a target fetches the data of writes" + deviceRemedy)
+	default:
+		return plan, nil
+	}
+	return Plan{}, fmt.Errorf("%s: %w", device.Name(), err)
+}
+
+// NewPlan fits a connection's needs to a device's limits.
 func NewPlan(limits verbs.Limits, needs Needs) (Plan, error) {
 	p := Plan{Role: needs.Role, RequestsPerCommand: initiatorRequests, Chunk: limits.MaxTransfer / minChunk * minChunk}
 	if needs.Role == Target {
@@ -113,8 +141,11 @@ func NewPlan(limits verbs.Limits, needs Needs) (Plan, error) {
 	wanted := min(max(needs.Commands, 1), iscsi.MaxCommands)
 	slots := min(wanted+iscsi.SpareSlots, (limits.MaxRequests-kept)/p.RequestsPerCommand,
 		(limits.MaxCompletions-2*kept)/(p.RequestsPerCommand+1))
-	if p.Strategy == Window {
+	switch p.Strategy {
+	case Window:
 		slots = min(slots, limits.MaxWindows)
+	case Type1Window:
+		slots = min(slots, limits.MaxType1Windows)
 	}
 	if slots <= minSpare {
 		return Plan{}, tooSmall(fmt.Sprintf("one command needs %d work requests and %d completions, and it has %d and %d",
@@ -128,6 +159,11 @@ func NewPlan(limits verbs.Limits, needs Needs) (Plan, error) {
 	p.Commands = slots - p.Spare
 	p.Sends, p.Receives = slots*p.RequestsPerCommand+1, slots
 
+	// A device need not have Send with Invalidate unless it has type 2 windows, and bnxt_re's driver
+	// accepts one but posts an invalid opcode.
+	invalidates := limits.MaxWindows > 0 && !limits.NoRemoteInvalidation
+	p.RemoteInvalidation = invalidates && (needs.Role == Target || p.Strategy == Window)
+
 	if needs.Role == Initiator {
 		p.Unsolicited = limits.MaxSpans > 1
 	} else if more := slots + p.Commands; !p.ShortOfMemory && more < limits.MaxRequests && p.Sends+more+kept <= limits.MaxCompletions {
@@ -137,28 +173,43 @@ func NewPlan(limits verbs.Limits, needs Needs) (Plan, error) {
 }
 
 func strategyFor(limits verbs.Limits, needs Needs) (Strategy, error) {
-	hasWindows := limits.MaxWindows > minSpare
-	if needs.Role == Initiator {
-		strategy, err := ParseStrategy(string(needs.Strategy))
-		if strategy == Window && !hasWindows {
-			return PerCommand, nil
+	hasType2, hasType1 := limits.MaxWindows > minSpare, limits.MaxType1Windows > minSpare
+	if needs.Role == Target {
+		switch {
+		case !limits.RemoteSink:
+			return "", nil
+		case hasType2:
+			return Window, nil
 		}
-		return strategy, err
+		// A type 1 window would be open to every session in the domain that a target's sessions share.
+		return Static, nil
 	}
+	strategy, err := ParseStrategy(string(needs.Strategy))
 	switch {
-	case !limits.RemoteSink:
-		return "", nil
-	case hasWindows:
-		return Window, nil
+	case strategy == Type1Window && !hasType1:
+		return "", lacks("has no type 1 memory windows; use the default registration strategy")
+	case strategy != Window || hasType2:
+		return strategy, err
+	case hasType1:
+		return Type1Window, nil
 	}
-	return Static, nil
+	return PerCommand, nil
 }
 
-func tooSmall(why string) error {
-	return fmt.Errorf("%w: %s; use another device, or iser+tcp://", ErrDeviceTooSmall, why)
-}
+const deviceRemedy = "; use another device, or iser+tcp://"
+
+func tooSmall(why string) error { return fmt.Errorf("%w: %s%s", ErrDeviceTooSmall, why, deviceRemedy) }
+
+// lacks is the [ErrDeviceTooSmall] of a device that is without some feature.
+type lacks string
+
+func (l lacks) Error() string { return "the RDMA device " + string(l) }
+func (lacks) Unwrap() error   { return ErrDeviceTooSmall }
 
 // QueueConfig returns the sizes of the queue pair that the plan needs.
 func (p Plan) QueueConfig() verbs.QueueConfig {
-	return verbs.QueueConfig{Sends: p.Sends, Receives: p.Receives, Prepared: p.Slots()*preparedPerSlot + 1}
+	return verbs.QueueConfig{
+		Sends: p.Sends, Receives: p.Receives, Prepared: p.Slots()*preparedPerSlot + 1,
+		Type1Windows: p.Strategy == Type1Window,
+	}
 }

@@ -5,6 +5,9 @@
 // requests already linked in pairs: an initiator's Bind to its Send, a target's Write to its Send and
 // its Bind to its Read. An I/O patches a few fields, and [Pool.Flush] posts a whole turn's work in
 // one call.
+//
+// A Read, and a request that kills a key, is signalled and counts as done only on its own completion.
+// Sends and Writes are signalled only now and then, and one completion stands for those before it.
 package regpool
 
 import (
@@ -35,12 +38,15 @@ type Pool struct {
 	// What the next Flush posts.
 	receives    []verbs.Receive
 	chains      []verbs.Chain
-	last        *verbs.Work
+	last        *verbs.Work // Its last Send or Write, or nil.
 	unsignalled int
 
-	// Chains are numbered from 1 as they are queued, and complete in that order.
+	// Chains that end in a Send or a Write are numbered from 1 as they are queued, and complete in
+	// that order.
 	inFlight           fifo.Queue[*Slot]
 	retired, completed uint64
+	// Slots whose Read or invalidation has completed since the last Retire.
+	reported fifo.Queue[*Slot]
 }
 
 // New returns a pool that has only its large slot, which is all that a login needs. Its memory goes
@@ -72,6 +78,7 @@ func (p *Pool) Build(count int, buffers *Memory) (err error) {
 		p.free = append(p.free, &p.slots[i])
 	}
 	p.inFlight.Reserve(2*count + 1)
+	p.reported.Reserve(count)
 	p.chains = append(make([]verbs.Chain, 0, 2*count+1), p.chains...)
 	p.receives = append(make([]verbs.Receive, 0, p.plan.Receives), p.receives...)
 	return nil
@@ -127,43 +134,69 @@ func (p *Pool) Receive(receive verbs.Receive) { p.receives = append(p.receives, 
 // FirstReceiveID is above the ID of any request of a pool's.
 const FirstReceiveID = 1 << 62
 
+// firstSlotID plus a slot's index is the ID of that slot's Reads and invalidations.
+const firstSlotID = 1 << 61
+
 func (p *Pool) queue(slot *Slot, c chain, bytes int) {
-	slot.posted++
-	p.inFlight.Push(slot)
 	p.chains = append(p.chains, c.prepared)
+	if c.reportsItself {
+		slot.awaited++
+	}
+	if c.last == nil {
+		return
+	}
+	slot.awaited++
+	p.inFlight.Push(slot)
 	p.last = c.last
 	p.last.ID = p.retired + uint64(p.inFlight.Len())
 	p.unsignalled += bytes
-	if p.last.Signal = p.unsignalled >= signalEvery; p.last.Signal {
+	p.last.Signal = p.unsignalled >= signalEvery
+	if p.last.Signal {
 		p.unsignalled = 0
 	}
 }
 
-// Flush posts what has been queued. The completion of its last request stands for all of them.
+// Flush posts what has been queued. It signals the last Send or Write, so that all of them complete.
 func (p *Pool) Flush() error {
-	if len(p.chains) > 0 {
-		p.last.Signal, p.unsignalled = true, 0
-	} else if len(p.receives) == 0 {
+	if len(p.chains) == 0 && len(p.receives) == 0 {
 		return nil
+	}
+	if p.last != nil {
+		p.last.Signal = true
+		p.last, p.unsignalled = nil, 0
 	}
 	err := p.qp.Post(p.receives, p.chains)
 	p.receives, p.chains = p.receives[:0], p.chains[:0]
 	return err
 }
 
-// Complete takes the ID of a completion below [FirstReceiveID].
-func (p *Pool) Complete(id uint64) { p.completed = id }
+// Complete takes the ID of a completion below [FirstReceiveID]. Call it for every one.
+func (p *Pool) Complete(id uint64) {
+	if id >= firstSlotID {
+		p.reported.Push(p.Slot(int(id - firstSlotID)))
+	} else {
+		p.completed = id
+	}
+}
 
 // Retire returns the next slot that completions have left no longer busy, or nil.
 func (p *Pool) Retire() *Slot {
-	for p.retired < p.completed {
-		p.retired++
-		slot := p.inFlight.Pop()
-		if slot.posted--; slot.posted == 0 {
+	for {
+		var slot *Slot
+		switch {
+		case p.retired < p.completed:
+			p.retired++
+			slot = p.inFlight.Pop()
+		case p.reported.Len() > 0:
+			slot = p.reported.Pop()
+		default:
+			return nil
+		}
+		slot.awaited--
+		if slot.awaited == 0 {
 			return slot
 		}
 	}
-	return nil
 }
 
 // Close kills the keys that are still open and frees the pool's memory. Close the queue pair first.

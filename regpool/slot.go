@@ -8,37 +8,50 @@ const preparedPerSlot = 9
 // Slot is the preallocated work requests of one command, and the buffer for its headers. It works
 // in steps: queue one, or a Send and a SendMore, then wait until [Pool.Retire] returns it.
 type Slot struct {
-	pool   *Pool
-	index  int
-	header verbs.Span
-	posted int // Chains that are queued or in flight.
+	pool    *Pool
+	index   int
+	header  verbs.Span
+	awaited int // Completions that the slot's queued and posted chains have yet to see.
 
 	key     verbs.Key    // The key that is open for this command alone, or zero.
 	unbound bool         // Whether key is a window's whose Bind waits for the next chain.
 	region  verbs.Region // Behind key, with PerCommand.
 
 	bind       verbs.Bind
-	invalidate verbs.Invalidate
+	invalidate verbs.Invalidate // Closes a type 2 window.
+	unbind     verbs.Bind       // Closes a type 1 window.
 	write      verbs.Write
 	read       verbs.Read
 	send, more verbs.Send
 
-	sendAlone, moreAlone, invalidateAlone, writeAlone chain
-	bindSend, invalidateSend, writeSend, fetch        chain
+	sendAlone, moreAlone, closeAlone, writeAlone chain
+	bindSend, invalidateSend, writeSend, fetch   chain
 }
 
 // chain is a prepared list of a slot's requests.
 type chain struct {
 	prepared verbs.Chain
-	last     *verbs.Work
+	// last is the Send or Write that the chain ends with, or nil. The pool decides its signal.
+	last *verbs.Work
+	// reportsItself says that the chain has a request which is always signalled.
+	reportsItself bool
 }
 
 func (s *Slot) build(p *Pool, index int, header verbs.Span, buffers *Memory) (err error) {
 	s.pool, s.index, s.header = p, index, header
+	own := verbs.Work{ID: firstSlotID + uint64(index), Signal: true}
+	s.read.Work, s.invalidate.Work, s.unbind.Work = own, own, own
 	link := func(requests ...verbs.Request) (c chain) {
+		for _, request := range requests {
+			switch request {
+			case &s.read, &s.invalidate, &s.unbind:
+				c.reportsItself = true
+			case &s.send, &s.more, &s.write:
+				c.last = request.Common()
+			}
+		}
 		if err == nil {
 			c.prepared, err = p.qp.Prepare(requests...)
-			c.last = requests[len(requests)-1].Common()
 		}
 		return c
 	}
@@ -47,13 +60,20 @@ func (s *Slot) build(p *Pool, index int, header verbs.Span, buffers *Memory) (er
 		return err
 	}
 
-	windows := p.plan.Strategy == Window
+	windows := p.plan.Strategy.bindsWindows()
 	if windows {
 		if s.bind.Window, err = p.qp.NewWindow(); err != nil {
 			return err
 		}
 		s.bind.Region, s.bind.Key = buffers.region, s.bind.Window.InitialKey()
-		s.invalidateAlone = link(&s.invalidate)
+	}
+	switch p.plan.Strategy {
+	case Window:
+		s.closeAlone = link(&s.invalidate)
+	case Type1Window:
+		// An empty Bind still names its region, which the drivers of irdma and mlx4 do not check for.
+		s.unbind.Window, s.unbind.Region, s.unbind.Bytes = s.bind.Window, buffers.region, buffers.bytes[:0]
+		s.closeAlone = link(&s.unbind)
 	}
 	if p.plan.Role == Initiator {
 		s.moreAlone = link(&s.more)
@@ -78,13 +98,13 @@ func (s *Slot) Index() int { return s.index }
 func (s *Slot) Header() []byte { return s.header.Bytes }
 
 // Busy reports whether the device may still use the slot's requests and the memory that they name.
-func (s *Slot) Busy() bool { return s.posted > 0 }
+func (s *Slot) Busy() bool { return s.awaited > 0 }
 
 // Open lets the peer reach data, which lies in the pool's buffers, from the slot's next Send on.
 func (s *Slot) Open(data []byte, access verbs.Access) (verbs.Remote, error) {
 	remote := verbs.Remote{Address: verbs.Address(data)}
 	switch s.pool.plan.Strategy {
-	case Window:
+	case Window, Type1Window:
 		remote.Key = s.openWindow(data, access)
 	case PerCommand:
 		if access&verbs.RemoteWrite != 0 {
@@ -110,7 +130,7 @@ func (s *Slot) openWindow(data []byte, access verbs.Access) verbs.Key {
 
 // Invalidated records that the peer has killed a key, and reports whether it was the slot's window's.
 func (s *Slot) Invalidated(key verbs.Key) bool {
-	if key != s.key || s.region != nil {
+	if key != s.key || s.pool.plan.Strategy != Window {
 		return false
 	}
 	s.key = 0
@@ -119,11 +139,21 @@ func (s *Slot) Invalidated(key verbs.Key) bool {
 
 // Shut kills the key that an idle slot has open, if any. It is dead once the slot is not busy.
 func (s *Slot) Shut() error {
-	if s.key != 0 && s.region == nil {
-		s.invalidate.Key, s.key = s.key, 0
-		s.pool.queue(s, s.invalidateAlone, 0)
+	if s.key == 0 {
+		return nil
 	}
-	return s.deregister()
+	switch s.pool.plan.Strategy {
+	case PerCommand:
+		return s.deregister()
+	case Type1Window: // Unbinding uses up a key too.
+		s.bind.Key = s.bind.Key.Next()
+		s.unbind.Key = s.bind.Key
+	default:
+		s.invalidate.Key = s.key
+	}
+	s.key = 0
+	s.pool.queue(s, s.closeAlone, 0)
+	return nil
 }
 
 func (s *Slot) deregister() error {
@@ -145,7 +175,7 @@ func (s *Slot) Send(n int, data []byte, invalidate verbs.Key) {
 	if s.unbound {
 		c, s.unbound = s.bindSend, false
 	} else if s.key != 0 && s.pool.plan.Role == Target {
-		c, s.invalidate.Key, s.invalidate.Signal, s.key = s.invalidateSend, s.key, false, 0
+		c, s.invalidate.Key, s.key = s.invalidateSend, s.key, 0
 	}
 	s.pool.queue(s, c, len(data))
 }
@@ -187,5 +217,5 @@ func (s *Slot) Read(data []byte, from verbs.Remote) {
 	case Static:
 		s.read.To.Key = s.pool.data.remote
 	}
-	s.pool.queue(s, s.fetch, len(data))
+	s.pool.queue(s, s.fetch, 0)
 }

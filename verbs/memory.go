@@ -20,8 +20,11 @@ type Region interface {
 	Close() error
 }
 
-// Window is a type 2 memory window, which a [Bind] opens onto part of a region. It serves only the
-// queue pair that made it, and is freed with it.
+// Window is a memory window, which a [Bind] opens onto part of a region. It is freed with the queue
+// pair that made it.
+//
+// A type 2 window serves only that queue pair, and is closed by an [Invalidate] or by the peer's
+// [Send]. A type 1 window serves every queue pair of the domain, and is closed only by an empty Bind.
 type Window interface {
 	// InitialKey returns the key that the first Bind derives its own from.
 	InitialKey() Key

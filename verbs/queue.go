@@ -16,6 +16,8 @@ type QueueConfig struct {
 	Prepared int
 	// Timestamps makes completions carry a time.
 	Timestamps bool
+	// Type1Windows makes [QueuePair.NewWindow] allocate windows of type 1 instead of type 2.
+	Type1Windows bool
 }
 
 // Chain names requests that [QueuePair.Prepare] has linked.

@@ -2,7 +2,7 @@ package verbs
 
 // Request is a work request for the send queue: a *[Send], *[Write], *[Read], *[Bind] or
 // *[Invalidate]. The memory that it names belongs to the device until the request, or a later one
-// on the same queue, has completed.
+// on the same queue, has completed. A [Read] is the exception: only its own completion counts.
 type Request interface {
 	// Common returns the fields that every request has.
 	Common() *Work
@@ -36,16 +36,19 @@ type Write struct {
 	To   Remote
 }
 
-// Read is an RDMA Read. Where [Limits.RemoteSink] is set, To.Key is the remote key of a region or
-// window that allows [RemoteWrite].
+// Read is an RDMA Read. Signal every Read whose data matters: on some cards a later request
+// completes while an unsignalled Read is still in flight.
+//
+// Where [Limits.RemoteSink] is set, To.Key is the remote key of a region or window that allows
+// [RemoteWrite].
 type Read struct {
 	Work
 	From Remote
 	To   Span
 }
 
-// Bind is fast registration: it opens Bytes to the peer under Key. The window must be new or
-// invalidated.
+// Bind is fast registration: it opens Bytes to the peer under Key. A type 2 window must be new or
+// invalidated. A type 1 window loses its previous key, and stays closed if Bytes is empty.
 type Bind struct {
 	Work
 	Window Window // Fixed once prepared.
@@ -55,7 +58,7 @@ type Bind struct {
 	Key    Key // The Next of the window's previous key.
 }
 
-// Invalidate kills the key of a bound window. Invalidating a key that is already dead is fatal.
+// Invalidate kills the key of a bound type 2 window. Invalidating a key that is already dead is fatal.
 type Invalidate struct {
 	Work
 	Key Key

@@ -63,6 +63,13 @@ type Endpoint interface {
 	Close() error
 }
 
+// EndNotifier is implemented by an [Endpoint] that can lose its device.
+type EndNotifier interface {
+	// Ended returns a channel that is closed once the endpoint is good only for Close: its device was
+	// removed, its address has moved to another device, or its connection is over.
+	Ended() <-chan struct{}
+}
+
 // Offer is what one side states about itself when a connection is made.
 type Offer struct {
 	PrivateData []byte
@@ -93,6 +100,11 @@ type Limits struct {
 	MaxTransfer int
 	// MaxWindows is the number of type 2 memory windows; zero if the device has none.
 	MaxWindows int
+	// MaxType1Windows is the number of type 1 memory windows; zero if the device has none.
+	MaxType1Windows int
+	// NoRemoteInvalidation is set if a device has type 2 windows, yet a [Send] must not invalidate a
+	// key in either direction. A device without type 2 windows need not set it.
+	NoRemoteInvalidation bool
 	// MaxReadsOut and MaxReadsIn bound the fields of an [Offer].
 	MaxReadsOut, MaxReadsIn int
 	// RemoteSink is set on iWARP, where the sink of an RDMA Read needs [RemoteWrite].

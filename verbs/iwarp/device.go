@@ -28,6 +28,7 @@ const (
 // pair has not cached. A queue pair's lock is taken before the device's, never after.
 type device struct {
 	limits verbs.Limits
+	quirks Quirks
 
 	mu         sync.Mutex
 	slots      []slot

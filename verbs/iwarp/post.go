@@ -26,12 +26,13 @@ type work struct {
 	key        verbs.Key // To bind or to invalidate.
 	head, tail verbs.Span
 	remote     verbs.Remote
-	window     *window // To bind, or the sink of a Read that has started.
+	window     *window // To bind.
 	region     *region
 
 	// Set when the request starts.
 	sources [2]*grant
 	end     socket.Mark // Where its last byte is in the output.
+	waits   bool        // It is a Read that holds up completions until its response has come.
 }
 
 type chain struct {
@@ -87,7 +88,7 @@ func (q *queuePair) Post(receives []verbs.Receive, chains []verbs.Chain) error {
 		q.terminate(localCatastrophe, nil, err)
 		return err
 	}
-	if len(chains) > 0 {
+	if len(chains) > 0 && !q.quirks.NoInline {
 		q.transmit()
 	}
 	return nil

@@ -14,6 +14,8 @@
 //   - A request holds its place in the send queue until a signalled completion has been polled.
 //   - If a key dies while its memory is being sent or filled, the connection ends, and the memory is
 //     not touched again.
+//
+// With [Quirks] and lower limits it also behaves as a given family of cards does.
 package iwarp
 
 import (
@@ -30,8 +32,11 @@ import (
 type Options struct {
 	// CRC asks for a CRC32C on every frame. It is also used when the peer asks.
 	CRC bool
-	// Limits, if set, lowers the device's limits. Attempts to raise them are ignored.
+	// Limits, if set, lowers the device's limits, and may set NoRemoteInvalidation. Attempts to raise
+	// them are ignored.
 	Limits func(*verbs.Limits)
+	// Quirks are for tests.
+	Quirks Quirks
 }
 
 // Provider implements [verbs.Provider] with one device, named "builtin".
@@ -50,8 +55,11 @@ func New(options Options) *Provider {
 		MaxWindows:     1 << 20,
 		MaxReadsOut:    128,
 		MaxReadsIn:     128,
-		RemoteSink:     true,
+		RemoteSink:     !options.Quirks.LocalSink,
 		NUMANode:       -1,
+	}
+	if options.Quirks.Type1Windows {
+		limits.MaxType1Windows = limits.MaxWindows
 	}
 	if options.Limits != nil {
 		asked := limits
@@ -62,10 +70,12 @@ func New(options Options) *Provider {
 		lower(&limits.MaxSpans, asked.MaxSpans)
 		lower(&limits.MaxTransfer, asked.MaxTransfer)
 		lower(&limits.MaxWindows, asked.MaxWindows)
+		lower(&limits.MaxType1Windows, asked.MaxType1Windows)
 		lower(&limits.MaxReadsOut, asked.MaxReadsOut)
 		lower(&limits.MaxReadsIn, asked.MaxReadsIn)
+		limits.NoRemoteInvalidation = asked.NoRemoteInvalidation
 	}
-	return &Provider{device: device{limits: limits}, crc: options.CRC}
+	return &Provider{device: device{limits: limits, quirks: options.Quirks}, crc: options.CRC}
 }
 
 // Resolve implements [verbs.Provider]. The peer is not contacted before Establish, and until then

@@ -43,8 +43,9 @@ type queuePair struct {
 	armed   bool // Whether Arm has done the next Poll's work.
 	closed  bool
 
-	out transmitter
-	in  receiver
+	out  transmitter
+	in   receiver
+	late *latePlacement // Nil without that quirk.
 
 	ready, taken []verbs.Completion // For the next Poll, and from the last.
 	clock        monotonic.Clock    // Set only for timestamps.
@@ -58,6 +59,8 @@ type queuePair struct {
 	config                verbs.QueueConfig
 	prepared              int
 	maxTransfer, maxSpans int
+	quirks                Quirks
+	remoteInvalidation    bool
 }
 
 func newQueuePair(d *domain, config verbs.QueueConfig) (*queuePair, error) {
@@ -72,12 +75,16 @@ func newQueuePair(d *domain, config verbs.QueueConfig) (*queuePair, error) {
 	}
 	q := &queuePair{
 		domain: d, config: config, maxTransfer: limits.MaxTransfer, maxSpans: limits.MaxSpans,
+		quirks: d.device.quirks, remoteInvalidation: !limits.NoRemoteInvalidation,
 		ready: make([]verbs.Completion, 0, total), taken: make([]verbs.Completion, 0, total),
 	}
 	q.out.requests = newRing[work](config.Sends)
 	q.in.receives = newRing[verbs.Receive](config.Receives)
 	if config.Timestamps {
 		q.clock = monotonic.New()
+	}
+	if q.quirks.LatePlacement {
+		q.late = new(latePlacement)
 	}
 	return q, d.join()
 }
@@ -90,6 +97,7 @@ func (q *queuePair) start(conn *socket.Conn, agreed terms) error {
 		return errors.Join(q.err, conn.Close())
 	}
 	q.conn, q.terms, q.maySend = conn, agreed, !agreed.accepting
+	q.out.reads.Reserve(agreed.readsOut)
 	q.out.responses = newRing[response](agreed.readsIn)
 	q.in.awaitsReadySend = agreed.mode&readyBySend != 0
 	q.measureSegment()

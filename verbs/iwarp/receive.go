@@ -71,6 +71,7 @@ func (q *queuePair) parse() {
 				break
 			}
 			rest = rest[used:]
+			in.place = q.late.divert(in.place)
 		}
 		n := copy(in.place, rest)
 		in.place, rest = in.place[n:], rest[n:]
@@ -78,6 +79,7 @@ func (q *queuePair) parse() {
 			break
 		}
 		rest, in.trailer = rest[in.trailer:], 0
+		q.late.keep(in.op, in.target)
 		if in.last {
 			if q.endMessage(); q.err != nil {
 				break
@@ -122,7 +124,7 @@ func (q *queuePair) openSegment(input []byte) int {
 
 	switch {
 	case op == opWrite:
-		q.placeTagged("an RDMA Write", size-headerSize)
+		q.placeTagged("an RDMA Write", size-headerSize, q.remoteGrant(in.key), verbs.RemoteWrite)
 	case op == opReadResponse:
 		q.openResponse(size - headerSize)
 	case op == opTerminate:
@@ -138,37 +140,46 @@ func (q *queuePair) openSegment(input []byte) int {
 	return headerSize
 }
 
-// placeTagged finds the place that the header names. An empty segment's key means nothing.
-func (q *queuePair) placeTagged(what string, size int) {
+// placeTagged finds the place in g that the header names. An empty segment's key means nothing.
+func (q *queuePair) placeTagged(what string, size int, g *grant, rights verbs.Access) {
 	if size == 0 {
 		return
 	}
 	in := &q.in
 	var cause fault
-	in.target = q.remoteGrant(in.key)
-	if in.place, cause = in.target.reach(in.offset, size, verbs.RemoteWrite); cause != noFault {
+	in.target = g
+	if in.place, cause = g.reach(in.offset, size, rights); cause != noFault {
 		q.refuse(cause.tagged(), "%s of %d bytes to key %#x", what, size, in.key)
 	}
 }
 
 func (q *queuePair) openResponse(size int) {
 	in, out := &q.in, &q.out
-	// Everything before a Read has been sent by the time it is, so the Read is the oldest request.
-	w := out.requests.at(out.done)
-	if out.done == out.started || w.kind != readWork || w.end > q.conn.Sent() {
+	if !q.awaitsResponse() {
 		q.refuse(operationOpcode, "a Read Response that nothing asked for")
 		return
 	}
-	left := len(w.head.Bytes) - in.readBytes
+	sink := out.reads.Front().sink
+	left := len(sink.Bytes) - in.readBytes
 	switch {
-	case in.key != w.head.Key:
-		q.refuse(taggedKey, "a Read Response to key %#x in place of %#x", in.key, w.head.Key)
-	case in.offset != verbs.Address(w.head.Bytes)+uint64(in.readBytes) || size > left || in.last && size < left:
+	case in.key != sink.Key:
+		q.refuse(taggedKey, "a Read Response to key %#x in place of %#x", in.key, sink.Key)
+	case in.offset != verbs.Address(sink.Bytes)+uint64(in.readBytes) || size > left || in.last && size < left:
 		q.refuse(taggedBounds, "a Read Response of %d bytes that is not the next of the %d still due", size, left)
 	default:
 		in.readBytes += size
-		q.placeTagged("a Read Response", size)
+		g, rights := q.sinkGrant(in.key)
+		q.placeTagged("a Read Response", size, g, rights)
 	}
+}
+
+// awaitsResponse reports whether the request of our oldest Read has been sent.
+func (q *queuePair) awaitsResponse() bool {
+	if q.out.reads.Len() == 0 {
+		return false
+	}
+	w := q.out.unfinished(q.out.reads.Front().position)
+	return w == nil || w.end <= q.conn.Sent()
 }
 
 func (q *queuePair) openSend(size int) {
@@ -200,6 +211,7 @@ func (q *queuePair) acceptRead(payload []byte) {
 		q.refuse(operationStream, "more than the agreed %d Read Requests at once", q.readsIn)
 		return
 	}
+	q.late.landWrites() // The peer may read what it has written.
 	request := decodeReadRequest(payload)
 	r := response{sink: request.sink}
 	if request.size > 0 {
@@ -220,13 +232,14 @@ func (q *queuePair) endMessage() {
 	switch q.in.op {
 	case opWrite, opReadRequest:
 	case opReadResponse:
-		w := q.out.requests.at(q.out.done)
-		if w.window != nil {
-			w.window.reads--
+		r := q.out.reads.Pop()
+		if r.window != nil {
+			r.window.reads--
 		}
-		q.out.reads--
+		if w := q.out.unfinished(r.position); w != nil {
+			w.waits = false
+		}
 		q.in.readBytes = 0
-		q.finish(w)
 		q.retire()
 	default:
 		q.endSend()
@@ -242,9 +255,13 @@ func (q *queuePair) endSend() {
 	}
 	c := verbs.Completion{ID: in.receives.at(in.filled).ID, Length: uint32(in.sendBytes)}
 	if in.op.invalidates() {
+		if !q.remoteInvalidation {
+			q.refuse(protectionInvalidate, "a Send with Invalidate, which this device does not have")
+			return
+		}
 		w := q.boundWindow(in.key)
-		if w == nil {
-			q.refuse(protectionInvalidate, "a Send that invalidates key %#x, under which no window is bound", in.key)
+		if w == nil || q.config.Type1Windows {
+			q.refuse(protectionInvalidate, "a Send that invalidates key %#x, under which no type 2 window is bound", in.key)
 			return
 		}
 		if q.servesPeerFrom(&w.grant) {
@@ -253,6 +270,7 @@ func (q *queuePair) endSend() {
 		}
 		w.region, c.Invalidated = nil, in.key
 	}
+	q.late.landWrites()
 	in.filled++
 	in.sendBytes = 0
 	q.complete(c)

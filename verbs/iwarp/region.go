@@ -86,6 +86,7 @@ func (r *region) Close() error {
 func (q *queuePair) revoke(r *region) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	q.late.landIn(&r.grant)
 	if cached := &q.regions[r.key%regionCacheSize]; *cached == r {
 		*cached = nil
 	}
@@ -119,6 +120,15 @@ func (q *queuePair) remoteGrant(key verbs.Key) *grant {
 		return &w.grant
 	}
 	return nil
+}
+
+// sinkGrant resolves the key of a Read's sink, or returns nil. It also returns the right that the
+// sink needs.
+func (q *queuePair) sinkGrant(key verbs.Key) (*grant, verbs.Access) {
+	if q.quirks.LocalSink {
+		return q.localGrant(key), verbs.LocalWrite
+	}
+	return q.remoteGrant(key), verbs.RemoteWrite
 }
 
 // checkSpan returns the grant that covers a span of ours, or else breaks the connection. An empty

@@ -16,8 +16,10 @@ func loopback() netip.Addr { return netip.AddrFrom4([4]byte{127, 0, 0, 1}) }
 
 func TestSuite(t *testing.T) {
 	for name, options := range map[string]Options{
-		"Default": {},
-		"CRC":     {CRC: true},
+		"Default":  {},
+		"CRC":      {CRC: true},
+		"Quirks":   {Quirks: Quirks{SendsPassReads: true, LatePlacement: true, NoInline: true, Type1Windows: true}},
+		"LikeRoCE": {Quirks: Quirks{LatePlacement: true, LocalSink: true}},
 		"LowLimits": {Limits: func(l *verbs.Limits) {
 			*l = verbs.Limits{MaxRequests: 17, MaxCompletions: 34, MaxSpans: 1, MaxTransfer: 4096, MaxReadsOut: 1, MaxReadsIn: 1}
 		}},

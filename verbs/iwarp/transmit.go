@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/socket"
 	"github.com/goiser/goiser/verbs"
 )
@@ -33,7 +34,7 @@ type transmitter struct {
 	signalled             uint32 // Past the last request that gave a completion.
 	freed                 uint32 // Past the last whose completion was polled.
 	requests              ring[work]
-	reads                 int // Outstanding.
+	reads                 fifo.Queue[read] // Outstanding.
 
 	// Positions in responses, likewise.
 	asked, answering, answered uint32
@@ -45,6 +46,21 @@ type transmitter struct {
 	longMessages uint
 	readRequest  [readRequestSize]byte
 	err          error // Of a write. It is reported once the peer's last words have been read.
+}
+
+// unfinished returns the request that has started at a position, or nil if it is done.
+func (t *transmitter) unfinished(position uint32) *work {
+	if position-t.done >= t.started-t.done {
+		return nil
+	}
+	return t.requests.at(position)
+}
+
+// read is one of our Reads, from its start to the end of its response.
+type read struct {
+	sink     verbs.Span
+	window   *window // The one that sink lies in, if any.
+	position uint32  // In requests.
 }
 
 // response is the answer to one of the peer's Reads.
@@ -89,18 +105,17 @@ func (q *queuePair) retire() {
 	}
 	for out.done != out.started {
 		w := out.requests.at(out.done)
-		if w.kind == readWork || w.end > sent {
+		if w.waits || w.end > sent {
 			return
 		}
-		q.finish(w)
-	}
-}
-
-// finish completes the oldest request.
-func (q *queuePair) finish(w *work) {
-	q.out.done++
-	if w.Signal {
-		q.out.signalled = q.out.done
+		out.done++
+		if !w.Signal {
+			continue
+		}
+		if w.kind == readWork || !q.quirks.SendsPassReads {
+			q.late.landReads()
+		}
+		out.signalled = out.done
 		q.complete(verbs.Completion{ID: w.ID})
 	}
 }
@@ -160,6 +175,8 @@ func (q *queuePair) startRequest() bool {
 		q.fail(verbs.LocalLength, "a message of %d bytes exceeds the device's %d", size, q.maxTransfer)
 	case len(w.tail.Bytes) > 0 && q.maxSpans < 2:
 		q.fail(verbs.LocalLength, "a Send has two spans, and the device takes %d", q.maxSpans)
+	case w.kind == sendWork && w.key != 0 && !q.remoteInvalidation:
+		q.fail(verbs.RemoteOperation, "the device has no Send with Invalidate")
 	case w.kind == readWork:
 		q.startRead(w)
 	default:
@@ -181,7 +198,7 @@ func (q *queuePair) mustWait(w *work) bool {
 		sink := q.boundWindow(w.key)
 		return sink != nil && sink.reads > 0
 	default:
-		return !q.maySend && q.mode&peerToPeer != 0 || w.kind == readWork && q.out.reads >= max(q.readsOut, 1)
+		return !q.maySend && q.mode&peerToPeer != 0 || w.kind == readWork && q.out.reads.Len() >= max(q.readsOut, 1)
 	}
 }
 
@@ -203,14 +220,17 @@ func (q *queuePair) startRead(w *work) {
 		return
 	}
 	sink, size := verbs.Remote{Key: w.head.Key, Address: verbs.Address(w.head.Bytes)}, len(w.head.Bytes)
-	if _, cause := q.remoteGrant(sink.Key).reach(sink.Address, size, verbs.RemoteWrite); cause != noFault && size > 0 {
-		q.fail(verbs.LocalProtection, "the sink of a Read needs a remote key with RemoteWrite; %d bytes with key %#x: %v", size, sink.Key, cause)
+	g, rights := q.sinkGrant(sink.Key)
+	if _, cause := g.reach(sink.Address, size, rights); cause != noFault && size > 0 {
+		q.fail(verbs.LocalProtection, "the sink of a Read, %d bytes with key %#x: %v; see Limits.RemoteSink", size, sink.Key, cause)
 		return
 	}
-	if w.window = q.boundWindow(sink.Key); w.window != nil {
-		w.window.reads++
+	r := read{sink: w.head, window: q.boundWindow(sink.Key), position: q.out.started}
+	if r.window != nil {
+		r.window.reads++
 	}
-	q.out.reads++
+	q.out.reads.Push(r)
+	w.waits = w.Signal || !q.quirks.SendsPassReads
 	// One buffer serves all Reads: it is framed at once, and the socket copies what is this short.
 	payload := q.out.readRequest[:]
 	readRequest{sink: sink, source: w.remote, size: uint32(size)}.encode(payload)
@@ -287,5 +307,5 @@ func (q *queuePair) servesPeerFrom(g *grant) bool {
 			return true
 		}
 	}
-	return len(q.in.place) > 0 && q.in.target == g
+	return q.in.target == g && (len(q.in.place) > 0 || q.late.holdsSegment())
 }

@@ -33,8 +33,12 @@ func (q *queuePair) NewWindow() (verbs.Window, error) {
 	dev := q.domain.device
 	dev.mu.Lock()
 	defer dev.mu.Unlock()
-	if dev.windows >= dev.limits.MaxWindows {
-		return nil, fmt.Errorf("allocate a memory window: the device has only %d", dev.limits.MaxWindows)
+	limit := dev.limits.MaxWindows
+	if q.config.Type1Windows {
+		limit = dev.limits.MaxType1Windows
+	}
+	if dev.windows >= limit {
+		return nil, fmt.Errorf("allocate a memory window: the device has only %d of that type", limit)
 	}
 	if len(q.blocks) == 0 || len(q.blocks[len(q.blocks)-1].windows) == blockSize {
 		number, ok := dev.freeBlocks.take(maxBlocks)
@@ -77,11 +81,15 @@ func (q *queuePair) bind(request *work) {
 		needs |= verbs.LocalWrite
 	}
 	_, cause := r.reach(verbs.Address(memory), len(memory), needs)
+	type1 := q.config.Type1Windows
 	switch {
-	case w.region != nil:
+	case w.region != nil && !type1:
 		q.fail(verbs.BindFailed, "the window is still bound under key %#x", w.key)
-	case request.key == w.key || (request.key^w.key)&^callerBitsMask != 0:
+	case type1 && request.key != w.key.Next(), request.key == w.key || (request.key^w.key)&^callerBitsMask != 0:
 		q.fail(verbs.BindFailed, "key %#x cannot follow the window's key %#x", request.key, w.key)
+	case len(memory) == 0 && type1:
+		q.unbind(w)
+		w.key = request.key
 	case len(memory) == 0 || len(memory) > q.maxTransfer:
 		q.fail(verbs.BindFailed, "a window opens 1 to %d bytes, not %d", q.maxTransfer, len(memory))
 	case q.localGrant(r.key) != &r.grant:
@@ -89,19 +97,28 @@ func (q *queuePair) bind(request *work) {
 	case cause != noFault:
 		q.fail(verbs.BindFailed, "%d bytes of the region with key %#x: %v", len(memory), r.key, cause)
 	default:
+		if w.region != nil {
+			q.unbind(w)
+		}
 		w.grant, w.region = grant{memory: memory, key: request.key, access: request.access}, r
 	}
 }
 
 // invalidate runs a local Invalidate.
 func (q *queuePair) invalidate(key verbs.Key) {
-	switch w := q.boundWindow(key); {
-	case w == nil:
-		q.fail(verbs.BindFailed, "cannot invalidate key %#x: no window is bound under it", key)
-	case q.servesPeerFrom(&w.grant):
-		q.fail(verbs.RemoteAccess, "key %#x was invalidated while the peer was using it", key)
-		w.region = nil
-	default:
-		w.region = nil
+	w := q.boundWindow(key)
+	if w == nil || q.config.Type1Windows {
+		q.fail(verbs.BindFailed, "cannot invalidate key %#x: no type 2 window is bound under it", key)
+		return
 	}
+	q.unbind(w)
+}
+
+// unbind closes a window at its owner's request.
+func (q *queuePair) unbind(w *window) {
+	q.late.landIn(&w.grant)
+	if q.servesPeerFrom(&w.grant) {
+		q.fail(verbs.RemoteAccess, "key %#x was invalidated while the peer was using it", w.key)
+	}
+	w.region = nil
 }

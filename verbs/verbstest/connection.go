@@ -11,14 +11,14 @@ import (
 
 func testOffers(t *testing.T, config Config) {
 	listener := listen(t, config)
-	client := resolve(t, config, listener.Addr(), false)
+	client := resolve(t, config, listener.Addr(), verbs.QueueConfig{})
 	// The depths differ, so that a swap shows.
 	few, many := 1, min(4, client.limits.MaxReadsIn, client.limits.MaxReadsOut)
 	asked := verbs.Offer{PrivateData: []byte{0x80, 1, 2, 3}, ReadsOut: few, ReadsIn: many}
 	answered := verbs.Offer{PrivateData: []byte("reply"), ReadsOut: many, ReadsIn: few}
 
 	endpoint, wait := client.request(listener, asked)
-	server := newEnd(t, endpoint, false)
+	server := newEnd(t, endpoint, verbs.QueueConfig{})
 	expectOffer(t, endpoint.Peer(), asked)
 	must(t, endpoint.Establish(deadline(t), answered))
 	must(t, wait())
@@ -44,7 +44,7 @@ func expectOffer(t *testing.T, got, want verbs.Offer) {
 
 func testNothingListens(t *testing.T, config Config) {
 	listener := listen(t, config)
-	client := resolve(t, config, listener.Addr(), false)
+	client := resolve(t, config, listener.Addr(), verbs.QueueConfig{})
 	must(t, listener.Close())
 	if err := client.endpoint.Establish(deadline(t), client.offer()); !errors.Is(err, verbs.ErrRefused) {
 		t.Errorf("got %v, want ErrRefused", err)
@@ -53,7 +53,7 @@ func testNothingListens(t *testing.T, config Config) {
 
 func testRejection(t *testing.T, config Config) {
 	listener := listen(t, config)
-	client := resolve(t, config, listener.Addr(), false)
+	client := resolve(t, config, listener.Addr(), verbs.QueueConfig{})
 	endpoint, wait := client.request(listener, client.offer())
 	must(t, endpoint.Close())
 	if err := wait(); !errors.Is(err, verbs.ErrRefused) {

@@ -51,6 +51,7 @@ type end struct {
 	t        *testing.T
 	endpoint verbs.Endpoint
 	limits   verbs.Limits
+	type1    bool // Whether its windows are of type 1.
 	domain   verbs.Domain
 	qp       verbs.QueuePair
 	peer     *end
@@ -101,22 +102,31 @@ func scramble(memory []byte, seed uint64) {
 	}
 }
 
-func newEnd(t *testing.T, endpoint verbs.Endpoint, timestamps bool) *end {
-	e := &end{t: t, endpoint: endpoint, limits: endpoint.Device().Limits()}
+// newEnd takes the options of its queue pair from config, but not the sizes.
+func newEnd(t *testing.T, endpoint verbs.Endpoint, config verbs.QueueConfig) *end {
+	e := &end{t: t, endpoint: endpoint, limits: endpoint.Device().Limits(), type1: config.Type1Windows}
 	memory := mapped(t, 2*areaSize)
 	t.Cleanup(e.close)
 	var err error
 	e.domain, err = endpoint.Device().NewDomain()
 	must(t, err)
 	access := verbs.LocalWrite
-	if e.limits.MaxWindows > 0 {
+	if e.hasWindows() {
 		access |= verbs.BindWindows
 	}
 	e.private = e.register(memory[:areaSize], access)
 	e.open = e.register(memory[areaSize:], verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite)
-	e.qp, err = endpoint.NewQueuePair(e.domain, verbs.QueueConfig{Sends: queueLength, Receives: queueLength, Prepared: 128, Timestamps: timestamps})
+	config.Sends, config.Receives, config.Prepared = queueLength, queueLength, 128
+	e.qp, err = endpoint.NewQueuePair(e.domain, config)
 	must(t, err)
 	return e
+}
+
+func (e *end) hasWindows() bool {
+	if e.type1 {
+		return e.limits.MaxType1Windows > 0
+	}
+	return e.limits.MaxWindows > 0
 }
 
 func (e *end) register(memory []byte, access verbs.Access) area {
@@ -152,10 +162,10 @@ func (e *end) offer() verbs.Offer {
 	return verbs.Offer{ReadsOut: depth, ReadsIn: depth}
 }
 
-func resolve(t *testing.T, config Config, addr netip.AddrPort, timestamps bool) *end {
+func resolve(t *testing.T, config Config, addr netip.AddrPort, queue verbs.QueueConfig) *end {
 	endpoint, err := config.Provider.Resolve(deadline(t), addr)
 	must(t, err)
-	return newEnd(t, endpoint, timestamps)
+	return newEnd(t, endpoint, queue)
 }
 
 // request starts to connect, and returns the request that the listener sees and a wait for the outcome.
@@ -179,11 +189,11 @@ func (e *end) request(listener verbs.Listener, offer verbs.Offer) (verbs.Endpoin
 }
 
 // connectSilently returns the ends of a connection on which nothing has been sent.
-func connectSilently(t *testing.T, config Config, timestamps bool) (client, server *end) {
+func connectSilently(t *testing.T, config Config, queue verbs.QueueConfig) (client, server *end) {
 	listener := listen(t, config)
-	client = resolve(t, config, listener.Addr(), timestamps)
+	client = resolve(t, config, listener.Addr(), queue)
 	endpoint, wait := client.request(listener, client.offer())
-	server = newEnd(t, endpoint, timestamps)
+	server = newEnd(t, endpoint, queue)
 	must(t, endpoint.Establish(deadline(t), server.offer()))
 	must(t, wait())
 	must(t, listener.Close())
@@ -193,7 +203,7 @@ func connectSilently(t *testing.T, config Config, timestamps bool) (client, serv
 
 // connect returns the ends of a connection on which both may send.
 func connect(t *testing.T, config Config) (client, server *end) {
-	client, server = connectSilently(t, config, false)
+	client, server = connectSilently(t, config, verbs.QueueConfig{})
 	client.notify(0)
 	return client, server
 }
@@ -282,8 +292,8 @@ func (e *end) expectStatus(want verbs.Status) {
 
 // bind returns a request that opens part of the private area, or skips the test.
 func (e *end) bind(offset, size int, access verbs.Access) *verbs.Bind {
-	if e.limits.MaxWindows == 0 {
-		e.t.Skip("the device has no memory windows")
+	if !e.hasWindows() {
+		e.t.Skip("the device has no memory windows of that type")
 	}
 	window, err := e.qp.NewWindow()
 	must(e.t, err)

@@ -141,7 +141,7 @@ func testStrict(t *testing.T, config Config) {
 		expectFull(t, a.qp.Post([]verbs.Receive{{To: a.inbox()}}, nil))
 	})
 	t.Run("AcceptingSideSendsFirst", func(t *testing.T) {
-		client, server := connectSilently(t, config, false)
+		client, server := connectSilently(t, config, verbs.QueueConfig{})
 		client.receive(1, client.inbox())
 		server.post(&verbs.Send{Head: server.inbox()})
 		server.expectStatus(verbs.RemoteOperation)

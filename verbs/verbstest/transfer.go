@@ -147,6 +147,7 @@ func testWakeUp(t *testing.T, config Config) {
 		b.receive(id, b.inbox())
 		watch := b.arm()
 		a.post(&verbs.Send{Work: signalled(id), Head: a.inbox()})
+		a.poll()
 		for len(b.polled) == 0 && b.err == nil {
 			sleep(t, watch)
 			watch = b.arm()
@@ -158,12 +159,14 @@ func testWakeUp(t *testing.T, config Config) {
 	// Long Reads get through though both ends sleep whenever they are told they may.
 	size := min(areaSize, a.limits.MaxTransfer)
 	for i := range queueLength {
-		a.post(&verbs.Read{Work: verbs.Work{ID: 7, Signal: i == queueLength-1}, From: b.open.remote(0), To: a.sink(0, size)})
+		a.post(&verbs.Read{Work: signalled(uint64(i)), From: b.open.remote(0), To: a.sink(0, size)})
 	}
-	for watchA, watchB := a.arm(), b.arm(); len(a.polled) == 0 && a.err == nil; watchA, watchB = a.arm(), b.arm() {
+	for watchA, watchB := a.arm(), b.arm(); len(a.polled) < queueLength && a.err == nil; watchA, watchB = a.arm(), b.arm() {
 		sleep(t, watchA, watchB)
 	}
-	a.expect(7)
+	for id := range uint64(queueLength) {
+		a.expect(id)
+	}
 
 	watch := b.arm()
 	a.close()
@@ -187,7 +190,7 @@ func testTimestamps(t *testing.T, config Config) {
 	a.close()
 	a.peer.close()
 
-	a, _ = connectSilently(t, config, true)
+	a, _ = connectSilently(t, config, verbs.QueueConfig{Timestamps: true})
 	if a.qp.Clock() == verbs.NoClock {
 		t.Error("timestamps have no clock")
 	}
@@ -208,7 +211,7 @@ func testTimestamps(t *testing.T, config Config) {
 func testNoAllocation(t *testing.T, config Config) {
 	a, b := connect(t, config)
 	command := []verbs.Request{&verbs.Send{Work: signalled(1), Head: a.private.span(0, 76)}}
-	read := &verbs.Read{From: a.open.remote(0), To: b.sink(0, page)}
+	read := &verbs.Read{Work: signalled(5), From: a.open.remote(0), To: b.sink(0, page)}
 	write := &verbs.Write{From: b.private.span(page, page), To: a.open.remote(page)}
 	response := &verbs.Send{Work: signalled(2), Head: b.private.span(0, 76)}
 	var bind *verbs.Bind
@@ -231,6 +234,7 @@ func testNoAllocation(t *testing.T, config Config) {
 			b.expect(4)
 			a.arm()
 			must(t, b.qp.Post(nil, responseChain))
+			b.expect(5)
 			b.expect(2)
 			a.expect(3)
 		}

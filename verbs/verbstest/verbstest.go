@@ -14,7 +14,8 @@ import (
 // Config says what to test.
 type Config struct {
 	// Provider serves both ends. Its device must allow queues of 16 requests and transfers of 4 KiB.
-	// Cases that need windows or two spans are skipped if it has none.
+	// Cases that need windows or two spans are skipped if it has none. It must not have type 2
+	// windows without remote invalidation.
 	Provider verbs.Provider
 	// Addr is where to listen, on a free port.
 	Addr netip.Addr
@@ -46,6 +47,7 @@ func Run(t *testing.T, config Config) {
 		{"NoAllocation", testNoAllocation},
 		{"WindowKeysWrap", testWindowKeysWrap},
 		{"WindowAsSink", testWindowAsSink},
+		{"WindowOfType1", testWindowOfType1},
 		{"BoundRegionStaysOpen", testBoundRegionStaysOpen},
 		{"DeadKey", testDeadKey},
 	} {

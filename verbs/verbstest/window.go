@@ -55,10 +55,42 @@ func testWindowAsSink(t *testing.T, config Config) {
 	}
 	bind := a.bind(page, page, verbs.RemoteWrite)
 	expectPlaced(t, a.private.bytes, page, b.open.bytes[:page], func() {
-		a.post(bind, &verbs.Read{From: b.open.remote(0), To: verbs.Span{Bytes: bind.Bytes, Key: bind.Key}},
-			&verbs.Invalidate{Work: signalled(1), Key: bind.Key})
+		a.post(bind, &verbs.Read{Work: signalled(1), From: b.open.remote(0), To: verbs.Span{Bytes: bind.Bytes, Key: bind.Key}},
+			&verbs.Invalidate{Work: signalled(2), Key: bind.Key})
 		a.expect(1)
 	})
+	a.expect(2)
+}
+
+// A type 1 window goes through more keys than eight bits hold, bound in the middle of a chain and
+// closed by an empty Bind. Its last key is then dead.
+func testWindowOfType1(t *testing.T, config Config) {
+	a, b := connectSilently(t, config, verbs.QueueConfig{Type1Windows: true})
+	const size = 512
+	bind := a.bind(0, size, verbs.RemoteWrite)
+	unbind := &verbs.Bind{Work: signalled(3), Window: bind.Window, Region: bind.Region, Key: bind.Window.InitialKey()}
+	write := &verbs.Write{From: b.open.span(0, size)}
+	command := a.prepare(&verbs.Send{Head: a.inbox()}, bind, &verbs.Send{Work: signalled(1), Head: a.inbox()})
+	response, closing := b.prepare(write, &verbs.Send{Work: signalled(2), Head: b.inbox()}), a.prepare(unbind)
+
+	for i := range 150 {
+		bind.Bytes, bind.Key = a.private.bytes[i*size:][:size], unbind.Key.Next()
+		write.To, unbind.Key = through(bind), bind.Key.Next()
+		a.receive(4, a.inbox())
+		b.receive(5, b.inbox())
+		b.receive(6, b.inbox())
+		must(t, a.qp.Post(nil, command))
+		a.expect(1)
+		b.expect(5)
+		b.expect(6)
+		must(t, b.qp.Post(nil, response))
+		b.expect(2)
+		a.expect(4)
+		must(t, a.qp.Post(nil, closing))
+		a.expect(3)
+		expectBytes(t, "the window", bind.Bytes, b.open.bytes[:size])
+	}
+	expectDead(t, config, b, through(bind), bind.Bytes)
 }
 
 func testBoundRegionStaysOpen(t *testing.T, config Config) {
@@ -116,12 +148,17 @@ func testDeadKey(t *testing.T, config Config) {
 		t.Run(c.name, func(t *testing.T) {
 			a, b := connect(t, config)
 			dead, memory := c.kill(a)
-			before := bytes.Clone(memory)
-			b.post(&verbs.Write{Work: signalled(1), From: b.private.span(0, page), To: dead})
-			if _ = b.failure(); config.Strict { // A device may show no more than a disconnection.
-				b.expectStatus(verbs.RemoteAccess)
-			}
-			expectBytes(t, "memory behind a dead key", memory, before)
+			expectDead(t, config, b, dead, memory)
 		})
 	}
+}
+
+// expectDead checks that a Write through a key breaks the connection, and leaves the memory alone.
+func expectDead(t *testing.T, config Config, writer *end, dead verbs.Remote, memory []byte) {
+	before := bytes.Clone(memory)
+	writer.post(&verbs.Write{Work: signalled(1), From: writer.private.span(0, min(page, len(memory))), To: dead})
+	if _ = writer.failure(); config.Strict { // A device may show no more than a disconnection.
+		writer.expectStatus(verbs.RemoteAccess)
+	}
+	expectBytes(t, "memory behind a dead key", memory, before)
 }
