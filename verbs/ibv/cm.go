@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"sync"
 	"unsafe"
@@ -65,6 +66,28 @@ func newCMID(request *C.struct_rdma_cm_id) (*cmID, error) {
 		return nil, fmt.Errorf("set up an RDMA connection identifier: %w", reason(err))
 	}
 	return &cmID{channel: channel, events: events, native: native}, nil
+}
+
+// bindCMID returns a new identifier with a local address, and so on the device that has it now.
+func bindCMID(addr netip.AddrPort) (*cmID, error) {
+	local, err := toSockaddr(addr)
+	if err != nil {
+		return nil, err
+	}
+	id, err := newCMID(nil)
+	if err != nil {
+		return nil, err
+	}
+	var result C.int
+	discovering(func() { result, err = C.rdma_bind_addr(id.native, local) })
+	if result == 0 {
+		return id, nil
+	}
+	id.close()
+	if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.EADDRNOTAVAIL) {
+		return nil, fmt.Errorf("%w has that address (%w); %s", verbs.ErrNoDevice, err, deviceRemedy)
+	}
+	return nil, reason(err)
 }
 
 // use calls f with the identifier, unless that is closed.

@@ -8,44 +8,31 @@ import "C"
 import (
 	"errors"
 	"fmt"
-	"math"
 	"net"
-	"os"
-	"strconv"
-	"strings"
 	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/verbs"
 )
-
-// The software devices have quirks, and any name that their creator chose.
-const (
-	vendorRXE    = 0xffffff
-	vendorOldRXE = 0
-	vendorSIW    = 0x626d74
-)
-
-// maxReadDepth is the most that the connection manager can state: it has a byte, and reserves 255.
-const maxReadDepth = 254
 
 // device has a verbs context of its own. The one in a connection identifier is shared by the whole
 // process, along with its asynchronous events, and is never closed.
 type device struct {
 	provider *provider
-	users    int // Endpoints and domains.
+	users    int // Endpoints, listeners and domains.
 
 	context         *C.struct_ibv_context
 	name            string
+	description     Description
 	limits          verbs.Limits
 	ticks           tickClock // Zero without timestamps.
 	iWARP, rxe, siw bool
 
-	events   *readable
-	watching sync.WaitGroup
+	events    *readable
+	addresses *addressWatch
+	watching  sync.WaitGroup
 
 	mu     sync.Mutex                   // Held from taking an event to acknowledging it.
 	owners map[unsafe.Pointer]*endpoint // By native queue pair and completion queue.
@@ -65,66 +52,15 @@ func openDevice(p *provider, native *C.struct_ibv_device, port C.uint8_t) (*devi
 		C.ibv_close_device(context)
 		return nil, fmt.Errorf("open RDMA device %s: %w", d.name, err)
 	}
+	d.addresses = newAddressWatch()
+	d.watching.Go(d.addresses.run)
 	d.watching.Go(func() { _ = d.events.until(d.takeEvents) })
 	return d, nil
 }
 
-func (d *device) query(port C.uint8_t) error {
-	var extended C.struct_ibv_device_attr_ex
-	var portAttr C.struct_ibv_port_attr
-	if err := check(C.ibv_query_device_ex(d.context, nil, &extended), nil); err != nil {
-		return err
-	}
-	if err := check(C.shim_query_port(d.context, port, &portAttr), nil); err != nil {
-		return err
-	}
-	attr := &extended.orig_attr
-	d.iWARP = d.context.device.transport_type == C.IBV_TRANSPORT_IWARP
-	d.rxe = !d.iWARP && (attr.vendor_id == vendorRXE || attr.vendor_id == vendorOldRXE)
-	d.siw = attr.vendor_id == vendorSIW
-	if extended.completion_timestamp_mask != 0 && extended.hca_core_clock != 0 {
-		d.ticks = tickClock{mask: uint64(extended.completion_timestamp_mask), kHz: uint64(extended.hca_core_clock)}
-	}
-	d.limits = verbs.Limits{
-		MaxRequests:    int(attr.max_qp_wr),
-		MaxCompletions: int(attr.max_cqe),
-		MaxSpans:       int(attr.max_sge),
-		MaxTransfer:    int(min(uint64(portAttr.max_msg_sz), uint64(attr.max_mr_size), math.MaxInt32)),
-		MaxReadsOut:    min(int(attr.max_qp_init_rd_atom), maxReadDepth),
-		MaxReadsIn:     min(int(attr.max_qp_rd_atom), maxReadDepth),
-		RemoteSink:     d.iWARP,
-		PinsMemory:     arena.LockLimit() != arena.Unlimited,
-		NUMANode:       numaNode(C.GoString(&d.context.device.ibdev_path[0])),
-	}
-	const type2 = C.IBV_DEVICE_MEM_WINDOW_TYPE_2A | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B
-	if attr.device_cap_flags&type2 != 0 && d.allocatesWindows() {
-		d.limits.MaxWindows = int(attr.max_mw)
-	}
-	return nil
-}
-
-// allocatesWindows tries one: the kernel's flags say nothing about the driver in user space.
-func (d *device) allocatesWindows() bool {
-	pd := C.ibv_alloc_pd(d.context)
-	if pd == nil {
-		return false
-	}
-	defer C.ibv_dealloc_pd(pd)
-	mw := C.ibv_alloc_mw(pd, C.IBV_MW_TYPE_2)
-	return mw != nil && C.ibv_dealloc_mw(mw) == 0
-}
-
-func numaNode(sysfs string) int {
-	text, _ := os.ReadFile(sysfs + "/device/numa_node") // Software devices have none.
-	node, err := strconv.Atoi(strings.TrimSpace(string(text)))
-	if err != nil {
-		return -1
-	}
-	return node
-}
-
-func (d *device) Name() string         { return d.name }
-func (d *device) Limits() verbs.Limits { return d.limits }
+func (d *device) Name() string          { return d.name }
+func (d *device) Limits() verbs.Limits  { return d.limits }
+func (d *device) describe() Description { return d.description }
 
 func (d *device) NewDomain() (verbs.Domain, error) {
 	if !d.provider.retain(d) {
@@ -177,6 +113,9 @@ func (d *device) dispatch(event *C.struct_ibv_async_event) {
 	case C.IBV_EVENT_DEVICE_FATAL:
 		d.failAll()
 		return
+	case C.IBV_EVENT_GID_CHANGE:
+		d.addresses.check()
+		return
 	case C.IBV_EVENT_QP_ACCESS_ERR:
 		status = verbs.RemoteAccess
 	case C.IBV_EVENT_QP_REQ_ERR:
@@ -204,6 +143,7 @@ func (d *device) failAll() {
 
 func (d *device) close() {
 	d.events.close()
+	d.addresses.stop()
 	d.watching.Wait()
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -41,13 +41,17 @@ type endpoint struct {
 	established atomic.Bool // Establish has succeeded.
 
 	steps    chan cmEvent  // The answers to resolving and connecting.
-	ended    chan struct{} // Closed when the connection manager has no more to say.
+	finished chan struct{} // Closed when the connection manager has no more to say.
+	ended    chan struct{} // Closed by end: after finished, or when the local address has moved.
+	end      func()
+	unfollow func() // Stops the watch on the local address. It is set with device.
 	watching sync.WaitGroup
 	closing  sync.Once
 }
 
 func newEndpoint(id *cmID) *endpoint {
-	e := &endpoint{id: id, steps: make(chan cmEvent, 1), ended: make(chan struct{})}
+	e := &endpoint{id: id, steps: make(chan cmEvent, 1), finished: make(chan struct{}), ended: make(chan struct{})}
+	e.end = sync.OnceFunc(func() { close(e.ended) })
 	e.watching.Go(e.watch)
 	return e
 }
@@ -107,6 +111,7 @@ func (e *endpoint) attach(p *provider) (err error) {
 		return err
 	}
 	e.fault.device.Store(e.device)
+	e.unfollow = e.device.addresses.follow(e.local.Addr(), portOf(id), e.addressMoved)
 	if e.device.rxe {
 		timeout := C.uint8_t(softAckTimeout)
 		// Old kernels lack the option, and keep their default.
@@ -117,25 +122,31 @@ func (e *endpoint) attach(p *provider) (err error) {
 
 // watch takes the connection manager's events until the endpoint is closed.
 func (e *endpoint) watch() {
-	end := sync.OnceFunc(func() { close(e.ended) })
+	finish := sync.OnceFunc(func() {
+		close(e.finished)
+		e.end()
+	})
 	for {
 		event, err := e.id.next()
 		if err != nil {
 			e.fault.raise(err)
-			end()
+			finish()
 			return
 		}
 		switch event.kind {
-		case C.RDMA_CM_EVENT_ADDR_CHANGE, C.RDMA_CM_EVENT_TIMEWAIT_EXIT:
+		case C.RDMA_CM_EVENT_TIMEWAIT_EXIT:
+			continue
+		case C.RDMA_CM_EVENT_ADDR_CHANGE:
+			e.addressMoved()
 			continue
 		case C.RDMA_CM_EVENT_DISCONNECTED:
 			e.fault.raiseLast(verbs.ErrDisconnected)
 			e.id.disconnect()
-			end()
+			finish()
 			continue
 		case C.RDMA_CM_EVENT_DEVICE_REMOVAL:
 			e.fault.raise(fmt.Errorf("%w: the RDMA device was removed", verbs.ErrDisconnected))
-			end()
+			finish()
 			continue
 		}
 		select {
@@ -145,9 +156,15 @@ func (e *endpoint) watch() {
 		switch event.kind {
 		case C.RDMA_CM_EVENT_REJECTED, C.RDMA_CM_EVENT_UNREACHABLE, C.RDMA_CM_EVENT_CONNECT_ERROR:
 			e.fault.raise(fmt.Errorf("%w during the handshake: %w", verbs.ErrDisconnected, event.cause()))
-			end()
+			finish()
 		}
 	}
+}
+
+// addressMoved ends a connection whose packets no longer leave or arrive by its device.
+func (e *endpoint) addressMoved() {
+	e.fault.raise(fmt.Errorf("%w: the local address has moved to another RDMA port, as when a bond fails over", verbs.ErrDisconnected))
+	e.end()
 }
 
 // await returns the answer to the step that was last started.
@@ -172,6 +189,7 @@ func (e *endpoint) Device() verbs.Device       { return e.device }
 func (e *endpoint) LocalAddr() netip.AddrPort  { return e.local }
 func (e *endpoint) RemoteAddr() netip.AddrPort { return e.remote }
 func (e *endpoint) Peer() verbs.Offer          { return e.peer }
+func (e *endpoint) Ended() <-chan struct{}     { return e.ended }
 
 func (e *endpoint) Close() error {
 	e.closing.Do(func() {
@@ -182,6 +200,7 @@ func (e *endpoint) Close() error {
 		e.id.close()
 		e.watching.Wait()
 		if e.device != nil {
+			e.unfollow()
 			e.device.provider.release(e.device)
 		}
 	})

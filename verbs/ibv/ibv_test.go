@@ -32,6 +32,26 @@ func TestNewSaysWhetherThereIsADevice(t *testing.T) {
 	wantError(t, err, verbs.ErrNoDevice, "rdma link add")
 }
 
+func TestPollingFollowsTheDriverOrTheUser(t *testing.T) {
+	onSIW := os.Getenv("LAB_RDMA") == driverSIW
+	for options, want := range map[Options]Polling{
+		{}: ExtendedPolling, {Polling: "Extended"}: ExtendedPolling, {Polling: LegacyPolling}: LegacyPolling, {LegacyPoll: true}: LegacyPolling,
+	} {
+		p, addr := lab(t, options)
+		if onSIW && options.Polling == "Extended" {
+			_, err := p.Listen(addr)
+			wantError(t, err, errors.ErrUnsupported, "lab_rdma", "no extended completion queue")
+			continue
+		} else if onSIW {
+			want = LegacyPolling
+		}
+		got := Describe(resolve(t, p, addr).Device())
+		if got.Polling != want || got.Driver != os.Getenv("LAB_RDMA") || got.Firmware == "" || got.RDMACore == "" {
+			t.Errorf("with %+v: got %+v, want %s polling", options, got, want)
+		}
+	}
+}
+
 func TestListenErrors(t *testing.T) {
 	p, addr := lab(t, Options{})
 	for _, ip := range []string{"127.0.0.1", "127.9.9.9", "::1", "::ffff:127.0.0.1"} {

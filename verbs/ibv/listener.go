@@ -8,10 +8,11 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"sync"
-
-	"golang.org/x/sys/unix"
+	"sync/atomic"
+	"time"
 
 	"github.com/goiser/goiser/verbs"
 )
@@ -20,49 +21,68 @@ const backlog = 128
 
 type listener struct {
 	provider *provider
-	id       *cmID
 	addr     netip.AddrPort
-	closing  sync.Once
+
+	closed  chan struct{}
+	closing sync.Once
 
 	// mu is held while a request is still on the listener's channel, so that nobody else takes its
-	// events or closes that channel.
+	// events or closes that channel. It guards removed, and changes of binding.
 	mu      sync.Mutex
+	binding atomic.Pointer[binding] // Nil while the address is between devices.
 	removed bool
 }
 
+// binding is a listening identifier, which stays on the device that had its address when it was made.
+type binding struct {
+	id *cmID
+	// These two are nil for a wildcard address, which listens on every device.
+	device   *device
+	unfollow func()
+}
+
 func (p *provider) Listen(addr netip.AddrPort) (verbs.Listener, error) {
-	l, err := p.listen(addr)
+	b, err := p.bind(addr)
 	if err != nil {
 		return nil, fmt.Errorf("listen for RDMA on %s: %w", addr, err)
 	}
+	l := &listener{provider: p, addr: fromSockaddr(C.rdma_get_local_addr(b.id.native)), closed: make(chan struct{})}
+	l.binding.Store(b)
 	return l, nil
 }
 
-func (p *provider) listen(addr netip.AddrPort) (*listener, error) {
+func (p *provider) bind(addr netip.AddrPort) (*binding, error) {
 	if addr.Addr().IsLoopback() {
 		return nil, errors.New("the kernel takes a loopback address as every RDMA device; give the address of one")
 	}
-	local, err := toSockaddr(addr)
+	id, err := bindCMID(addr)
 	if err != nil {
 		return nil, err
 	}
-	id, err := newCMID(nil)
-	if err != nil {
-		return nil, err
-	}
-	var result C.int
-	discovering(func() { result, err = C.rdma_bind_addr(id.native, local) })
-	if result == 0 {
-		result, err = C.rdma_listen(id.native, backlog)
-	}
-	if err = check(result, err); err != nil {
-		id.close()
-		if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.EADDRNOTAVAIL) {
-			return nil, fmt.Errorf("%w has that address (%w); %s", verbs.ErrNoDevice, err, deviceRemedy)
+	b := &binding{id: id}
+	if id.native.verbs != nil {
+		if b.device, err = p.acquire(id.native); err != nil {
+			b.close()
+			return nil, err
 		}
-		return nil, err
+		b.unfollow = b.device.addresses.follow(addr.Addr(), portOf(id.native), b.interrupt)
 	}
-	return &listener{provider: p, id: id, addr: fromSockaddr(C.rdma_get_local_addr(id.native))}, nil
+	if result, err := C.rdma_listen(id.native, backlog); result != 0 {
+		b.close()
+		return nil, reason(err)
+	}
+	return b, nil
+}
+
+// interrupt makes every wait for the binding's events return net.ErrClosed.
+func (b *binding) interrupt() { b.id.events.close() }
+
+func (b *binding) close() {
+	b.id.close()
+	if b.device != nil {
+		b.unfollow()
+		b.device.provider.release(b.device)
+	}
 }
 
 func (l *listener) Addr() netip.AddrPort { return l.addr }
@@ -70,23 +90,68 @@ func (l *listener) Addr() netip.AddrPort { return l.addr }
 func (l *listener) Accept() (verbs.Endpoint, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for !l.removed {
-		event, err := l.id.next()
+	e, err := l.accept()
+	if err != nil {
+		return nil, fmt.Errorf("accept on %s: %w", l.addr, err)
+	}
+	return e, nil
+}
+
+func (l *listener) accept() (*endpoint, error) {
+	for {
+		b, err := l.bound()
 		if err != nil {
-			return nil, fmt.Errorf("accept on %s: %w", l.addr, err)
+			return nil, err
 		}
-		switch event.kind {
-		case C.RDMA_CM_EVENT_DEVICE_REMOVAL:
+		event, err := b.id.next()
+		switch {
+		case errors.Is(err, net.ErrClosed): // The address has moved, or the listener is closed.
+			l.unbind()
+		case err != nil:
+			return nil, err
+		case event.kind == C.RDMA_CM_EVENT_ADDR_CHANGE:
+			l.unbind()
+		case event.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL:
+			l.unbind()
 			l.removed = true
-		case C.RDMA_CM_EVENT_CONNECT_REQUEST:
-			e, err := l.adopt(event)
-			if err != nil {
-				return nil, fmt.Errorf("accept on %s: %w", l.addr, err)
-			}
-			return e, nil
+		case event.kind == C.RDMA_CM_EVENT_CONNECT_REQUEST:
+			return l.adopt(event)
 		}
 	}
-	return nil, fmt.Errorf("accept on %s: %w: it was removed; listen again when it is back", l.addr, verbs.ErrNoDevice)
+}
+
+// bound returns the listener's binding. After a move it waits for a device to have the address, and
+// listens there.
+func (l *listener) bound() (*binding, error) {
+	for {
+		// This is checked again after a new binding is stored, since Close cannot have interrupted that one.
+		select {
+		case <-l.closed:
+			return nil, net.ErrClosed
+		default:
+		}
+		if b := l.binding.Load(); b != nil {
+			return b, nil
+		}
+		if l.removed {
+			return nil, fmt.Errorf("%w: it was removed; listen again when it is back", verbs.ErrNoDevice)
+		}
+		b, err := l.provider.bind(l.addr)
+		switch {
+		case err == nil:
+			l.binding.Store(b)
+		case errors.Is(err, verbs.ErrNoDevice):
+			time.Sleep(firstRecheck)
+		default:
+			return nil, err
+		}
+	}
+}
+
+func (l *listener) unbind() {
+	if b := l.binding.Swap(nil); b != nil {
+		b.close()
+	}
 }
 
 func (l *listener) adopt(request cmEvent) (*endpoint, error) {
@@ -106,11 +171,13 @@ func (l *listener) adopt(request cmEvent) (*endpoint, error) {
 
 func (l *listener) Close() error {
 	l.closing.Do(func() {
-		l.id.events.close() // Makes Accept let go of mu.
+		close(l.closed)
+		if b := l.binding.Load(); b != nil {
+			b.interrupt() // Makes Accept let go of mu.
+		}
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.removed = false // From now on Accept says that it is closed.
-		l.id.close()
+		l.unbind()
 	})
 	return nil
 }

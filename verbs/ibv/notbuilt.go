@@ -8,6 +8,6 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-func newProvider(Options) (verbs.Provider, error) {
+func newProvider(Polling) (verbs.Provider, error) {
 	return nil, fmt.Errorf("%w: run `apt install libibverbs-dev librdmacm-dev`, then `go build -tags rdma ./cmd/...`", ErrNotBuilt)
 }

@@ -59,7 +59,7 @@ func (q *queuePair) prepare(send *C.struct_shim_send, request verbs.Request) err
 	wr := &send.wr
 	wr.sg_list = &send.sge[0]
 	if q.domain.device.siw {
-		wr.send_flags = C.IBV_SEND_FENCE // Or it completes ahead of earlier Reads, and so cannot stand for them.
+		wr.send_flags = C.IBV_SEND_FENCE // Or it completes out of order, ahead of earlier Reads.
 	}
 	switch r := request.(type) {
 	case *verbs.Send: // Its opcode depends on its fields.
@@ -90,7 +90,7 @@ func (q *queuePair) Post(receives []verbs.Receive, chains []verbs.Chain) error {
 	switch {
 	case q.native == nil:
 		return errClosed
-	case len(receives) > len(q.receives):
+	case int(q.native.receives_posted-q.native.receives_completed)+len(receives) > len(q.receives):
 		return verbs.ErrQueueFull
 	case len(receives) == 0 && len(chains) == 0:
 		return nil
@@ -125,10 +125,13 @@ func (q *queuePair) Post(receives []verbs.Receive, chains []verbs.Chain) error {
 	return q.submit(firstReceive, head, tail)
 }
 
+// linkReceives puts receives in the next places of the ring, and returns them as a list.
 func (q *queuePair) linkReceives(receives []verbs.Receive) (head *C.struct_ibv_recv_wr) {
+	first := uint64(q.native.receives_posted)
+	q.native.receives_posted += C.uint64_t(len(receives))
 	for i := len(receives) - 1; i >= 0; i-- {
-		r := &q.receives[i]
-		r.wr.wr_id, r.wr.next = C.uint64_t(receives[i].ID), head
+		r := &q.receives[(first+uint64(i))%uint64(len(q.receives))]
+		r.id, r.wr.next = C.uint64_t(receives[i].ID), head
 		r.wr.num_sge = gather(&r.sge, &receives[i].To)
 		head = &r.wr
 	}
@@ -161,8 +164,8 @@ func (q *queuePair) patch(send *C.struct_shim_send, request verbs.Request) bool 
 		work = r.Work
 		*invalidatedBy(wr) = r.Key
 	case *verbs.Bind:
-		// Drivers read the old key from the window while posting, and never store the new one. So
-		// one call can bind a window only once.
+		// Drivers read the old key from the window while posting, and not all of them store the new
+		// one. So one call can bind a window only once.
 		w := r.Window.(*window)
 		if w.round == q.round {
 			return false
@@ -210,6 +213,8 @@ func (q *queuePair) submit(receives *C.struct_ibv_recv_wr, head, tail *C.struct_
 	if errno == 0 {
 		return nil
 	}
+	// cxgb4, qedr and erdma refuse a post once the queue pair is in error. Its event says why it is.
+	q.domain.device.takeEvents()
 	if cause := q.fault.cause(); cause != nil {
 		return cause
 	}

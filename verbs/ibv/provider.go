@@ -2,7 +2,7 @@
 
 package ibv
 
-// #cgo LDFLAGS: -libverbs -lrdmacm
+// #cgo LDFLAGS: -libverbs -lrdmacm -ldl
 // #include "shim.h"
 import "C"
 
@@ -24,13 +24,13 @@ import (
 const warnedLockLimit = 32 << 10
 
 type provider struct {
-	options Options
+	polling Polling // The user's choice.
 
 	mu      sync.Mutex // Also guards each device's users.
 	devices map[*C.struct_ibv_device]*device
 }
 
-func newProvider(options Options) (verbs.Provider, error) {
+func newProvider(polling Polling) (verbs.Provider, error) {
 	// The first two checks keep libibverbs from being started where it would print warnings.
 	if found, _ := filepath.Glob("/sys/class/infiniband_verbs/uverbs*"); len(found) == 0 {
 		return nil, fmt.Errorf("%w on this machine: fit an RDMA card, or run `rdma link add NAME type rxe netdev IFACE`", verbs.ErrNoDevice)
@@ -47,7 +47,7 @@ func newProvider(options Options) (verbs.Provider, error) {
 	if count == 0 {
 		return nil, fmt.Errorf("%w can be opened: run `apt install ibverbs-providers`, and check access to /dev/infiniband", verbs.ErrNoDevice)
 	}
-	return &provider{options: options, devices: make(map[*C.struct_ibv_device]*device)}, nil
+	return &provider{polling: polling, devices: make(map[*C.struct_ibv_device]*device)}, nil
 }
 
 // discovering runs a call in which the libraries may find new devices, on any thread but the first.

@@ -105,7 +105,9 @@ func (q *queuePair) build(config verbs.QueueConfig) error {
 			max_recv_sge: 1,
 		},
 	}) //nolint:gocritic // Flags code that cgo generates.
-	if qp == nil {
+	if qp == nil && errors.Is(err, unix.EOPNOTSUPP) {
+		return fmt.Errorf("it has no reliable connected queue pairs (%w); use another device, or iser+tcp://", err)
+	} else if qp == nil {
 		return reason(err)
 	}
 	q.native.qp = qp
@@ -125,9 +127,11 @@ func (q *queuePair) allocate(config verbs.QueueConfig, node int) (err error) {
 	q.native = (*C.struct_shim_queue)(unsafe.Pointer(&q.mapping[0]))
 	q.receives = unsafe.Slice((*C.struct_shim_receive)(unsafe.Pointer(&q.mapping[receivesAt])), config.Receives)
 	q.sends = unsafe.Slice((*C.struct_shim_send)(unsafe.Pointer(&q.mapping[sendsAt])), config.Prepared)
+	q.native.receives, q.native.receive_count = unsafe.SliceData(q.receives), C.uint32_t(config.Receives)
+	q.native.type1_windows = C.bool(config.Type1Windows)
 	q.requests = make([]verbs.Request, 0, config.Prepared)
 	for i := range q.receives {
-		q.receives[i].wr.sg_list = &q.receives[i].sge
+		q.receives[i].wr.wr_id, q.receives[i].wr.sg_list = C.SHIM_RECEIVE, &q.receives[i].sge
 	}
 	return nil
 }
@@ -156,34 +160,32 @@ func (q *queuePair) openWakeup() error {
 	return nil
 }
 
-// createCQ makes the best completion queue that the device will give.
-func (q *queuePair) createCQ(size int, timestamps bool) error {
+// createCQ makes the completion queue, for the device's way of polling.
+func (q *queuePair) createCQ(size int, timestamps bool) (err error) {
 	device, native := q.domain.device, q.native
 	vector := rand.N(max(device.context.num_comp_vectors, 1)) // Spreads connections over interrupts.
-	extended := func(fields C.uint64_t) bool {
-		if device.provider.options.LegacyPoll {
-			return false
-		}
-		native.cq = C.ibv_cq_ex_to_cq(C.ibv_create_cq_ex(device.context, &C.struct_ibv_cq_init_attr_ex{
-			cqe: C.uint32_t(size), channel: q.channel, comp_vector: C.uint32_t(vector), wc_flags: fields,
-		})) //nolint:gocritic // Flags code that cgo generates.
-		return native.cq != nil
+	extended := device.description.Polling == ExtendedPolling
+	if extended && timestamps && device.ticks.kHz != 0 {
+		// A device may have a clock and yet not stamp completions.
+		native.cq, _ = device.extendedCQ(size, q.channel, vector, C.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
+	}
+	stamped := native.cq != nil
+	switch {
+	case stamped:
+	case extended:
+		native.cq, err = device.extendedCQ(size, q.channel, vector, 0)
+	default:
+		native.cq, err = C.ibv_create_cq(device.context, C.int(size), nil, q.channel, vector)
+		native.walk = C.SHIM_WALK_LEGACY
+	}
+	if native.cq == nil {
+		return reason(err)
 	}
 	native.invalidated_flag = C.IBV_WC_WITH_INV
 	if device.rxe { // It passes on the kernel's flags, where these two have changed places.
 		native.invalidated_flag |= C.IBV_WC_IP_CSUM_OK
 	}
-	// The invalidated key shares its reader with immediate data.
-	const fields = C.IBV_WC_EX_WITH_BYTE_LEN | C.IBV_WC_EX_WITH_IMM
-	stamped := timestamps && device.ticks.kHz != 0 && extended(fields|C.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
-	switch {
-	case !stamped && !extended(fields):
-		cq, err := C.ibv_create_cq(device.context, C.int(size), nil, q.channel, vector)
-		if cq == nil {
-			return reason(err)
-		}
-		native.cq, native.walk = cq, C.SHIM_WALK_LEGACY
-	case device.rxe: // Its iterator corrupts the queue when a batch runs into the end.
+	if device.rxe && extended { // Its iterator corrupts the queue when a batch runs into the end.
 		native.walk = C.SHIM_WALK_SINGLE
 	}
 	switch {
@@ -198,14 +200,18 @@ func (q *queuePair) createCQ(size int, timestamps bool) error {
 func (q *queuePair) Clock() verbs.Clock { return q.clock }
 
 func (q *queuePair) NewWindow() (verbs.Window, error) {
-	device := q.domain.device
-	switch {
-	case q.native == nil:
+	if q.native == nil {
 		return nil, errClosed
-	case device.limits.MaxWindows == 0:
-		return nil, fmt.Errorf("allocate a memory window on %s: %w", device.name, errors.ErrUnsupported)
 	}
-	mw, err := C.ibv_alloc_mw(q.native.qp.pd, C.IBV_MW_TYPE_2)
+	device := q.domain.device
+	kind, limit := C.enum_ibv_mw_type(C.IBV_MW_TYPE_2), device.limits.MaxWindows
+	if q.native.type1_windows {
+		kind, limit = C.IBV_MW_TYPE_1, device.limits.MaxType1Windows
+	}
+	if limit == 0 {
+		return nil, fmt.Errorf("allocate a type %d memory window on %s: %w", kind, device.name, errors.ErrUnsupported)
+	}
+	mw, err := C.ibv_alloc_mw(q.native.qp.pd, kind)
 	if mw == nil {
 		return nil, fmt.Errorf("allocate a memory window on %s: %w", device.name, reason(err))
 	}
@@ -234,14 +240,15 @@ func (q *queuePair) drain() {
 		// Markers may never complete here. The driver flushes before it reports the end.
 		q.endpoint.id.disconnect()
 		select {
-		case <-q.endpoint.ended:
+		case <-q.endpoint.finished:
 		case <-time.After(drainLimit):
 		}
 		return
 	}
-	var markers C.uint32_t
+	// A marker is a request behind all others in its queue, so it is flushed last.
+	markers := q.native.silent
 	// Soft-RoCE flushes only those receives that precede the change of state.
-	if C.shim_post(q.native, &C.struct_ibv_recv_wr{wr_id: C.SHIM_MARKER}, nil) == 0 { //nolint:gocritic // Flags code that cgo generates.
+	if C.shim_post(q.native, &C.struct_ibv_recv_wr{wr_id: C.SHIM_SILENT}, nil) == 0 { //nolint:gocritic // Flags code that cgo generates.
 		markers++
 	}
 	stopped := C.ibv_modify_qp(q.native.qp, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE) == 0
@@ -249,11 +256,11 @@ func (q *queuePair) drain() {
 	if !stopped {
 		return // The device is gone.
 	}
-	marker := C.struct_ibv_send_wr{wr_id: C.SHIM_MARKER, opcode: C.IBV_WR_RDMA_WRITE, send_flags: C.IBV_SEND_SIGNALED}
+	marker := C.struct_ibv_send_wr{wr_id: C.SHIM_SILENT, opcode: C.IBV_WR_RDMA_WRITE, send_flags: C.IBV_SEND_SIGNALED}
 	if C.shim_post(q.native, nil, &marker) == 0 { //nolint:gocritic // Flags code that cgo generates.
 		markers++
 	}
-	for C.shim_poll(q.native) >= 0 && q.native.markers < markers && time.Now().Before(deadline) {
+	for C.shim_poll(q.native) >= 0 && q.native.silent != markers && time.Now().Before(deadline) {
 		time.Sleep(drainPause)
 	}
 }

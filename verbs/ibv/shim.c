@@ -1,7 +1,9 @@
 //go:build rdma && cgo
 
+#define _GNU_SOURCE // For dladdr.
 #include "shim.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <time.h>
@@ -23,6 +25,40 @@ static int to_errno(int result)
 	return result == -1 && errno ? errno : abs(result);
 }
 
+// A type 1 window is bound by a call of its own, which chooses the new key.
+static int bind_type1(struct ibv_qp *qp, struct ibv_send_wr *wr)
+{
+	struct ibv_mw_bind bind = { .wr_id = wr->wr_id, .send_flags = wr->send_flags, .bind_info = wr->bind_mw.bind_info };
+
+	if (wr->bind_mw.rkey != ibv_inc_rkey(wr->bind_mw.mw->rkey))
+		return EINVAL;
+	return ibv_bind_mw(qp, wr->bind_mw.mw, &bind);
+}
+
+// Posts a list in which Binds are of type 1, in order: each Bind alone, and the runs between them whole.
+static int post_around_binds(struct ibv_qp *qp, struct ibv_send_wr *wr)
+{
+	int result = 0;
+
+	while (wr && !result) {
+		struct ibv_send_wr *last = wr, *rest, *bad;
+
+		if (wr->opcode == IBV_WR_BIND_MW) {
+			result = bind_type1(qp, wr);
+			wr = wr->next;
+			continue;
+		}
+		while (last->next && last->next->opcode != IBV_WR_BIND_MW)
+			last = last->next;
+		rest = last->next;
+		last->next = NULL;
+		result = ibv_post_send(qp, wr, &bad);
+		last->next = rest;
+		wr = rest;
+	}
+	return result;
+}
+
 int shim_post(struct shim_queue *q, struct ibv_recv_wr *receives, struct ibv_send_wr *sends)
 {
 	struct ibv_recv_wr *bad_receive;
@@ -32,7 +68,7 @@ int shim_post(struct shim_queue *q, struct ibv_recv_wr *receives, struct ibv_sen
 	if (receives)
 		result = ibv_post_recv(q->qp, receives, &bad_receive);
 	if (sends && !result)
-		result = ibv_post_send(q->qp, sends, &bad_send);
+		result = q->type1_windows ? post_around_binds(q->qp, sends) : ibv_post_send(q->qp, sends, &bad_send);
 	return to_errno(result);
 }
 
@@ -68,10 +104,8 @@ int shim_anchor(struct shim_queue *q)
 // Reports whether a completion belongs in the batch, and records it otherwise.
 static bool admit(struct shim_queue *q, uint64_t id, enum ibv_wc_status status, uint32_t vendor_error)
 {
-	if (id == SHIM_MARKER) {
-		q->markers++;
-		return false;
-	}
+	if (id == SHIM_SILENT)
+		q->silent++;
 	if (status == IBV_WC_SUCCESS)
 		return id != SHIM_SILENT;
 	if (q->status == IBV_WC_SUCCESS || q->status == IBV_WC_WR_FLUSH_ERR) {
@@ -82,13 +116,20 @@ static bool admit(struct shim_queue *q, uint64_t id, enum ibv_wc_status status, 
 	return false;
 }
 
+// Returns the caller's ID for the oldest receive, which has completed.
+static uint64_t take_receive(struct shim_queue *q)
+{
+	return q->receives[q->receives_completed++ % q->receive_count].id;
+}
+
 // Reads the iterator's current completion into out, and returns how many places that took.
 static int read_current(struct shim_queue *q, struct ibv_cq_ex *cq, struct shim_completion *out)
 {
 	if (!admit(q, cq->wr_id, cq->status, cq->status ? ibv_wc_read_vendor_err(cq) : 0))
 		return 0;
 	*out = (struct shim_completion){ .id = cq->wr_id };
-	if (ibv_wc_read_opcode(cq) & IBV_WC_RECV) {
+	if (cq->wr_id == SHIM_RECEIVE) {
+		out->id = take_receive(q);
 		out->length = ibv_wc_read_byte_len(cq);
 		if (ibv_wc_read_wc_flags(cq) & q->invalidated_flag)
 			out->invalidated = ibv_wc_read_invalidated_rkey(cq);
@@ -125,9 +166,9 @@ static int walk_legacy(struct shim_queue *q)
 		for (struct ibv_wc *wc = found; wc < found + count; wc++) {
 			if (!admit(q, wc->wr_id, wc->status, wc->vendor_err))
 				continue;
-			bool received = wc->opcode & IBV_WC_RECV;
+			bool received = wc->wr_id == SHIM_RECEIVE;
 			q->batch[n++] = (struct shim_completion){
-				.id = wc->wr_id,
+				.id = received ? take_receive(q) : wc->wr_id,
 				.length = received ? wc->byte_len : 0,
 				.invalidated = received && wc->wc_flags & q->invalidated_flag ? wc->invalidated_rkey : 0,
 			};
@@ -155,6 +196,24 @@ int shim_poll(struct shim_queue *q)
 		shim_anchor(q); // On failure the old anchor still serves.
 	}
 	return n;
+}
+
+static const char *path_of(const void *address)
+{
+	Dl_info info;
+
+	return dladdr(address, &info) ? info.dli_fname : NULL;
+}
+
+const char *shim_driver_path(struct ibv_context *context)
+{
+	return path_of(context->ops.post_send);
+}
+
+// It looks up one of the library's strings, since the address of a function may be that of our stub for it.
+const char *shim_library_path(void)
+{
+	return path_of(ibv_node_type_str(IBV_NODE_CA));
 }
 
 // The library's names for these two are macros.

@@ -8,9 +8,10 @@
 
 // The most completions that one shim_poll returns.
 #define SHIM_BATCH 64
-// The ID of the requests that teardown posts behind all others.
-#define SHIM_MARKER UINT64_MAX
-// The ID of requests that are signalled for the device's sake, and whose success nobody is told of.
+// The ID under which every receive is posted. A completion's opcode cannot be trusted to tell a
+// receive: irdma's extended queue reports one as a Send.
+#define SHIM_RECEIVE UINT64_MAX
+// The ID of requests that are signalled for the provider's own sake, and left out of the batch.
 #define SHIM_SILENT (UINT64_MAX - 1)
 
 // Names for the union members of a send request, which cgo shows only as bytes.
@@ -25,6 +26,7 @@ struct shim_send {
 struct shim_receive {
 	struct ibv_recv_wr wr;
 	struct ibv_sge sge;
+	uint64_t id; // The caller's.
 };
 
 // Laid out as verbs.Completion.
@@ -51,7 +53,13 @@ struct shim_queue {
 	enum shim_clock clock;
 	unsigned invalidated_flag; // The completion flag that comes with an invalidated key.
 	bool armed, arm_next; // The second asks shim_poll to arm first, which saves a crossing.
-	uint32_t markers; // How many have completed.
+	bool type1_windows;
+	uint32_t silent; // How many requests with SHIM_SILENT have completed, in error or not.
+
+	// Receives complete in the order of posting, so this ring gives each completion its caller's ID.
+	struct shim_receive *receives;
+	uint32_t receive_count;
+	uint64_t receives_posted, receives_completed;
 
 	// The first failed completion. A flush gives way to a status that says more.
 	enum ibv_wc_status status;
@@ -71,6 +79,10 @@ int shim_query_port(struct ibv_context *context, uint8_t port, struct ibv_port_a
 
 // Fills the batch with successful completions. Returns their number, or a negative errno.
 int shim_poll(struct shim_queue *q);
+
+// These return the path of a loaded library, or NULL: the context's driver, and libibverbs.
+const char *shim_driver_path(struct ibv_context *context);
+const char *shim_library_path(void);
 
 struct ibv_mr *shim_reg_mr(struct ibv_pd *pd, uintptr_t address, size_t length, unsigned access);
 

@@ -9,7 +9,7 @@ import (
 )
 
 func TestSuite(t *testing.T) {
-	for name, options := range map[string]Options{"Iterator": {}, "Legacy": {LegacyPoll: true}} {
+	for name, options := range map[string]Options{"Iterator": {}, "Legacy": {Polling: LegacyPolling}} {
 		t.Run(name, func(t *testing.T) {
 			p, addr := lab(t, options)
 			verbstest.Run(t, verbstest.Config{Provider: p, Addr: addr.Addr()})
