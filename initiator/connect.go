@@ -113,7 +113,7 @@ func (d *dialer) provider() (verbs.Provider, error) {
 	case d.url.Transport == ISERTCP:
 		return iwarp.New(iwarp.Options{}), nil
 	}
-	return ibv.New(ibv.Options{})
+	return ibv.New(ibv.Options{Polling: d.options.Polling})
 }
 
 func (d *dialer) establish(ctx context.Context, provider verbs.Provider, address netip.AddrPort, s *session) error {
@@ -124,7 +124,7 @@ func (d *dialer) establish(ctx context.Context, provider verbs.Provider, address
 	}
 	endpoint, err := provider.Resolve(ctx, address)
 	if err == nil {
-		s.device = endpoint.Device().Name()
+		s.device, s.polling = endpoint.Device().Name(), ibv.Describe(endpoint.Device()).Polling
 		s.mover, s.terms, err = iser.Dial(ctx, endpoint, iser.DialOptions{
 			Commands: d.depth, Strategy: d.options.Registration, Buffers: d.buffers, Timestamps: d.options.Timestamps,
 		})

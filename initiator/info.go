@@ -5,6 +5,7 @@ import (
 
 	"github.com/goiser/goiser/regpool"
 	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/ibv"
 )
 
 // Info describes a disk, and the session that carries its I/O. Sizes are in bytes.
@@ -50,6 +51,8 @@ type Info struct {
 	// Device, Registration and Plan are set on iSER only.
 	Device       string           `json:"device,omitempty"`
 	Registration regpool.Strategy `json:"registration,omitempty"`
+	// Polling is set on an RDMA device only.
+	Polling ibv.Polling `json:"polling,omitempty"`
 	// RemoteInvalidation says that the target kills each command's key with its response.
 	RemoteInvalidation bool `json:"remote_invalidation"`
 	Plan               Plan `json:"plan,omitzero"`

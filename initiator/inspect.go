@@ -104,7 +104,7 @@ func (s *session) info() Info {
 		Target: u.Target, LUN: u.LUN, Transport: u.Transport, InitiatorName: s.options.InitiatorName,
 		Depth: s.capacity.Commands, MaxTransfer: min(maxChunk, s.capacity.Transfer),
 		HeaderDigest: s.params.HeaderDigest, DataDigest: s.params.DataDigest,
-		Device: s.device, Registration: plan.Strategy, RemoteInvalidation: s.terms.RemoteInvalidation,
+		Device: s.device, Polling: s.polling, Registration: plan.Strategy, RemoteInvalidation: s.terms.RemoteInvalidation,
 		Plan: Plan{plan.RequestsPerCommand, plan.Sends, plan.Receives, plan.ShortOfMemory},
 	}
 	if s.options.Timestamps {

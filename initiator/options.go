@@ -13,6 +13,7 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/regpool"
 	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/ibv"
 )
 
 // Forever is a time limit that never passes.
@@ -34,6 +35,8 @@ type Options struct {
 	Depth int
 	// Registration is how iSER opens buffers to the target.
 	Registration regpool.Strategy
+	// Polling is how the RDMA device of an iser:// URL is polled. The default suits each device.
+	Polling ibv.Polling
 	// Provider replaces the verbs provider of iser:// and iser+tcp:// URLs.
 	Provider verbs.Provider
 
@@ -86,6 +89,9 @@ func (o *Options) complete() (err error) {
 		return errors.New("a time limit is negative; use zero for the default")
 	}
 	if o.Registration, err = regpool.ParseStrategy(string(o.Registration)); err != nil {
+		return err
+	}
+	if o.Polling, err = ibv.ParsePolling(string(o.Polling)); err != nil {
 		return err
 	}
 	if o.InitiatorName == "" {

@@ -12,6 +12,7 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/wait"
 	"github.com/goiser/goiser/iser"
+	"github.com/goiser/goiser/verbs/ibv"
 )
 
 // Requests other than commands do not keep their slots, so their tags name one that never exists.
@@ -37,6 +38,7 @@ type session struct {
 	params  iscsi.Params
 	terms   iser.Terms
 	device  string
+	polling ibv.Polling
 	port    targetPort
 	// capacity is the datamover's, kept here for goroutines that may not call it.
 	capacity iscsi.Capacity

@@ -19,6 +19,7 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/target/internal/lun"
+	"github.com/goiser/goiser/verbs/ibv"
 )
 
 // ConfigError is a fault in one part of a [Config].
@@ -63,6 +64,9 @@ func (c Config) Check() error {
 		if set := cpuSet(cpu); set.Count() == 0 {
 			return at(fmt.Errorf("there is no CPU %d; use a number that lscpu lists", cpu), "CPUs", i)
 		}
+	}
+	if _, err := ibv.ParsePolling(string(c.Polling)); err != nil {
+		return at(err, "Polling")
 	}
 	names, disks := map[string]bool{}, diskChecker{}
 	for i, t := range c.Targets {

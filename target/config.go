@@ -16,6 +16,7 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/ibv"
 	"github.com/goiser/goiser/verbs/iwarp"
 )
 
@@ -52,6 +53,14 @@ type Config struct {
 	CPUs []int
 	// HugePages asks for transparent huge pages under the data buffers.
 	HugePages bool
+	// Polling is how the machine's RDMA devices are polled. The default suits each device.
+	Polling ibv.Polling
+}
+
+// polling returns the way of polling of a configuration that has been checked, in its usual spelling.
+func (c *Config) polling() ibv.Polling {
+	polling, _ := ibv.ParsePolling(string(c.Polling))
+	return polling
 }
 
 // Portal is an address to listen on. All of a server's portals form one portal group.

@@ -1,14 +1,12 @@
 package target
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
-	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -45,14 +43,14 @@ type arrival interface {
 	io.Closer
 }
 
-func (l *listener) open() (err error) {
+func (s *Server) open(l *listener) error {
 	var bound netip.AddrPort
 	if l.provider != nil {
-		rdma, err := l.provider.Listen(l.addr)
+		rdma, err := s.openRDMASource(l.provider, l.addr)
 		if err != nil {
 			return err
 		}
-		l.source, bound = &rdmaSource{provider: l.provider, addr: rdma.Addr(), listener: rdma}, rdma.Addr()
+		l.source, bound = rdma, rdma.addr
 	} else {
 		network := "tcp"
 		if l.addr.Addr().Is4() {
@@ -112,65 +110,6 @@ func (s *Server) startAccepting(l *listener) {
 			}
 		}
 	})
-}
-
-var errDeviceGone = errors.New("its RDMA device was removed; the portal listens again when a device has its address")
-
-// rdmaSource listens on an address, through one device after another.
-type rdmaSource struct {
-	provider verbs.Provider
-	addr     netip.AddrPort
-
-	mu       sync.Mutex
-	listener verbs.Listener // Nil while there is no device.
-	closed   bool
-}
-
-func (r *rdmaSource) accept() (arrival, error) {
-	listener, err := r.listen()
-	for ; errors.Is(err, verbs.ErrNoDevice); listener, err = r.listen() {
-		time.Sleep(acceptPause)
-	}
-	if err != nil {
-		return nil, err
-	}
-	endpoint, err := listener.Accept()
-	if errors.Is(err, verbs.ErrNoDevice) {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.listener = nil
-		return nil, cmp.Or(listener.Close(), errDeviceGone)
-	}
-	return rdmaArrival{endpoint}, err
-}
-
-func (r *rdmaSource) listen() (_ verbs.Listener, err error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.closed {
-		return nil, net.ErrClosed
-	}
-	if r.listener == nil {
-		r.listener, err = r.provider.Listen(r.addr)
-	}
-	return r.listener, err
-}
-
-func (r *rdmaSource) Close() error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.closed = true; r.listener == nil {
-		return nil
-	}
-	return r.listener.Close()
-}
-
-type rdmaArrival struct{ verbs.Endpoint }
-
-func (a rdmaArrival) handshake(ctx context.Context, c *connection) (err error) {
-	c.transport, c.local = ISER, a.LocalAddr()
-	c.mover, c.terms, err = c.server.acceptor.Accept(ctx, a.Endpoint)
-	return err
 }
 
 type tcpSource struct{ *net.TCPListener }

@@ -60,6 +60,7 @@ func (s *Server) openPortals(next, old *catalog) error {
 		next.portals = append(next.portals, p)
 	}
 
+	defer s.registerBuffers() // Last, so that it knows of every device.
 	// A listener that is going may hold the port of one that is coming.
 	for _, l := range old.listeners() {
 		samePort := func(p *portal) bool { return p.addr.Port() == l.addr.Port() }
@@ -79,7 +80,7 @@ func (s *Server) openPortals(next, old *catalog) error {
 func (s *Server) reopen(c *catalog) (err error) {
 	for _, l := range c.listeners() {
 		if l.source == nil {
-			err = errors.Join(err, l.open())
+			err = errors.Join(err, s.open(l))
 			s.startAccepting(l)
 		}
 	}
@@ -106,7 +107,7 @@ func (s *Server) listen(p *portal, all []*portal) error {
 		// The IPv6 wildcard takes IPv4 too, unless that has its own portal.
 		shared := slices.ContainsFunc(all, func(other *portal) bool { return other.addr.Port() == p.addr.Port() && other.addr.Addr().Is4() })
 		l := &listener{addr: p.addr, ipv6Only: shared}
-		if err := l.open(); err != nil {
+		if err := s.open(l); err != nil {
 			return err
 		}
 		p.tcp, p.addr = l, l.addr
@@ -131,7 +132,7 @@ func (s *Server) listenRDMA(p *portal) (err error) {
 			return errLoopbackRDMA
 		}
 		if s.devices == nil {
-			if s.devices, err = ibv.New(ibv.Options{}); err != nil {
+			if s.devices, err = ibv.New(ibv.Options{Polling: s.polling}); err != nil {
 				return err
 			}
 		}
@@ -143,7 +144,7 @@ func (s *Server) listenRDMA(p *portal) (err error) {
 			s.log.Warn(note)
 		}
 	}
-	if err := l.open(); err != nil {
+	if err := s.open(l); err != nil {
 		return err
 	}
 	p.rdma, p.addr = l, l.addr

@@ -31,6 +31,8 @@ func (s *Server) Reload(config Config) (changes []string, err error) {
 		return nil, at(errors.New("a reload cannot change the state directory; restart the server"), "StateDir")
 	case config.HugePages != old.config.HugePages:
 		return nil, at(errors.New("a reload cannot turn huge pages on or off; restart the server"), "HugePages")
+	case config.polling() != s.polling:
+		return nil, at(errors.New("a reload cannot change the way of polling; restart the server"), "Polling")
 	}
 	next := &catalog{
 		config: config, byName: map[string]*servedTarget{}, disks: map[string]*disk{},

@@ -22,6 +22,7 @@ import (
 	"github.com/goiser/goiser/iser"
 	"github.com/goiser/goiser/target/internal/lun"
 	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/ibv"
 )
 
 var errStopped = errors.New("the server is stopping")
@@ -33,6 +34,7 @@ type Server struct {
 	stateDir *os.File
 	buffers  *arena.Arena
 	acceptor *iser.Acceptor
+	polling  ibv.Polling
 	crowd    *wait.Crowd
 
 	ctx     context.Context // Its end is that of every connection.
@@ -73,7 +75,7 @@ func Start(config Config) (*Server, error) {
 		log: cmp.Or(config.Logger, zap.NewNop()), buffers: arena.New(memory), acceptor: iser.NewAcceptor(commandWindow),
 		crowd: wait.NewCrowd(), logins: make(chan struct{}, maxLogins), identities: map[string]lun.Identity{},
 		connections: map[*connection]struct{}{}, sessions: map[sessionKey]*connection{},
-		pastTraffic: meters{}, loginFailures: map[string]uint64{},
+		pastTraffic: meters{}, loginFailures: map[string]uint64{}, polling: config.polling(),
 	}
 	s.peerLog = s.log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		return zapcore.NewSamplerWithOptions(core, time.Second, logBurst, 0)

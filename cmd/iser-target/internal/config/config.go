@@ -25,6 +25,7 @@ type Config struct {
 	Pprof     bool     `toml:"pprof,omitempty"`
 	CPUs      []int    `toml:"cpus,omitempty"`
 	HugePages bool     `toml:"huge_pages,omitempty"`
+	Polling   string   `toml:"polling,omitempty"`
 	Discovery Auth     `toml:"discovery,omitempty"`
 	Portals   []Portal `toml:"portal,omitempty"`
 	Targets   []Target `toml:"target,omitempty"`

@@ -12,6 +12,7 @@ import (
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/verbs/ibv"
 )
 
 // Origin is where a configuration was written: a file, or a command line.
@@ -68,6 +69,7 @@ func (c *Config) Plan(dir string, origin Origin) (*Plan, error) {
 		StateDir:  cmp.Or(p.path(Key{"state_dir"}, c.StateDir), DefaultStateDir()),
 		CPUs:      c.CPUs,
 		HugePages: c.HugePages,
+		Polling:   ibv.Polling(strings.TrimSpace(c.Polling)),
 	}
 	p.Metrics = p.metrics(c.Metrics)
 	p.Server.DiscoveryCHAP, p.Server.DiscoveryMutualCHAP = p.auth(Key{"discovery"}, c.Discovery)
