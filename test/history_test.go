@@ -129,31 +129,34 @@ func openFile(t *testing.T, size int64) backend.Backend {
 	return file
 }
 
+const historySize = 2 * mib
+
 func TestHistoryMatchesTheModel(t *testing.T) {
-	const size = 2 * mib
 	eachTransport(t, func(t *testing.T, over transport) {
-		server := serve(t, over, rig.Disks(rig.Memory(t, size), openFile(t, size)))
+		server := serve(t, over, rig.Disks(rig.Memory(t, historySize), openFile(t, historySize)))
 		for lun, name := range []string{"memory", "file"} {
-			t.Run(name, func(t *testing.T) {
-				disk := rig.Dial(t, server.URL(over, lun), initiator.Options{})
-				m := model{rand.New(rand.NewPCG(7145, 7143)), make([]byte, size)}
-				for i := range scaled(1000, 150) {
-					s := m.next()
-					what, in := fmt.Sprintf("step %d, %x", i, s.cdb), slices.Clone(s.in)
-					clear(in)
-					sense := do(t, disk, s.cdb, in, s.out)
-					equal(t, what, sense.Code, s.want)
-					if s.want == scsi.CodeNone {
-						rig.Same(t, what, in, s.in)
-					} else if s.want == scsi.CodeMiscompare && s.cdb.Opcode() == scsi.OpCompareAndWrite {
-						equal(t, what+": the offset", sense.Information, s.offending)
-					}
-				}
-				rig.Same(t, "the disk", contents(t, disk, 0, size), m.bytes)
-				equal(t, "reconnects", reconnects(disk), 0)
-			})
+			t.Run(name, func(t *testing.T) { checkHistory(t, rig.Dial(t, server.URL(over, lun), initiator.Options{})) })
 		}
 	})
+}
+
+// checkHistory runs a seeded history of commands on a new disk of historySize bytes.
+func checkHistory(t *testing.T, disk *initiator.Disk) {
+	m := model{rand.New(rand.NewPCG(7145, 7143)), make([]byte, historySize)}
+	for i := range scaled(1000, 150) {
+		s := m.next()
+		what, in := fmt.Sprintf("step %d, %x", i, s.cdb), slices.Clone(s.in)
+		clear(in)
+		sense := do(t, disk, s.cdb, in, s.out)
+		equal(t, what, sense.Code, s.want)
+		if s.want == scsi.CodeNone {
+			rig.Same(t, what, in, s.in)
+		} else if s.want == scsi.CodeMiscompare && s.cdb.Opcode() == scsi.OpCompareAndWrite {
+			equal(t, what+": the offset", sense.Information, s.offending)
+		}
+	}
+	rig.Same(t, "the disk", contents(t, disk, 0, historySize), m.bytes)
+	equal(t, "reconnects", reconnects(disk), 0)
 }
 
 // access is an operation on one block, which holds one byte throughout.

@@ -153,35 +153,47 @@ func TestNoAllocations(t *testing.T) {
 		if onSIW() {
 			options.Registration = regpool.Static // Without windows, the default registers memory for each command.
 		}
-		for _, c := range []struct {
-			name             string
-			lun, depth, size int
-		}{
-			{"one at a time", 0, 1, 4 * kib},
-			{"deep and large", 0, 32, scaled(128*kib, 12*kib)},
-			{"on the workers", 1, 32, 4 * kib},
-		} {
-			for name, op := range map[string]initiator.Op{"read": initiator.OpRead, "write": initiator.OpWrite} {
-				t.Run(fmt.Sprint(c.name, "/", name), func(t *testing.T) {
-					queue, err := initiator.OpenQueue(t.Context(), server.URL(over, c.lun), c.depth*c.size, rig.Options(t, options))
-					rig.Check(t, err)
-					defer queue.Close()
-					requests := make([]initiator.Request, c.depth)
-					for i := range requests {
-						requests[i] = initiator.Request{Op: op, Offset: int64(i * c.size), Data: queue.Memory()[i*c.size:][:c.size]}
-					}
-					// Queues grow to their size, and the runtime allocates for itself now and then.
-					var counts []uint64
-					for len(counts) < 10 {
-						if counts = append(counts, allocations(t, queue, requests, 1000)); counts[len(counts)-1] == 0 {
-							return
-						}
-					}
-					t.Fatalf("allocations in each run of 1,000 I/Os: %v", counts)
-				})
-			}
+		checkNoAllocations(t, server, over, options)
+		if over == tcp || onSIW() {
+			return
 		}
+		options.Registration = regpool.Type1Window
+		if over == builtin {
+			options.Provider = iwarp.New(iwarp.Options{Quirks: iwarp.Quirks{Type1Windows: true}})
+		}
+		t.Run("type 1 windows", func(t *testing.T) { checkNoAllocations(t, server, over, options) })
 	})
+}
+
+func checkNoAllocations(t *testing.T, server *rig.Server, over transport, options initiator.Options) {
+	for _, c := range []struct {
+		name             string
+		lun, depth, size int
+	}{
+		{"one at a time", 0, 1, 4 * kib},
+		{"deep and large", 0, 32, scaled(128*kib, 12*kib)},
+		{"on the workers", 1, 32, 4 * kib},
+	} {
+		for name, op := range map[string]initiator.Op{"read": initiator.OpRead, "write": initiator.OpWrite} {
+			t.Run(fmt.Sprint(c.name, "/", name), func(t *testing.T) {
+				queue, err := initiator.OpenQueue(t.Context(), server.URL(over, c.lun), c.depth*c.size, rig.Options(t, options))
+				rig.Check(t, err)
+				defer queue.Close()
+				requests := make([]initiator.Request, c.depth)
+				for i := range requests {
+					requests[i] = initiator.Request{Op: op, Offset: int64(i * c.size), Data: queue.Memory()[i*c.size:][:c.size]}
+				}
+				// Queues grow to their size, and the runtime allocates for itself now and then.
+				var counts []uint64
+				for len(counts) < 10 {
+					if counts = append(counts, allocations(t, queue, requests, 1000)); counts[len(counts)-1] == 0 {
+						return
+					}
+				}
+				t.Fatalf("allocations in each run of 1,000 I/Os: %v", counts)
+			})
+		}
+	}
 }
 
 func allocations(t *testing.T, queue *initiator.Queue, requests []initiator.Request, ios int) uint64 {

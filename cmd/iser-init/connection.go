@@ -15,6 +15,7 @@ import (
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/regpool"
+	"github.com/goiser/goiser/verbs/ibv"
 )
 
 // oneShotPatience is how long a command that someone waits for rides out a lost connection.
@@ -22,12 +23,12 @@ const oneShotPatience = 15 * time.Second
 
 // connection holds the flags of every command that logs in.
 type connection struct {
-	name, chapFile, targetCHAPFile string
-	registration, logLevel         string
-	isid                           isid
-	depth                          int
-	failAfter                      patience
-	loginTimeout, commandTimeout   time.Duration
+	name, chapFile, targetCHAPFile  string
+	registration, polling, logLevel string
+	isid                            isid
+	depth                           int
+	failAfter                       patience
+	loginTimeout, commandTimeout    time.Duration
 }
 
 // addLoginFlags adds the flags that matter even without a disk.
@@ -37,6 +38,7 @@ func (c *connection) addLoginFlags(cmd *cobra.Command) {
 	flags.StringVar(&c.chapFile, "chap-file", "", "`file` with our CHAP user on one line and the secret on the next")
 	flags.StringVar(&c.targetCHAPFile, "target-chap-file", "", "the same kind of `file` with what the target must prove, for mutual CHAP")
 	flags.DurationVar(&c.loginTimeout, "login-timeout", 30*time.Second, "give up connecting and logging in after this long")
+	flags.StringVar(&c.polling, "polling", string(ibv.AutoPolling), "the `way` to read an RDMA device's completions: auto, extended or legacy")
 	flags.StringVar(&c.logLevel, "log-level", "warn", "log from this `level` up: debug, info, warn, error or none")
 }
 
@@ -46,7 +48,7 @@ func (c *connection) addFlags(cmd *cobra.Command, failAfter time.Duration) {
 	c.failAfter = patience(failAfter)
 	flags := cmd.Flags()
 	flags.Var(&c.isid, "isid", "the session's identifier, 12 hex digits; reservations belong to it and the name")
-	flags.StringVar(&c.registration, "registration", string(regpool.Window), "the `strategy` by which iSER opens buffers to the target: window, per-command or static")
+	flags.StringVar(&c.registration, "registration", string(regpool.Window), "the `strategy` by which iSER opens buffers to the target: window, type1-window, per-command or static")
 	flags.Var(&c.failAfter, "fail-after", "fail I/O once the target has been unreachable this long, or never")
 	flags.DurationVar(&c.commandTimeout, "command-timeout", 30*time.Second, "abort a command and send it again after this long")
 	if flags.Lookup("depth") == nil {
@@ -71,8 +73,8 @@ func (c *connection) options() (initiator.Options, error) {
 		return options, cli.Usagef("a timeout must be above zero; use a time like 15s")
 	}
 	var err error
-	if options.Registration, err = regpool.ParseStrategy(c.registration); err != nil {
-		return options, cli.Usagef("--registration: %w", err)
+	if options.Registration, options.Polling, err = c.deviceOptions(); err != nil {
+		return options, err
 	}
 	if options.Logger, err = cli.NewLogger(c.logLevel); err != nil {
 		return options, err
@@ -92,6 +94,19 @@ func (c *connection) options() (initiator.Options, error) {
 		err = cli.Usagef("--initiator-name: %w", err)
 	}
 	return options, err
+}
+
+// deviceOptions checks the flags that say how to use an RDMA device.
+func (c *connection) deviceOptions() (regpool.Strategy, ibv.Polling, error) {
+	strategy, err := regpool.ParseStrategy(c.registration)
+	if err != nil {
+		return "", "", cli.Usagef("--registration: %w", err)
+	}
+	polling, err := ibv.ParsePolling(c.polling)
+	if err != nil {
+		return "", "", cli.Usagef("--polling: %w", err)
+	}
+	return strategy, polling, nil
 }
 
 // optionsFor is options, after checking that url names a disk.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,8 +44,8 @@ type doctor struct {
 
 	provider verbs.Provider
 	port     rdmaPort
-	device   string
-	limits   verbs.Limits
+	endpoint verbs.Endpoint   // It never connects, and keeps the device open.
+	strategy regpool.Strategy // That of the plan.
 
 	// A single attempt answers for several steps: its error says how far it got.
 	loginErr error
@@ -54,6 +55,7 @@ type doctor struct {
 
 func doctorCommand() *cobra.Command {
 	var conn connection
+	var test selfTest
 	cmd := &cobra.Command{
 		Use:   "doctor [URL]",
 		Short: "Find what keeps this machine from using RDMA, or from reaching a disk",
@@ -61,9 +63,23 @@ func doctorCommand() *cobra.Command {
 
 It walks the kernel modules, device, port state, GID, route, MTU, locked memory, listener, login and
 one real read, as far as the URL's transport needs them, and stops at the first that fails. Without a
-URL it checks this machine alone. It prints the sizing plan for the device, and writes nothing.`,
+URL it checks this machine alone. It prints the sizing plan for the device, and writes nothing.
+
+With --self-test it instead runs a target and an initiator against each other on one device, for about
+a minute. That needs no disk and no second machine, and nobody else can connect to the target. It
+checks mixed I/O, a dead key and a disconnect under each registration strategy and way of polling, or
+only under those that --registration and --polling name, and measures the speed. The flags for logging
+in do not apply.`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			switch flags := cmd.Flags(); {
+			case flags.Changed(selfTestFlag) && len(args) > 0:
+				return cli.Usagef("--self-test uses no remote disk; leave the URL out")
+			case flags.Changed(selfTestFlag):
+				return test.run(cmd, &conn)
+			case flags.Changed("json") || flags.Changed("time"):
+				return cli.Usagef("--json and --time are for the self-test; add --self-test ADDRESS, or leave them out")
+			}
 			d := doctor{host: host{root: os.DirFS("/")}, ctx: cmd.Context()}
 			if len(args) == 1 {
 				d.text = args[0]
@@ -78,10 +94,14 @@ URL it checks this machine alone. It prints the sizing plan for the device, and 
 			if d.disk != nil {
 				_ = d.disk.Close()
 			}
+			if d.endpoint != nil {
+				_ = d.endpoint.Close()
+			}
 			return err
 		},
 	}
 	conn.addFlags(cmd, oneShotPatience)
+	test.addFlags(cmd)
 	return cmd
 }
 
@@ -113,6 +133,7 @@ func (d *doctor) steps() []step {
 			{"MTU", func() (string, error) { return d.checkMTU(d.port) }},
 			{"locked memory", d.checkLockedMemory},
 			{"plan", d.checkPlan},
+			{"registration", d.checkRegistration},
 		}
 	}
 	if d.text == "" {
@@ -164,7 +185,7 @@ func (d *doctor) checkIPRoute() (string, error) {
 }
 
 func (d *doctor) checkLibrary() (found string, err error) {
-	d.provider, err = ibv.New(ibv.Options{})
+	d.provider, err = ibv.New(ibv.Options{Polling: d.options.Polling})
 	return "libibverbs can open a device", err
 }
 
@@ -192,9 +213,9 @@ func (d *doctor) checkRDMARoute() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	defer endpoint.Close()
-	d.device, d.limits = endpoint.Device().Name(), endpoint.Device().Limits()
-	return fmt.Sprintf("to %v through %s", remote.Addr(), d.device), nil
+	d.endpoint = endpoint
+	about := ibv.Describe(endpoint.Device())
+	return fmt.Sprintf("to %v through %s, with the driver %s and %s polling", remote.Addr(), endpoint.Device().Name(), cmp.Or(about.Driver, "unknown"), about.Polling), nil
 }
 
 func (d *doctor) checkLockedMemory() (string, error) {
@@ -213,16 +234,17 @@ func (d *doctor) checkLockedMemory() (string, error) {
 }
 
 func (d *doctor) checkPlan() (string, error) {
-	if d.disk != nil {
-		return d.sessionPlan()
-	}
-	plan, err := regpool.NewPlan(d.limits, regpool.Needs{
+	plan, err := regpool.PlanFor(d.endpoint.Device(), regpool.Needs{
 		Role: regpool.Initiator, Commands: d.options.Depth, Strategy: d.options.Registration, LockedMemory: arena.LockLimit(),
 	})
 	if err != nil {
 		return "", err
 	}
-	return describePlan(initiator.Info{Device: d.device, Registration: plan.Strategy, Depth: plan.Commands, MaxTransfer: plan.Chunk, Plan: initiator.Plan{
+	d.strategy = plan.Strategy
+	if d.disk != nil {
+		return d.sessionPlan()
+	}
+	return describePlan(initiator.Info{Device: d.endpoint.Device().Name(), Registration: plan.Strategy, Depth: plan.Commands, MaxTransfer: plan.Chunk, Plan: initiator.Plan{
 		RequestsPerCommand: plan.RequestsPerCommand, SendQueue: plan.Sends, ReceiveQueue: plan.Receives, ShortOfMemory: plan.ShortOfMemory,
 	}})
 }
@@ -236,6 +258,27 @@ func describePlan(info initiator.Info) (string, error) {
 		return "", caution(found + "; cut down to fit locked memory")
 	}
 	return found, nil
+}
+
+// checkRegistration says what the plan's strategy costs, and what it lets the target reach.
+func (d *doctor) checkRegistration() (string, error) {
+	const (
+		perCommandCost = "each I/O pins its pages and makes two system calls"
+		staticRisk     = "lets the target read and write all of the session's buffers at any time"
+	)
+	switch d.strategy {
+	case regpool.Window:
+		return "a type 2 memory window opens each command's buffer, with no system call", nil
+	case regpool.Type1Window:
+		return "a type 1 memory window opens each command's buffer, with no system call", nil
+	case regpool.Static:
+		return "", caution("static registration " + staticRisk)
+	}
+	why := "as asked"
+	if d.options.Registration != regpool.PerCommand {
+		why = "the device has no memory windows"
+	}
+	return "", caution(fmt.Sprintf("per-command (%s), so %s; `--registration static` avoids that, but %s", why, perCommandCost, staticRisk))
 }
 
 // login tries, once, what the URL asks for: a session to a disk, or discovery.

@@ -68,6 +68,7 @@ func printInfo(w io.Writer, info initiator.Info) error {
 	} else {
 		row("device", info.Device)
 		row("registration", info.Registration)
+		row("polling", string(info.Polling))
 		row("remote invalidation", info.RemoteInvalidation)
 	}
 	_, err := io.WriteString(w, out.String())

@@ -38,6 +38,22 @@ func TestGuestLIO(t *testing.T) {
 	worksWith(m, fmt.Sprintf("iser://%s:3262/%s/0", os.Getenv("LAB_IP"), name), image)
 }
 
+func TestGuestBondFailover(t *testing.T) {
+	m := ublkMachine(t)
+	bond := guest.NewBond(t, guest.BondOptions{})
+	s := serveOn(t, "iser", bond.Addr.String()+":3261", rig.File(t, 16*mib))
+	device := m.attach("--queues", "1", s.url)
+	writes := startLoad(t, device, device)
+	for range 2 {
+		before := m.only().Paths[0].Reconnects
+		bond.FailOver()
+		rig.Eventually(t, "the session is made again", func() bool { return m.only().Paths[0].Reconnects > before })
+		writes.progresses()
+	}
+	writes.finish()
+	roundTrip(t, device, s.image, 64<<10, 12*mib)
+}
+
 func TestGuestOrphan(t *testing.T) {
 	m := ublkMachine(t)
 	s := serve(t, 8*mib)

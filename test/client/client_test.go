@@ -48,6 +48,8 @@ func TestGuestDoctor(t *testing.T) {
 	strategy := map[guest.Device]string{guest.RXE: "window", guest.SIW: "per-command"}[device]
 
 	expect(t, 0, `ok +GID +lab_rdma/1 has .*ok +plan +lab_rdma: 32 commands .* `+strategy, "iser-init doctor")
+	expect(t, 0, `note +registration +per-command .*two system calls.*static.*all of the session's buffers`,
+		"iser-init doctor %s", map[guest.Device]string{guest.RXE: "--registration per-command"}[device])
 	expect(t, 0, `ok +MTU .*ok +plan .*ok +read`, "iser-init doctor %s", url)
 	expect(t, 1, `FAIL +route.*on no active RDMA port`, "iser-init doctor iser://127.0.0.1")
 	expect(t, 1, `FAIL +listener`, "iser-init doctor iser://%v:3299", address)

@@ -14,10 +14,10 @@ import (
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/internal/verified"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/test/internal/guest"
 	"github.com/goiser/goiser/test/internal/rig"
-	"github.com/goiser/goiser/test/internal/verified"
 )
 
 var (

@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/verified"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/test/internal/rig"
-	"github.com/goiser/goiser/test/internal/verified"
 	"github.com/goiser/goiser/verbs"
 	"github.com/goiser/goiser/verbs/iwarp"
 )

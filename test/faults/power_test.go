@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/verified"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/test/internal/rig"
-	"github.com/goiser/goiser/test/internal/verified"
 )
 
 var histories = flag.Uint64("histories", 8, "how many power cuts to try on each transport")

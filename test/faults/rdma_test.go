@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/verified"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/test/internal/guest"
 	"github.com/goiser/goiser/test/internal/rig"
-	"github.com/goiser/goiser/test/internal/verified"
 )
 
 func TestFaultsOnDevices(t *testing.T) {

@@ -11,9 +11,9 @@ import (
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/internal/uring"
+	"github.com/goiser/goiser/internal/verified"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/test/internal/rig"
-	"github.com/goiser/goiser/test/internal/verified"
 )
 
 func hasRing() bool {

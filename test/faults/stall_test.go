@@ -9,8 +9,8 @@ import (
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/internal/verified"
 	"github.com/goiser/goiser/test/internal/rig"
-	"github.com/goiser/goiser/test/internal/verified"
 )
 
 const mebibyte = 1 << 20

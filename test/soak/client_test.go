@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/verified"
 	"github.com/goiser/goiser/test/internal/rig"
-	"github.com/goiser/goiser/test/internal/verified"
 )
 
 const (
@@ -34,7 +34,7 @@ type client struct {
 func (c *client) start() {
 	t := c.world.t
 	options := initiator.Options{
-		InitiatorName: rig.InitiatorName, ISID: c.isid, FailAfter: initiator.Forever,
+		InitiatorName: rig.InitiatorName, ISID: c.isid, FailAfter: initiator.Forever, Provider: c.world.provider,
 		PingInterval: c.world.slowness * time.Second, CommandTimeout: c.world.slowness * 2 * time.Second,
 	}
 	queue, err := initiator.OpenQueue(t.Context(), c.url, regionSize, options)

@@ -15,13 +15,14 @@ import (
 
 	"github.com/goiser/goiser/test/internal/guest"
 	"github.com/goiser/goiser/test/internal/rig"
+	"github.com/goiser/goiser/verbs/iwarp"
 )
 
 var (
 	duration    = flag.Duration("time", 0, "go on for this long, and check that memory stays flat")
 	leastFaults = flag.Int("faults", 0, "go on for at least this many faults")
 	seed        = flag.Uint64("seed", 1, "the seed of the faults and the I/O")
-	sessions    = flag.Int("sessions", 0, "how many sessions (default 16, and 8 in the guest)")
+	sessions    = flag.Int("sessions", 0, "how many sessions (default 16, and 8 in the guest or as a card)")
 	rdmaHost    = flag.String("rdma", "", "the address of an RDMA device to use too; needs the tag rdma")
 )
 
@@ -29,8 +30,20 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestSoakOnADevice(t *testing.T) { guest.Run(t, guest.Options{}, "./test/soak", "^TestSoak$") }
 
-func TestSoak(t *testing.T) {
-	w := newWorld(t, rand.New(rand.NewPCG(*seed, 0)))
+func TestSoak(t *testing.T) { soak(t, nil) }
+
+func TestSoakLikeEachCard(t *testing.T) {
+	for _, card := range rig.Cards() {
+		t.Run(card.Name, func(t *testing.T) {
+			t.Parallel()
+			soak(t, &card.Options)
+		})
+	}
+}
+
+// soak uses every transport or, given the options of a card, only the built-in provider with those.
+func soak(t *testing.T, card *iwarp.Options) {
+	w := newWorld(t, rand.New(rand.NewPCG(*seed, 0)), card)
 	kinds := slices.Sorted(maps.Keys(faults))
 	var samples []sample
 	began, struck := time.Now(), 0

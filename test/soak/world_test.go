@@ -14,11 +14,13 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/verified"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/test/internal/guest"
 	"github.com/goiser/goiser/test/internal/rig"
-	"github.com/goiser/goiser/test/internal/verified"
+	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/iwarp"
 )
 
 // The LUNs of the server in this process.
@@ -36,6 +38,7 @@ type world struct {
 	random   *rand.Rand
 	slowness time.Duration // What the initiators' timeouts are multiplied by.
 	doing    string
+	provider verbs.Provider // The clients', if they are to behave as a card does.
 
 	server    *rig.Server
 	errors    *rig.Output
@@ -49,12 +52,15 @@ type world struct {
 	recovery                  struct{ Retries, Timeouts, Reconnects int64 }
 }
 
-func newWorld(t *testing.T, random *rand.Rand) *world {
+func newWorld(t *testing.T, random *rand.Rand, card *iwarp.Options) *world {
 	w := &world{t: t, random: random, slowness: 1, processAddress: rig.FreeAddress(t)}
 	const disks = 4
 	count := cmp.Or(*sessions, 4*disks)
+	if guest.Here() || card != nil {
+		count = cmp.Or(*sessions, 2*disks)
+	}
 	if guest.Here() {
-		count, w.slowness = cmp.Or(*sessions, 2*disks), 5
+		w.slowness = 5
 	}
 	if count < 2*disks {
 		t.Fatalf("%d sessions leave some faults without a victim; give at least %d", count, 2*disks)
@@ -74,8 +80,11 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	config.Portals = []target.Portal{{Address: "127.0.0.1:0"}}
 	config.Targets[0].Access = []target.Rule{{Initiator: rig.InitiatorName}}
 	onTCP := []string{"iscsi", "iser+tcp"}
+	if card != nil {
+		config.Portals[0].Builtin, w.provider, onTCP = *card, iwarp.New(*card), []string{"iser+tcp"}
+	}
 	schemes := onTCP
-	if host := cmp.Or(*rdmaHost, os.Getenv("LAB_IP")); host != "" {
+	if host := cmp.Or(*rdmaHost, os.Getenv("LAB_IP")); host != "" && card == nil {
 		config.Portals = append(config.Portals, target.Portal{Address: net.JoinHostPort(host, "0"), Transports: []target.Transport{target.ISER}})
 		schemes = append([]string{"iser"}, onTCP...)
 	}
@@ -96,7 +105,7 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 		scheme, address, lun := schemes[place%len(schemes)], w.server.Address, disk
 		switch {
 		case c.storage == behindProcess:
-			scheme, address, lun = onTCP[place%2], w.processAddress, 0
+			scheme, address, lun = onTCP[place%len(onTCP)], w.processAddress, 0
 		case scheme == "iser":
 			address = w.server.Addrs()[1].String()
 		}

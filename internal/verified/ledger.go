@@ -71,7 +71,7 @@ func (l *ledger) check(data []byte, offset int64) error {
 		}
 		switch {
 		case !bytes.Equal(block, want[:]) || v > l.latest:
-			return fmt.Errorf("%w: nobody wrote the block at byte %d: %x", ErrWrong, offset, block)
+			return fmt.Errorf("%w: nobody wrote the block at byte %d, which starts with %.32x", ErrWrong, offset, block)
 		case v < l.acknowledged[i]:
 			return fmt.Errorf("%w: the block at byte %d has change %d, and has lost change %d", ErrWrong, offset, v, l.acknowledged[i])
 		}
