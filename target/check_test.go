@@ -31,6 +31,7 @@ func TestCheckNamesThePartAtFault(t *testing.T) {
 		{exposed(":3260"), "Targets 0 Access", "open to anyone"},
 		{exposed("storage.example.com"), "Targets 0 Access", "open to anyone"},
 		{Config{CPUs: []int{0, -1}}, "CPUs 1", "CPU -1"},
+		{Config{Polling: "fast"}, "Polling", "extended or legacy"},
 		{Config{DiscoveryMutualCHAP: alice}, "DiscoveryCHAP", "both"},
 		{Config{Targets: []Target{{Name: "a b"}}}, "Targets 0 Name", "space"},
 		{Config{Targets: []Target{{Name: testTarget}, {Name: strings.ToUpper(testTarget)}}}, "Targets 1 Name", "two targets"},

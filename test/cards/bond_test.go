@@ -5,11 +5,14 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/test/internal/guest"
 	"github.com/goiser/goiser/test/internal/rig"
+	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/ibv"
 )
 
 // devicesWithBuffers lists the devices on which a target's 64 MiB of buffers are registered.
@@ -19,6 +22,15 @@ func devicesWithBuffers(t *testing.T) string {
 		devices = append(devices, match[1])
 	}
 	return strings.Join(devices, ", ")
+}
+
+func resolve(t *testing.T, addr netip.AddrPort) verbs.Endpoint {
+	provider, err := ibv.New(ibv.Options{})
+	rig.Check(t, err)
+	endpoint, err := provider.Resolve(t.Context(), addr)
+	rig.Check(t, err)
+	t.Cleanup(func() { endpoint.Close() })
+	return endpoint
 }
 
 func TestGuestBondFailsOver(t *testing.T) {
@@ -38,7 +50,7 @@ func TestGuestBondFailsOver(t *testing.T) {
 				t.Fatalf("before any login, the buffers are registered on %q, want %s", got, bond.Device())
 			}
 
-			// No ping or timeout comes within the test's patience, so only the provider can end the session.
+			// No ping or timeout comes within the test's patience, so it is the provider that ends the session.
 			disk := rig.Dial(t, server.URL("iser", 0), initiator.Options{PingInterval: 10 * rig.Patience, CommandTimeout: 10 * rig.Patience})
 			load := rig.StartLoad(t, disk, 4, 4<<10, 64<<10)
 			for range 2 {
@@ -54,7 +66,14 @@ func TestGuestBondFailsOver(t *testing.T) {
 			load.Stop(t)
 			rig.Check(t, disk.Close())
 
+			// An endpoint that never connected has no traffic whose failure could end it.
+			idle := resolve(t, server.Addrs()[0])
 			bond.FailOver()
+			select {
+			case <-idle.(verbs.EndNotifier).Ended():
+			case <-time.After(rig.Patience):
+				t.Error("an idle endpoint did not hear of the failover")
+			}
 			rig.Eventually(t, "the buffers have moved with the address", func() bool { return devicesWithBuffers(t) == bond.Device() })
 		})
 	}
