@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -11,11 +12,8 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-const (
-	// findDeviceTimeout bounds the search for a portal's device, which on InfiniBand asks the fabric.
-	findDeviceTimeout = 5 * time.Second
-	findDevicePause   = time.Second
-)
+// findDeviceTimeout bounds the search for a portal's device, which on InfiniBand asks the fabric.
+const findDeviceTimeout = 5 * time.Second
 
 // bufferKeeper keeps the data buffers registered on whichever device has a portal's address, so that
 // no login waits for 64 MiB to be pinned. It lets go of a device that loses the address or is removed.
@@ -55,6 +53,9 @@ func (s *Server) registerBuffers() {
 // retain takes hold of the device that has the address now. Finding none is no error, since logins
 // work without a keeper, and follow looks again.
 func (k *bufferKeeper) retain(ctx context.Context) error {
+	if !isLocal(k.addr.Addr()) {
+		return nil // Resolve would find whichever device has a route to it.
+	}
 	ctx, cancel := context.WithTimeout(ctx, findDeviceTimeout)
 	defer cancel()
 	endpoint, err := k.provider.Resolve(ctx, k.addr)
@@ -68,6 +69,10 @@ func (k *bufferKeeper) retain(ctx context.Context) error {
 	return nil
 }
 
+func isLocal(addr netip.Addr) bool {
+	return addr.IsLoopback() || slices.Contains(interfaceAddresses(), addr.WithZone(""))
+}
+
 func (k *bufferKeeper) follow(ctx context.Context) {
 	defer close(k.stopped)
 	for {
@@ -77,7 +82,7 @@ func (k *bufferKeeper) follow(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(findDevicePause):
+		case <-time.After(acceptPause):
 		}
 		// A device that is refused here refuses each login too, which logs the cause.
 		if k.retain(ctx) == nil && k.endpoint != nil {

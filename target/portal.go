@@ -182,16 +182,26 @@ func (p *portal) advertised(host netip.Addr) string {
 
 // typicalHost returns an address of this machine that a wildcard portal listens on.
 func (p *portal) typicalHost() netip.Addr {
-	addrs, _ := net.InterfaceAddrs() // Without them, loopback will do.
-	for _, addr := range addrs {
-		if prefix, err := netip.ParsePrefix(addr.String()); err == nil && prefix.Addr().IsGlobalUnicast() && p.covers(prefix.Addr()) {
-			return prefix.Addr()
+	for _, addr := range interfaceAddresses() {
+		if addr.IsGlobalUnicast() && p.covers(addr) {
+			return addr
 		}
 	}
 	if ipv4 := netip.AddrFrom4([4]byte{127, 0, 0, 1}); p.covers(ipv4) {
 		return ipv4
 	}
 	return netip.IPv6Loopback()
+}
+
+// interfaceAddresses returns this machine's addresses, or none if they cannot be listed.
+func interfaceAddresses() (addrs []netip.Addr) {
+	networks, _ := net.InterfaceAddrs()
+	for _, network := range networks {
+		if prefix, err := netip.ParsePrefix(network.String()); err == nil {
+			addrs = append(addrs, prefix.Addr())
+		}
+	}
+	return addrs
 }
 
 // covers reports whether a wildcard portal listens on a local address.

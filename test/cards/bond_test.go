@@ -78,3 +78,41 @@ func TestGuestBondFailsOver(t *testing.T) {
 		})
 	}
 }
+
+// A bond that uses both of its links has its address on both devices, and a new connection gets the
+// first of them. That is no reason to end one on the second.
+func TestGuestAddressOnTwoDevicesStaysOnBoth(t *testing.T) {
+	guest.Only(t, guest.RXE)
+	addr := netip.MustParseAddrPort("198.51.100.200:3260")
+	guest.Peers(t, `modprobe bonding max_bonds=0; ip link add both type bond mode balance-xor
+		for link in one two; do ip link add $link type dummy; rdma link add ${link}_rdma type rxe netdev $link; done
+		ip link set two master both; ip address add "$1/32" dev both; ip link set both up`, addr.Addr().String())
+	deviceNow := func() string {
+		provider, err := ibv.New(ibv.Options{})
+		rig.Check(t, err)
+		endpoint, err := provider.Resolve(t.Context(), addr)
+		if err != nil {
+			return ""
+		}
+		defer endpoint.Close()
+		return endpoint.Device().Name()
+	}
+	rig.Eventually(t, "the second device has the address", func() bool { return deviceNow() == "two_rdma" })
+	ended := resolve(t, addr).(verbs.EndNotifier).Ended()
+	guest.Peers(t, `ip link set one master both`)
+	rig.Eventually(t, "the first device has it too", func() bool { return deviceNow() == "one_rdma" })
+
+	// Each further address changes the GID tables.
+	guest.Peers(t, `for n in 201 202 203; do ip address add 198.51.100.$n/32 dev both; sleep 0.2; done`)
+	select {
+	case <-ended:
+		t.Fatal("the endpoint ended although its device still has the address")
+	default:
+	}
+	guest.Peers(t, `ip link set two nomaster`)
+	select {
+	case <-ended:
+	case <-time.After(rig.Patience):
+		t.Error("the endpoint did not end when its device lost the address")
+	}
+}

@@ -22,6 +22,7 @@ func TestGuestLikeIrdma(t *testing.T) {
 	}{
 		{"by default", "", "auto", "legacy", "type1-window", false},
 		{"on the extended queue", "", "extended", "extended", "type1-window", false},
+		{"with no number of windows", "no-count", "auto", "legacy", "type1-window", false},
 		{"third generation", "type2", "auto", "legacy", "window", true},
 		{"third generation on the extended queue", "type2", "extended", "extended", "window", false},
 	} {

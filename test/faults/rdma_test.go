@@ -46,9 +46,8 @@ func onDevice(t *testing.T, test func(f fabric)) {
 	test(f)
 	awaitIdle(t, f.server)
 	awaitBaseline(t, baseline)
-	if now := kernelResources(t); now != kernel {
-		t.Errorf("the kernel holds %s, and held %s", now, kernel)
-	}
+	// After a device has come back, the target registers its buffers there in its own time.
+	rig.Eventually(t, "the kernel holds what it held: "+kernel, func() bool { return kernelResources(t) == kernel })
 }
 
 // kernelResources counts the device's queue pairs, completion queues and regions, and pinned memory.

@@ -10,45 +10,17 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"time"
+	"unsafe"
 )
 
-// An address that is on no device is looked for again after a pause, which doubles between these.
-const (
-	firstRecheck = 100 * time.Millisecond
-	lastRecheck  = 2 * time.Second
-)
-
-// rdmaPort is one port of one device.
-type rdmaPort struct {
-	device string
-	number int
-}
-
-// portOf returns the port that an identifier is bound to.
-func portOf(id *C.struct_rdma_cm_id) rdmaPort {
-	return rdmaPort{C.GoString(&id.verbs.device.name[0]), int(id.port_num)}
-}
-
-// locate returns the port that has a local address now, and false if it finds none.
-func locate(addr netip.Addr) (rdmaPort, bool) {
-	id, err := bindCMID(netip.AddrPortFrom(addr, 0))
-	if err != nil {
-		return rdmaPort{}, false
-	}
-	defer id.close()
-	if id.native.verbs == nil {
-		return rdmaPort{}, false
-	}
-	return portOf(id.native), true
-}
-
-// addressWatch tells one device's listeners and endpoints when their address has moved to another port.
+// addressWatch tells one device's listeners and endpoints when their port has lost their address, as
+// it does when a bond fails over.
 //
 // RDMA_CM_EVENT_ADDR_CHANGE is not enough for that. The kernel sends it only if a failover changes the
-// bond's hardware address, which by default it does not, and sends it before the new port has the
-// address. What always comes is a change to the GID table of the device that loses the address.
+// bond's hardware address, which by default it does not, and may send it before the address has moved.
+// On RoCE, what always comes is a change to the GID table of the device that loses the address.
 type addressWatch struct {
+	device  *device
 	changed chan struct{}
 	stopped chan struct{}
 
@@ -56,24 +28,29 @@ type addressWatch struct {
 	followers map[*follower]struct{}
 }
 
+// portAddress is an IP address on one of a device's ports.
+type portAddress struct {
+	addr netip.Addr
+	port C.uint8_t
+}
+
 type follower struct {
-	addr  netip.Addr
-	port  rdmaPort
-	moved func()
+	portAddress
+	lost func()
 }
 
-func newAddressWatch() *addressWatch {
-	return &addressWatch{changed: make(chan struct{}, 1), stopped: make(chan struct{}), followers: make(map[*follower]struct{})}
+func newAddressWatch(d *device) *addressWatch {
+	return &addressWatch{device: d, changed: make(chan struct{}, 1), stopped: make(chan struct{}), followers: make(map[*follower]struct{})}
 }
 
-// follow has moved called whenever addr is found on a port other than the one given. A last call
-// may come just after unfollow.
-func (w *addressWatch) follow(addr netip.Addr, port rdmaPort, moved func()) (unfollow func()) {
-	f := &follower{addr, port, moved}
+// follow has lost called whenever the local address of an identifier is found to have left its port.
+// A last call may come just after unfollow.
+func (w *addressWatch) follow(id *C.struct_rdma_cm_id, lost func()) (unfollow func()) {
+	f := &follower{portAddress{fromSockaddr(C.rdma_get_local_addr(id)).Addr(), id.port_num}, lost}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.followers[f] = struct{}{}
-	w.check() // The address may have moved since the caller was bound to its port.
+	w.check() // The address may have left since the identifier was bound.
 	return func() {
 		w.mu.Lock()
 		defer w.mu.Unlock()
@@ -81,7 +58,7 @@ func (w *addressWatch) follow(addr netip.Addr, port rdmaPort, moved func()) (unf
 	}
 }
 
-// check has every address looked for again. It never blocks.
+// check has every address looked up again. It never blocks.
 func (w *addressWatch) check() {
 	select {
 	case w.changed <- struct{}{}:
@@ -93,42 +70,56 @@ func (w *addressWatch) stop() { close(w.stopped) }
 
 // run answers check until stop.
 func (w *addressWatch) run() {
-	var recheck <-chan time.Time
-	var pause time.Duration
 	for {
 		select {
 		case <-w.stopped:
 			return
 		case <-w.changed:
-			pause = firstRecheck
-		case <-recheck:
-			pause = min(2*pause, lastRecheck)
-		}
-		recheck = nil
-		if !w.locateAll() {
-			recheck = time.After(pause)
+			w.tellLosses()
 		}
 	}
 }
 
-// locateAll tells the followers whose address has moved. It reports whether it found every address.
-func (w *addressWatch) locateAll() (foundAll bool) {
+func (w *addressWatch) tellLosses() {
 	w.mu.Lock()
 	followers := slices.Collect(maps.Keys(w.followers))
 	w.mu.Unlock()
-	byAddress := make(map[netip.Addr][]*follower)
+	isLost := make(map[portAddress]bool)
 	for _, f := range followers {
-		byAddress[f.addr] = append(byAddress[f.addr], f)
-	}
-	foundAll = true
-	for addr, followers := range byAddress {
-		port, found := locate(addr)
-		foundAll = foundAll && found
-		for _, f := range followers {
-			if found && port != f.port {
-				f.moved()
-			}
+		if _, known := isLost[f.portAddress]; !known {
+			// Both must agree, since a mistake here would end every connection as soon as it is made.
+			isLost[f.portAddress] = w.device.lacksGID(f.portAddress) && !w.device.bindsTo(f.portAddress)
+		}
+		if isLost[f.portAddress] {
+			f.lost()
 		}
 	}
-	return foundAll
+}
+
+// lacksGID reports whether a RoCE port surely has no GID for an address. On InfiniBand and iWARP, GIDs
+// are not made from IP addresses.
+func (d *device) lacksGID(at portAddress) bool {
+	var attr C.struct_ibv_port_attr
+	if d.iWARP || C.shim_query_port(d.context, at.port, &attr) != 0 || attr.link_layer != C.IBV_LINK_LAYER_ETHERNET {
+		return false
+	}
+	for index := range attr.gid_tbl_len {
+		var gid [16]byte
+		if C.ibv_query_gid(d.context, at.port, index, (*C.union_ibv_gid)(unsafe.Pointer(&gid))) != 0 || gid == at.addr.As16() {
+			return false
+		}
+	}
+	return true
+}
+
+// bindsTo reports whether the connection manager would put a new identifier with the address on the
+// same port. If several ports have the address, it picks the first, so false alone proves nothing.
+func (d *device) bindsTo(at portAddress) bool {
+	id, err := bindCMID(netip.AddrPortFrom(at.addr, 0))
+	if err != nil {
+		return false
+	}
+	defer id.close()
+	bound := id.native
+	return bound.verbs != nil && bound.verbs.device == d.context.device && bound.port_num == at.port
 }

@@ -52,7 +52,7 @@ func openDevice(p *provider, native *C.struct_ibv_device, port C.uint8_t) (*devi
 		C.ibv_close_device(context)
 		return nil, fmt.Errorf("open RDMA device %s: %w", d.name, err)
 	}
-	d.addresses = newAddressWatch()
+	d.addresses = newAddressWatch(d)
 	d.watching.Go(d.addresses.run)
 	d.watching.Go(func() { _ = d.events.until(d.takeEvents) })
 	return d, nil

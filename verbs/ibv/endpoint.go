@@ -111,7 +111,7 @@ func (e *endpoint) attach(p *provider) (err error) {
 		return err
 	}
 	e.fault.device.Store(e.device)
-	e.unfollow = e.device.addresses.follow(e.local.Addr(), portOf(id), e.addressMoved)
+	e.unfollow = e.device.addresses.follow(id, e.addressMoved)
 	if e.device.rxe {
 		timeout := C.uint8_t(softAckTimeout)
 		// Old kernels lack the option, and keep their default.
@@ -163,7 +163,7 @@ func (e *endpoint) watch() {
 
 // addressMoved ends a connection whose packets no longer leave or arrive by its device.
 func (e *endpoint) addressMoved() {
-	e.fault.raise(fmt.Errorf("%w: the local address has moved to another RDMA port, as when a bond fails over", verbs.ErrDisconnected))
+	e.fault.raise(fmt.Errorf("%w: the local address has left its RDMA port, as when a bond fails over", verbs.ErrDisconnected))
 	e.end()
 }
 

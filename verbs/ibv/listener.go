@@ -17,7 +17,11 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-const backlog = 128
+const (
+	backlog = 128
+	// rebindPause is the time between tries to listen on an address that no device has.
+	rebindPause = 100 * time.Millisecond
+)
 
 type listener struct {
 	provider *provider
@@ -65,7 +69,7 @@ func (p *provider) bind(addr netip.AddrPort) (*binding, error) {
 			b.close()
 			return nil, err
 		}
-		b.unfollow = b.device.addresses.follow(addr.Addr(), portOf(id.native), b.interrupt)
+		b.unfollow = b.device.addresses.follow(id.native, b.interrupt)
 	}
 	if result, err := C.rdma_listen(id.native, backlog); result != 0 {
 		b.close()
@@ -141,7 +145,7 @@ func (l *listener) bound() (*binding, error) {
 		case err == nil:
 			l.binding.Store(b)
 		case errors.Is(err, verbs.ErrNoDevice):
-			time.Sleep(firstRecheck)
+			time.Sleep(rebindPause)
 		default:
 			return nil, err
 		}

@@ -213,7 +213,7 @@ func (q *queuePair) submit(receives *C.struct_ibv_recv_wr, head, tail *C.struct_
 	if errno == 0 {
 		return nil
 	}
-	// cxgb4, qedr and erdma refuse a post once the queue pair is in error. Its event says why it is.
+	// cxgb4 refuses a post once the queue pair is in error. Its event says why it is.
 	q.domain.device.takeEvents()
 	if cause := q.fault.cause(); cause != nil {
 		return cause

@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -61,12 +62,14 @@ func (d *device) query(port C.uint8_t) (err error) {
 		// Unless we hear that a key has died, we invalidate it again, which breaks the connection.
 		NoRemoteInvalidation: d.description.Polling == ExtendedPolling && !hasSoundExtendedCQ(d.description.Driver),
 	}
+	// mlx4 has windows, and states no number of them. It takes them from its table of regions.
+	windows := int(cmp.Or(attr.max_mw, attr.max_mr))
 	const type2 = C.IBV_DEVICE_MEM_WINDOW_TYPE_2A | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B
 	if attr.device_cap_flags&type2 != 0 && d.allocatesWindow(C.IBV_MW_TYPE_2) {
-		d.limits.MaxWindows = int(attr.max_mw)
+		d.limits.MaxWindows = windows
 	}
 	if attr.device_cap_flags&C.IBV_DEVICE_MEM_WINDOW != 0 && d.allocatesWindow(C.IBV_MW_TYPE_1) {
-		d.limits.MaxType1Windows = int(attr.max_mw)
+		d.limits.MaxType1Windows = windows
 	}
 	return nil
 }

@@ -3,6 +3,7 @@
 // Its file must be named as that driver's is. The variable STANDIN can ask for one more trait:
 //
 //	type2      it has type 2 windows too, as the third generation does
+//	no-count   it states no number of windows, as mlx4 does not
 //	no-reads   it has no RDMA Reads
 //	misplace   the data of each long RDMA Write lands one block early
 #define _GNU_SOURCE
@@ -36,6 +37,8 @@ static int query_device_ex(struct ibv_context *context, const struct ibv_query_d
 	attr->orig_attr.vendor_id = VENDOR_INTEL;
 	if (!has("type2"))
 		attr->orig_attr.device_cap_flags &= ~(IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
+	if (has("no-count"))
+		attr->orig_attr.max_mw = 0;
 	if (has("no-reads"))
 		attr->orig_attr.max_qp_rd_atom = attr->orig_attr.max_qp_init_rd_atom = 0;
 	return result;
