@@ -66,7 +66,7 @@ type Endpoint interface {
 // EndNotifier is implemented by an [Endpoint] that can lose its device.
 type EndNotifier interface {
 	// Ended returns a channel that is closed once the endpoint is good only for Close: its device was
-	// removed, its address has moved to another device, or its connection is over.
+	// removed, its address has left that device, or its connection is over.
 	Ended() <-chan struct{}
 }
 
