@@ -99,6 +99,7 @@ func (k *bufferKeeper) keepUntilLost(ctx context.Context) {
 	}
 	select {
 	case <-lost:
+		k.server.log.Warn("the portal's address has left its RDMA device", zap.Stringer("portal", k.addr), zap.String("device", k.endpoint.Device().Name()))
 	case <-ctx.Done():
 	}
 	if err := errors.Join(k.release(), k.endpoint.Close()); err != nil {

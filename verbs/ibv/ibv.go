@@ -6,8 +6,9 @@
 //
 // A provider opens a device for its first endpoint or listener there and closes it after the last.
 // Apart from that, librdmacm keeps two descriptors on each device that the process has used. They
-// are let go when an endpoint, or a listener on the device's own address, learns that it is being
-// removed. With neither open, deleting a Soft-RoCE or soft iWARP link waits for the process to end.
+// are let go when an endpoint, or a listener that has been on the device's own address, learns that
+// it is being removed. With neither open, deleting a Soft-RoCE or soft iWARP link waits for the
+// process to end.
 package ibv
 
 import (

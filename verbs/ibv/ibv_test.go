@@ -138,28 +138,58 @@ func TestRemovalWakesTheOwner(t *testing.T) {
 	client, server := connect(t, p, l, addr.Addr())
 	greet(t, client, server)
 
-	deleted := make(chan error, 1)
-	go func() { deleted <- shell("rdma link delete extra3_rdma") }()
-	for _, s := range []*side{server, client} {
-		_, err := s.next()
-		wantError(t, err, verbs.ErrDisconnected)
+	deleteLink(t, "extra3_rdma", func() {
+		for _, s := range []*side{server, client} {
+			_, err := s.next()
+			wantError(t, err, verbs.ErrDisconnected)
+		}
+		_, err := l.Accept()
+		wantError(t, err, verbs.ErrNoDevice, "removed")
+		client.close(t)
+		server.close(t)
+		must(t, l.Close())
+	})
+
+	// The library must have survived the loss of its context.
+	must(t, shell("rdma link add extra3_rdma type ${LAB_RDMA:-rxe} netdev extra3"))
+	client, server = connect(t, p, listen(t, p, addr), addr.Addr())
+	greet(t, client, server)
+}
+
+func TestDeviceThatAListenerHasLeftCanBeRemoved(t *testing.T) {
+	p, _ := lab(t, Options{})
+	// Only on RoCE does a listener leave a device that loses the address, whatever the guest's own is.
+	addr := addLink(t, 4, false)
+	must(t, shell("rdma link add extra4_rdma type rxe netdev extra4"))
+	l := listen(t, p, addr)
+	accepted := make(chan error, 1)
+	go func() {
+		_, err := l.Accept()
+		accepted <- err
+	}()
+	must(t, shell("ip address flush dev extra4"))
+	for began := time.Now(); l.(*listener).binding.Load() != nil; time.Sleep(time.Millisecond) {
+		if time.Since(began) > patience {
+			t.Fatal("the listener stays on a device that has lost its address")
+		}
 	}
-	_, err := l.Accept()
-	wantError(t, err, verbs.ErrNoDevice, "removed")
-	client.close(t)
-	server.close(t)
+	deleteLink(t, "extra4_rdma", func() {})
 	must(t, l.Close())
+	wantError(t, <-accepted, net.ErrClosed)
+}
+
+// deleteLink deletes an RDMA device, which must not hang once letGo has returned.
+func deleteLink(t *testing.T, name string, letGo func()) {
+	t.Helper()
+	deleted := make(chan error, 1)
+	go func() { deleted <- shell("rdma link delete " + name) }()
+	letGo()
 	select {
 	case err := <-deleted:
 		must(t, err)
 	case <-time.After(patience):
 		t.Fatal("the link's deletion hangs")
 	}
-
-	// The library must have survived the loss of its context.
-	must(t, shell("rdma link add extra3_rdma type ${LAB_RDMA:-rxe} netdev extra3"))
-	client, server = connect(t, p, listen(t, p, addr), addr.Addr())
-	greet(t, client, server)
 }
 
 func TestNothingStaysOpen(t *testing.T) {

@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -27,8 +28,9 @@ type listener struct {
 	provider *provider
 	addr     netip.AddrPort
 
-	closed  chan struct{}
-	closing sync.Once
+	open     context.Context // Done once the listener is closed.
+	cancel   context.CancelFunc
+	removals removalWatch
 
 	// mu is held while a request is still on the listener's channel, so that nobody else takes its
 	// events or closes that channel. It guards removed, and changes of binding.
@@ -50,9 +52,17 @@ func (p *provider) Listen(addr netip.AddrPort) (verbs.Listener, error) {
 	if err != nil {
 		return nil, fmt.Errorf("listen for RDMA on %s: %w", addr, err)
 	}
-	l := &listener{provider: p, addr: fromSockaddr(C.rdma_get_local_addr(b.id.native)), closed: make(chan struct{})}
-	l.binding.Store(b)
+	l := &listener{provider: p, addr: fromSockaddr(C.rdma_get_local_addr(b.id.native))}
+	l.open, l.cancel = context.WithCancel(context.Background())
+	l.use(b)
 	return l, nil
+}
+
+func (l *listener) use(b *binding) {
+	l.binding.Store(b)
+	if b.device != nil {
+		l.removals.add(l.open, l.addr.Addr())
+	}
 }
 
 func (p *provider) bind(addr netip.AddrPort) (*binding, error) {
@@ -129,10 +139,8 @@ func (l *listener) accept() (*endpoint, error) {
 func (l *listener) bound() (*binding, error) {
 	for {
 		// This is checked again after a new binding is stored, since Close cannot have interrupted that one.
-		select {
-		case <-l.closed:
+		if l.open.Err() != nil {
 			return nil, net.ErrClosed
-		default:
 		}
 		if b := l.binding.Load(); b != nil {
 			return b, nil
@@ -143,7 +151,7 @@ func (l *listener) bound() (*binding, error) {
 		b, err := l.provider.bind(l.addr)
 		switch {
 		case err == nil:
-			l.binding.Store(b)
+			l.use(b)
 		case errors.Is(err, verbs.ErrNoDevice):
 			time.Sleep(rebindPause)
 		default:
@@ -174,14 +182,13 @@ func (l *listener) adopt(request cmEvent) (*endpoint, error) {
 }
 
 func (l *listener) Close() error {
-	l.closing.Do(func() {
-		close(l.closed)
-		if b := l.binding.Load(); b != nil {
-			b.interrupt() // Makes Accept let go of mu.
-		}
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.unbind()
-	})
+	l.cancel()
+	if b := l.binding.Load(); b != nil {
+		b.interrupt() // Makes Accept let go of mu.
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.unbind()
+	l.removals.wait()
 	return nil
 }
