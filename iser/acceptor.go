@@ -101,8 +101,8 @@ func (a *Acceptor) Retain(device verbs.Device) (release func() error, err error)
 	return s.leave, nil
 }
 
-// RegisterBuffers registers the shared buffers of every retained device, which saves its first login
-// from waiting for that. Retain all devices first, so that they divide locked memory evenly.
+// RegisterBuffers registers the shared buffers of every device that is retained or has a connection,
+// so that no login waits for that. Retain all devices first, so that they divide locked memory evenly.
 func (a *Acceptor) RegisterBuffers() (err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -71,7 +71,7 @@ func (s *Slot) build(p *Pool, index int, header verbs.Span, buffers *Memory) (er
 	case Window:
 		s.closeAlone = link(&s.invalidate)
 	case Type1Window:
-		// An empty Bind still names its region, which the drivers of irdma and mlx4 do not check for.
+		// An empty Bind must still name a region: the drivers of irdma and mlx4 crash without one.
 		s.unbind.Window, s.unbind.Region, s.unbind.Bytes = s.bind.Window, buffers.region, buffers.bytes[:0]
 		s.closeAlone = link(&s.unbind)
 	}

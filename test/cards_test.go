@@ -16,17 +16,10 @@ import (
 	"github.com/goiser/goiser/verbs/iwarp"
 )
 
-// serveLike returns the URL of a disk behind the built-in provider with the given options.
-func serveLike(t *testing.T, options iwarp.Options, disk backend.Backend) string {
-	config := rig.Disks(disk)
-	config.Portals = []target.Portal{{Address: "127.0.0.1:0", Builtin: options}}
-	return rig.Serve(t, config).URL(builtin, 0)
-}
-
 func TestEachCardMatchesTheModel(t *testing.T) {
 	for _, card := range rig.Cards() {
 		t.Run(card.Name, func(t *testing.T) {
-			disk := rig.Dial(t, serveLike(t, card.Options, rig.Memory(t, historySize)), initiator.Options{Provider: iwarp.New(card.Options)})
+			disk := rig.Dial(t, serveOnDevice(t, rig.Memory(t, historySize), card.Options).URL(builtin, 0), initiator.Options{Provider: iwarp.New(card.Options)})
 			equal(t, "the strategy", disk.Info().Registration, card.Strategy)
 			checkHistory(t, disk)
 		})
@@ -40,7 +33,7 @@ func TestEachCardKeepsMixedIOIntact(t *testing.T) {
 	for _, card := range rig.Cards() {
 		t.Run(card.Name, func(t *testing.T) {
 			memory := rig.Memory(t, depth*verified.LaneSize)
-			queue, err := initiator.OpenQueue(t.Context(), serveLike(t, card.Options, memory), depth*verified.LaneSize,
+			queue, err := initiator.OpenQueue(t.Context(), serveOnDevice(t, memory, card.Options).URL(builtin, 0), depth*verified.LaneSize,
 				rig.Options(t, initiator.Options{Provider: iwarp.New(card.Options)}))
 			rig.Check(t, err)
 			defer queue.Close()
@@ -75,7 +68,7 @@ func TestDeviceIsRefusedByNameWithWhatItLacks(t *testing.T) {
 		{func(l *verbs.Limits) { l.MaxTransfer = 4 * kib }, "largest message", "largest message"},
 	} {
 		provider := iwarp.New(iwarp.Options{Limits: c.lower})
-		_, err := initiator.Dial(t.Context(), serveLike(t, iwarp.Options{}, memory), rig.Options(t, initiator.Options{Provider: provider}))
+		_, err := initiator.Dial(t.Context(), serveOnDevice(t, memory, iwarp.Options{}).URL(builtin, 0), rig.Options(t, initiator.Options{Provider: provider}))
 		wantError(t, err, regpool.ErrDeviceTooSmall)
 		wantText(t, err.Error(), "builtin: ", c.initiator)
 
@@ -84,7 +77,7 @@ func TestDeviceIsRefusedByNameWithWhatItLacks(t *testing.T) {
 		wantText(t, err.Error(), "builtin: ", c.target)
 	}
 
-	_, err := initiator.Dial(t.Context(), serveLike(t, iwarp.Options{}, memory), rig.Options(t, initiator.Options{Registration: regpool.Type1Window}))
+	_, err := initiator.Dial(t.Context(), serveOnDevice(t, memory, iwarp.Options{}).URL(builtin, 0), rig.Options(t, initiator.Options{Registration: regpool.Type1Window}))
 	wantError(t, err, regpool.ErrDeviceTooSmall)
 	wantText(t, err.Error(), "builtin: ", "no type 1 memory windows")
 }

@@ -16,9 +16,9 @@ import (
 	"github.com/goiser/goiser/verbs/iwarp"
 )
 
-func serveOnDevice(t *testing.T, disk backend.Backend, limits func(*verbs.Limits)) *rig.Server {
+func serveOnDevice(t *testing.T, disk backend.Backend, options iwarp.Options) *rig.Server {
 	config := rig.Disks(disk)
-	config.Portals = []target.Portal{{Address: "127.0.0.1:0", Builtin: iwarp.Options{Limits: limits}}}
+	config.Portals = []target.Portal{{Address: "127.0.0.1:0", Builtin: options}}
 	return rig.Serve(t, config)
 }
 
@@ -47,7 +47,7 @@ func TestTinyDevice(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			memory := rig.Memory(t, 32*mib)
-			server := serveOnDevice(t, memory, c.target)
+			server := serveOnDevice(t, memory, iwarp.Options{Limits: c.target})
 			disk := rig.Dial(t, server.URL(builtin, 0), initiator.Options{Depth: 64, Provider: iwarp.New(iwarp.Options{Limits: c.initiator})})
 			equal(t, "registration", disk.Info().Registration, c.registration)
 
@@ -75,12 +75,12 @@ func TestDeviceTooSmall(t *testing.T) {
 		"transfers":     func(l *verbs.Limits) { l.MaxTransfer = 4 * kib },
 	} {
 		t.Run(name, func(t *testing.T) {
-			server := serveOnDevice(t, rig.Memory(t, mib), nil)
+			server := serveOnDevice(t, rig.Memory(t, mib), iwarp.Options{})
 			options := initiator.Options{Provider: iwarp.New(iwarp.Options{Limits: small})}
 			_, err := initiator.Dial(t.Context(), server.URL(builtin, 0), rig.Options(t, options))
 			wantError(t, err, regpool.ErrDeviceTooSmall)
 
-			server = serveOnDevice(t, rig.Memory(t, mib), small)
+			server = serveOnDevice(t, rig.Memory(t, mib), iwarp.Options{Limits: small})
 			_, err = initiator.Dial(t.Context(), server.URL(builtin, 0), rig.Options(t, initiator.Options{}))
 			equal(t, "the small target refuses", err != nil, true)
 			rig.Eventually(t, "the target says why", func() bool { return strings.Contains(server.Log.String(), "too small") })
