@@ -79,7 +79,7 @@ func TestGuestOrphan(t *testing.T) {
 	}
 
 	// The server dies holding every tag of a queue.
-	s.Signal(syscall.SIGSTOP)
+	rig.Freeze(t, s.PID())
 	data, result := rig.Random(1, 4*mib), make(chan error, 1)
 	go func() { result <- writeAt(device, data, 0) }()
 	rig.Eventually(t, "I/O waits", func() bool { return attribute(t, device, "inflight", 1) >= 2 })

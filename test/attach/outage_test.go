@@ -88,7 +88,7 @@ func forceEndsAStuckDevice(m *machine) {
 	rig.Check(t, err)
 	_, err = file.Write(rig.Random(1, mib))
 	rig.Check(t, err)
-	s.Signal(syscall.SIGSTOP)
+	rig.Freeze(t, s.PID())
 	result := make(chan error, 1)
 	go func() { result <- errors.Join(file.Sync(), file.Close()) }()
 
@@ -115,7 +115,7 @@ func TestForcedDetachWritesWhatItCan(t *testing.T) {
 func TestForcedDetachOfAFrozenServer(t *testing.T) {
 	m := loopMachine(t)
 	device := m.attach(serve(t, 8*mib).url)
-	rig.Check(t, syscall.Kill(m.only().PID, syscall.SIGSTOP))
+	rig.Freeze(t, m.only().PID)
 	m.run("detach", "--force", device)
 	m.isEmpty()
 }

@@ -179,7 +179,7 @@ func TestFrozenGatewayCannotWriteOrReadOnWaking(t *testing.T) {
 	writer.writes(good, 1)
 	reader.holds(1)
 
-	first.Signal(syscall.SIGSTOP)
+	rig.Freeze(t, first.PID())
 	writer.Send(writer.Command(0, scsi.Write(0, 1, false), iscsi.Writes, 512), rig.Random(2, 512))
 	b := second.login(t, "b")
 	b.takesOver(2)
@@ -214,7 +214,7 @@ func TestPreemptThroughTheStandbyFences(t *testing.T) {
 			victim.writes(good, 1)
 			fencer.reserves(scsi.ActionRegister, 0, 2)
 			if frozen {
-				first.Signal(syscall.SIGSTOP)
+				rig.Freeze(t, first.PID())
 			}
 			fencer.reserves(scsi.ActionPreemptAndAbort, 2, 1)
 			victim.Send(victim.Command(0, scsi.Write(0, 1, false), iscsi.Writes, 512), rig.Random(2, 512))
@@ -266,7 +266,7 @@ func TestStalledClusterHoldsUpOnlyItsOwnDisks(t *testing.T) {
 	image := newImage(t, "16M")
 	g := serve(t, "rbd:"+image, "memory:1M")
 	stalled, other := g.login(t, "a"), g.login(t, "b")
-	rig.Check(t, cluster.osd.Process.Signal(syscall.SIGSTOP))
+	rig.Freeze(t, cluster.osd.Process.Pid)
 	defer func() { _ = cluster.osd.Process.Signal(syscall.SIGCONT) }()
 	stalled.Send(stalled.Command(0, scsi.Write(0, 1, false), iscsi.Writes, 512), rig.Random(1, 512))
 	if got := outcome(other.Do(1, scsi.Write(0, 1, true), 0, make([]byte, 512))); got != good {

@@ -4,9 +4,11 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 )
 
@@ -108,6 +110,21 @@ func (p *Process) Running() bool {
 func (p *Process) Signal(signal os.Signal) {
 	p.t.Helper()
 	Check(p.t, p.cmd.Process.Signal(signal))
+}
+
+// Freeze stops a process until it gets SIGCONT. It waits for every thread to stop, because on a busy
+// machine a server goes on answering for milliseconds after SIGSTOP has been sent.
+func Freeze(t testing.TB, pid int) {
+	t.Helper()
+	Check(t, syscall.Kill(pid, syscall.SIGSTOP))
+	Eventually(t, fmt.Sprint("process ", pid, " stops"), func() bool {
+		threads, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid))
+		Check(t, err)
+		return !slices.ContainsFunc(threads, func(path string) bool {
+			status, err := os.ReadFile(path)
+			return err == nil && !strings.Contains(string(status), "\nState:\tT")
+		})
+	})
 }
 
 // Wait waits for the process to end, and returns its exit status.
