@@ -6,10 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
-
-	"github.com/ceph/go-ceph/rados"
 
 	"github.com/goiser/goiser/target/backend"
 )
@@ -96,47 +93,10 @@ func (g *gateway) enroll(s *session, name string, starting bool) (w *watch, err 
 	return w, g.refresh(s)
 }
 
-// watch is a session's subscription to the other gateways' messages.
-type watch struct {
-	watcher *rados.Watcher
-	hearing sync.WaitGroup
-	ended   chan struct{}
-}
-
+// watch subscribes a session to the other gateways' messages.
 func (g *gateway) watch(s *session) (*watch, error) {
-	watcher, err := s.pool.Watch(g.meetingPoint())
-	if err != nil {
-		return nil, translate(err)
-	}
-	w := &watch{watcher: watcher, ended: make(chan struct{})}
-	w.hearing.Go(func() {
-		for {
-			select {
-			case event, open := <-watcher.Events():
-				if !open {
-					return
-				}
-				w.hearing.Go(func() { g.answer(s, event) })
-			case <-watcher.Errors(): //nolint:errcheck // keep asks the watch itself
-				g.lookAgain()
-			case <-w.ended:
-				return
-			}
-		}
-	})
-	return w, nil
-}
-
-func (g *gateway) answer(s *session, event rados.NotifyEvent) {
-	if uint64(event.NotifierID) == s.client || g.hear(s, event.Data) == nil {
-		_ = event.Ack(nil) // the sender copes with silence
-	}
-}
-
-func (w *watch) end() {
-	_ = w.watcher.Delete() // it fails for a blocklisted session, whose watch is gone already
-	close(w.ended)
-	w.hearing.Wait()
+	accept := func(sender uint64, text []byte) bool { return sender == s.client || g.hear(s, text) == nil }
+	return startWatch(s, g.meetingPoint(), accept, g.lookAgain)
 }
 
 func (g *gateway) lookAgain() {
@@ -181,7 +141,7 @@ func (g *gateway) keep(w *watch) {
 // rewatch replaces a watch that the cluster has dropped.
 func (g *gateway) rewatch(s *session, w *watch) (*watch, error) {
 	if w != nil {
-		if _, err := w.watcher.Check(); err == nil {
+		if w.connected() {
 			return w, nil
 		}
 		w.end()
