@@ -85,7 +85,7 @@ api-baseline: $(apidiff) ## Record the exported API anew, after adding to it
 	done
 
 soak: ## Run 64 sessions of verified I/O through 20 minutes of random faults
-	go test -v -count=1 -timeout 40m -tags '$(TAGS)' ./test/soak -run '^TestSoak$$' -time 20m -faults 500 -sessions 64 $(SOAKFLAGS)
+	go test -v -count=1 -timeout 40m -tags '$(TAGS)' ./test/soak -run '^TestSoak$$' -time 20m -faults 2000 -sessions 64 $(SOAKFLAGS)
 
 deb: ## Build the Debian package, with RDMA, into dist/
 	packaging/build-deb goiser dist

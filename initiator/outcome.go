@@ -46,8 +46,10 @@ func (q *Queue) settle(s *session, t task, err error) {
 
 func (q *Queue) settleAnswer(s *session, t task, e *SCSIError) {
 	switch {
-	case e.Status == scsi.StatusBusy, e.Status == scsi.StatusTaskSetFull, e.Status == scsi.StatusTaskAborted:
+	case e.Status == scsi.StatusBusy, e.Status == scsi.StatusTaskSetFull:
 		q.retry(t, e)
+	case e.Status == scsi.StatusTaskAborted: // It may have run before another host aborted it.
+		q.reissue(t, fmt.Errorf("%w: the target aborted it (%w); check whether it took effect", ErrInterrupted, e), e)
 	case e.deferred():
 		// It tells of an earlier write, and this command has not run.
 		q.lostWrite = e

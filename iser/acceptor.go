@@ -13,7 +13,9 @@ import (
 
 const (
 	sharedBuffers  = 64 << 20 // Per device.
-	privateBuffers = 4 << 20  // Per connection, where buffers cannot be shared.
+	privateBuffers = 5 << 20  // Per connection, where buffers cannot be shared.
+	// reserveShare is the part of pinned buffers that is kept for disks beside those that have stalled.
+	reserveShare = 4
 
 	// The parts of a limit on locked memory that go to all shared buffers, to one connection's private
 	// buffers, and to its receives. The usual 8 MiB then serves about ten sessions.

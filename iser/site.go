@@ -73,6 +73,10 @@ func (a *Acceptor) arenaFor(s *site) (*arena.Arena, error) {
 	if limits.PinsMemory {
 		size = max(min(size, a.lockedMemory/share)/arena.MaxBuffer, 1) * arena.MaxBuffer
 	}
+	reserve := size / reserveShare / arena.MaxBuffer * arena.MaxBuffer
+	if limits.Pageable && !limits.PinsMemory && !s.private {
+		size, reserve = size+arena.UnpinnedReserve, arena.UnpinnedReserve
+	}
 	memory, err := arena.Map(size, limits.NUMANode)
 	if err != nil {
 		return nil, err
@@ -80,7 +84,7 @@ func (a *Acceptor) arenaFor(s *site) (*arena.Arena, error) {
 	if a.HugePages {
 		arena.UseHugePages(memory)
 	}
-	buffers := arena.New(memory)
+	buffers := arena.New(memory, reserve)
 	if !s.private {
 		a.arenas[s.device.Name()] = buffers
 	}
@@ -111,7 +115,7 @@ func (s *site) leave() error {
 	if !s.private {
 		delete(s.acceptor.sites, s.device)
 	} else if s.arena != nil && err == nil {
-		err = arena.Unmap(s.arena.Memory())
+		err = s.arena.Retire()
 	}
 	return err
 }

@@ -26,6 +26,7 @@ type target struct {
 	link
 	site        *site
 	target      iscsi.TargetEvents
+	above       iscsi.Backlogger
 	sequence    *iscsi.Sequence
 	invalidates bool
 
@@ -64,7 +65,7 @@ func (task *targetTask) take(limit int) ([]byte, verbs.Remote) {
 }
 
 func (t *target) Attach(events iscsi.TargetEvents, sequence *iscsi.Sequence) {
-	t.events, t.target, t.sequence = events, events, sequence
+	t.events, t.target, t.above, t.sequence = events, events, iscsi.BackloggerOf(events), sequence
 }
 
 func (t *target) Buffers() *arena.Arena { return t.site.arena }
@@ -127,7 +128,7 @@ func (t *target) Poll() (bool, error) {
 // deliver hands up arrivals in order, each with a slot. An initiator may see a response before we
 // see that its Send has completed, so an arrival may have to wait for one.
 func (t *target) deliver() (delivered bool, err error) {
-	for t.arrived.Len() > 0 && t.written < turnBytes {
+	for t.arrived.Len() > 0 && t.written+t.above.Backlog() < turnBytes {
 		a := t.arrived.Front()
 		if a.invalidated != 0 {
 			return false, iscsi.Violation("the initiator invalidated a key of the target's")

@@ -1,6 +1,7 @@
 package target
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -9,10 +10,15 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// unit is a session's dealings with one disk. Its commands get their buffers in order, so one that
-// waits for an older one never holds what that one needs. The accounts of all sessions with a disk
-// form a group, so a disk that stalls cannot take the buffers of the others.
+// noNumber stands for every LUN that has no disk.
+const noNumber = -1
+
+// unit is a session's dealings with one LUN and its volume. Its commands get their buffers in order,
+// so one that waits for an older one never holds what that one needs. The arena bounds what all
+// accounts of a volume hold, so a disk that stalls cannot take the buffers of the others.
 type unit struct {
+	number           int // The target's, or noNumber.
+	storage          *storage
 	account          *arena.Account
 	waiting          fifo.Queue[*task]
 	starved, caching bool               // Whether it is in the session's list of that name.
@@ -30,14 +36,42 @@ func (s *session) unitOf(address uint64) *unit {
 	}
 	u := s.units[number]
 	if u == nil {
-		s.metersMu.Lock()
-		u = &unit{meters: s.meters.of(meterKey{s.targetName, number, s.transport})}
-		s.metersMu.Unlock()
-		u.account = s.buffers.OpenIn(s.catalog.byName[s.key.target].disks[number].config.Name, s.quota, s.waiter.Wake)
+		u = s.newUnit(number)
 		s.units[number] = u
 	}
 	s.lastLUN, s.lastUnit = address, u
 	return u
+}
+
+func (s *session) newUnit(number uint16) *unit {
+	u := &unit{number: int(number), storage: s.diskAt(number).storage}
+	var owner arena.Owner
+	owner.Disk, owner.Domain = u.storage.queue.IDs()
+	u.account = s.buffers.Open(owner, s.quota, s.waiter.Wake)
+	s.metersMu.Lock()
+	defer s.metersMu.Unlock()
+	u.meters = s.meters.of(meterKey{s.targetName, number, s.transport})
+	return u
+}
+
+func (s *session) diskAt(number uint16) *disk { return s.catalog.byName[s.key.target].disks[number] }
+
+// retireUnits follows a reload. A LUN that has a new volume starts a new unit, so that it is not
+// charged for what the old one still holds.
+func (s *session) retireUnits() {
+	for number, u := range s.units {
+		if d := s.diskAt(number); d == nil || d.storage != u.storage {
+			delete(s.units, number)
+			s.former = append(s.former, u)
+		}
+	}
+	s.former = slices.DeleteFunc(s.former, func(u *unit) bool {
+		unused := u.account.Lent() == 0 && u.waiting.Len() == 0
+		if unused {
+			u.account.Close()
+		}
+		return unused
+	})
 }
 
 // borrow gives a new task its buffer, or queues it for one and returns false.
@@ -48,14 +82,27 @@ func (s *session) borrow(t *task) bool {
 	}
 	t.enter(starved)
 	if u.waiting.Push(t); !u.starved {
-		u.starved, s.starved = true, append(s.starved, u)
+		u.setStarved(true)
+		s.starved = append(s.starved, u)
 	}
 	return false
 }
 
-// lend tries to give a task its buffer.
+func (u *unit) setStarved(starved bool) {
+	switch {
+	case u.starved == starved || u.storage == nil:
+	case starved:
+		u.storage.queue.CountStarved(1)
+	default:
+		u.storage.queue.CountStarved(-1)
+	}
+	u.starved = starved
+}
+
+// lend tries to give a task its buffer. A unit may hold the largest buffer whatever the session's
+// other units hold, since those may be stalled.
 func (s *session) lend(t *task) bool {
-	if s.lent+t.need > 2*s.quota {
+	if s.lent+t.need > 2*s.quota && t.unit.account.Lent()+t.need > arena.MaxBuffer {
 		t.unit.account.StopWaiting()
 		return false
 	}
@@ -73,7 +120,7 @@ func (s *session) feedStarved() (fed bool) {
 			s.fetch(t)
 			fed = true
 		}
-		u.starved = u.waiting.Len() > 0
+		u.setStarved(u.waiting.Len() > 0)
 	}
 	s.starved = slices.DeleteFunc(s.starved, func(u *unit) bool { return !u.starved })
 	if fed && len(s.starved) > 1 { // Units take turns at the session's quota.
@@ -124,7 +171,7 @@ func (s *session) returnBuffer(t *task) {
 			u.caching, s.caching = true, append(s.caching, u)
 		}
 	}
-	if cap(t.spill) > 0 && s.server.spilled.Load() > maxSpill/2 {
+	if cap(t.spill) > 0 && s.server.spilled.Load() > keptSpill {
 		s.dropSpill(t)
 	}
 	t.Data, t.spill, t.arrived = nil, t.spill[:0], time.Time{}
@@ -135,21 +182,17 @@ func (s *session) dropSpill(t *task) {
 	t.spill = nil
 }
 
-// dropTasks frees every task, with its buffer. Neither a disk nor the datamover may have any.
+// dropTasks frees the tasks of a session that has none in flight.
 func (s *session) dropTasks() {
 	for _, t := range s.tasks {
-		if t.Data != nil {
-			t.unit.account.Put(t.Data)
-		}
 		s.dropSpill(t)
 	}
 	s.tasks = nil
 }
 
-// closeAccounts follows dropTasks at the session's end.
+// closeAccounts is the last step of a session, once every buffer is back.
 func (s *session) closeAccounts() {
-	s.noUnit.account.Close()
-	for _, u := range s.units {
+	for _, u := range slices.AppendSeq(append(s.former, &s.noUnit), maps.Values(s.units)) {
 		u.account.Close()
 	}
 }

@@ -17,6 +17,14 @@ type catalog struct {
 	discovery []*grant
 }
 
+// newCatalog returns a catalog with nothing open yet.
+func newCatalog(config Config) *catalog {
+	return &catalog{
+		config: config, byName: map[string]*servedTarget{}, disks: map[string]*disk{},
+		discovery: []*grant{{Rule: Rule{CHAP: config.DiscoveryCHAP, MutualCHAP: config.DiscoveryMutualCHAP}}},
+	}
+}
+
 type servedTarget struct {
 	Target
 	disks  map[uint16]*disk

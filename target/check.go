@@ -8,7 +8,6 @@ import (
 	"maps"
 	"net"
 	"net/netip"
-	"reflect"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,7 +16,6 @@ import (
 
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
-	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/target/internal/lun"
 	"github.com/goiser/goiser/verbs/ibv"
 )
@@ -188,12 +186,8 @@ func (d Disk) checkIdentity() (err error) {
 
 // sameAs reports whether two entries describe one logical unit in the same way.
 func (d Disk) sameAs(other Disk) bool {
-	return d.Name == other.Name && sameBackend(d.Backend, other.Backend) && d.BlockSize == other.BlockSize &&
+	return d.Name == other.Name && same(d.Backend, other.Backend) && d.BlockSize == other.BlockSize &&
 		d.ReadOnly == other.ReadOnly && d.Serial == other.Serial && bytes.Equal(d.NAA, other.NAA)
-}
-
-func sameBackend(a, b backend.Backend) bool {
-	return (a == nil || reflect.ValueOf(a).Comparable()) && a == b
 }
 
 // diskChecker finds disks that share what must be one disk's alone.

@@ -56,7 +56,6 @@ func (s *session) chores() error {
 	if s.resting = s.now.Sub(s.lastUsed) >= trimAfter && s.inFlight == 0 && !leaving; s.resting {
 		s.dropTasks()
 		s.mover.Trim()
-		s.nexus.Trim()
 		s.deadline = s.now.Add(pingInterval - silence%pingInterval)
 	}
 	return nil

@@ -8,7 +8,6 @@ import (
 
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
-	"github.com/goiser/goiser/target/internal/lun"
 )
 
 // recorder is a datamover that notes what is volunteered, and when.
@@ -39,7 +38,7 @@ func commandHeader(op scsi.Opcode) iscsi.Header {
 func newRecorder(transport Transport) *recorder {
 	r, now := &recorder{}, time.Unix(1, 0)
 	c := &connection{server: &Server{}, transport: transport, mover: r, since: now, now: now, deadline: now.Add(tick)}
-	r.session = &session{connection: c, lastUsed: now, lastHeard: now, nexus: new(lun.Nexus)}
+	r.session = &session{connection: c, lastUsed: now, lastHeard: now}
 	return r
 }
 

@@ -4,7 +4,7 @@
 // several.
 //
 // One goroutine owns each connection, from its login to its end. It works in turns: take a batch of
-// PDUs from the datamover, run what cannot block, collect what the disks' workers have finished, and
+// PDUs from the datamover, run what is not expected to block, collect what has finished elsewhere, and
 // send all the replies at once. turn.go has that loop, and task.go the path of a command.
 package target
 
@@ -46,7 +46,8 @@ type Config struct {
 	// StateDir keeps the disks' identities and persistent reservations, and belongs to one server at
 	// a time. Without it, identities last until the server stops, and APTPL is refused.
 	StateDir string
-	// Logger defaults to silence. A reload does not change it.
+	// Logger defaults to silence. A reload does not change it. If it blocks, the server goes on, and
+	// queues or drops its entries.
 	Logger *zap.Logger
 
 	// CPUs, if set, pins each new connection to the next of these processors.
@@ -99,7 +100,7 @@ type Disk struct {
 	// target's name and the LUN. Entries with the same Name are one disk, and may differ only in LUN.
 	Name string
 	// Backend stays the caller's, to close once the server has let go of it. With none, the disk is
-	// listed and reports that it is not ready.
+	// listed and reports that it is not ready. A reload recognises a backend with ==, so use a pointer.
 	Backend backend.Backend
 	// BlockSize is 512, the default, or 4096.
 	BlockSize int

@@ -32,12 +32,12 @@ type connection struct {
 
 	ctx    context.Context
 	end    context.CancelCauseFunc
-	gone   chan struct{} // Closed once none of its commands can touch a disk.
+	gone   chan struct{} // Closed once it has left the registry.
 	waiter *wait.Waiter
 
 	spinner   wait.Spinner
-	interests []wait.Interest // What arm has asked for.
-	seat      uint32          // Its place among the pinned connections, from 1.
+	interests [1]wait.Interest // What arm has asked for.
+	seat      uint32           // Its place among the pinned connections, from 1.
 
 	mover    iscsi.TargetMover
 	terms    iser.Terms
@@ -100,26 +100,6 @@ func (c *connection) open(a arrival) error {
 	return nil
 }
 
-// close frees what the connection holds. The disks let go of the buffers first, then the datamover.
-func (c *connection) close(cause error) {
-	if c.lastWord != iscsi.NoSlot {
-		cause = c.parting // The peer may be the quicker to hang up.
-	}
-	c.spinner.Leave()
-	if c.session != nil {
-		c.session.nexus.Close()
-	}
-	if err := c.mover.Close(); err != nil {
-		c.log(zap.ErrorLevel, "a connection did not close cleanly", zap.Error(err))
-	}
-	if c.session != nil {
-		c.session.dropTasks()
-		c.session.closeAccounts()
-	}
-	c.waiter.Close()
-	c.server.remove(c, cause)
-}
-
 // heed looks at what other goroutines may have changed.
 func (c *connection) heed() error {
 	if c.ctx.Err() != nil {
@@ -177,6 +157,14 @@ func (c *connection) Released(slot iscsi.Slot) {
 	if c.session != nil {
 		c.session.released(slot)
 	}
+}
+
+// Backlog implements [iscsi.Backlogger].
+func (c *connection) Backlog() int {
+	if c.session == nil {
+		return 0
+	}
+	return c.session.nexus.Channel().Backlog()
 }
 
 // DataReceived implements [iscsi.TargetEvents].

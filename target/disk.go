@@ -14,37 +14,57 @@ import (
 	"github.com/goiser/goiser/target/internal/lun"
 )
 
-// disk is an open logical unit, which several targets and successive catalogs may share.
+// disk is a logical unit under one entry of the configuration. Several targets and successive
+// catalogs may share it.
 type disk struct {
 	*lun.Disk
-	config Disk
+	config  Disk
+	storage *storage
 }
 
-// openDisk opens a disk, in place of another unless that is nil.
-func (s *Server) openDisk(config Disk, replaces *lun.Disk) (*disk, error) {
+// openDisk opens a disk, in place of another unless that is nil, and reports whether its storage is
+// new. It may block, unless the two have the same backend.
+func (s *Server) openDisk(config Disk, replaces *disk) (_ *disk, fresh bool, err error) {
 	identity, err := s.identityOf(config)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
-	opened, err := lun.Open(lun.Config{
-		Backend: config.Backend, BlockSize: config.BlockSize, ReadOnly: config.ReadOnly,
+	d := &disk{config: config}
+	if d.storage, fresh, err = s.storage.acquire(config); err != nil {
+		return nil, false, err
+	}
+	unit := lun.Config{
+		Queue: d.storage.queue, BlockSize: config.BlockSize, ReadOnly: config.ReadOnly,
 		Identity: identity, IdentitySet: config.Serial != "" || len(config.NAA) > 0,
-		ReservationFile: s.statePath(config.Name, "reservations"), Replaces: replaces, Logger: s.log,
-	})
-	if err != nil {
-		return nil, err
+		ReservationFile: s.statePath(config.Name, "reservations"), Logger: s.log,
 	}
-	return &disk{Disk: opened, config: config}, nil
+	if replaces != nil {
+		unit.Replaces = replaces.Disk
+	}
+	if d.Disk, err = lun.Open(unit); err != nil {
+		return nil, false, errors.Join(err, s.storage.release(d.storage))
+	}
+	return d, fresh, nil
+}
+
+// closeDisk waits until nothing that came through a disk can touch its storage. It accepts nil.
+func (s *Server) closeDisk(d *disk) error {
+	if d == nil {
+		return nil
+	}
+	d.Close()
+	return s.storage.release(d.storage)
 }
 
 func (s *Server) identityOf(config Disk) (identity lun.Identity, err error) {
-	identity, known := s.identities[config.Name]
+	generated, known := s.identities.Load(config.Name)
 	if !known {
 		if identity, err = lun.LoadIdentity(s.statePath(config.Name, "identity")); err != nil {
 			return identity, err
 		}
-		s.identities[config.Name] = identity
+		generated, _ = s.identities.LoadOrStore(config.Name, identity)
 	}
+	identity = generated.(lun.Identity)
 	identity.Serial = cmp.Or(config.Serial, identity.Serial)
 	if len(config.NAA) > 0 {
 		identity.NAA = config.NAA

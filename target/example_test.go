@@ -103,6 +103,53 @@ func Example_customBackend() {
 	// 2 blocks stored
 }
 
+// remote stands for storage across a network, whose client library takes a callback.
+type remote struct{ *sparse }
+
+func (r remote) request(write bool, p []byte, off int64, done func(error)) {
+	move := r.ReadAt
+	if write {
+		move = r.WriteAt
+	}
+	go func() {
+		_, err := move(p, off)
+		done(err)
+	}()
+}
+
+// Start implements backend.Starter. Nothing here is cached, so every write is durable.
+func (r remote) Start(t *backend.Transfer) bool {
+	r.request(t.Write, t.Data, t.Offset, t.Complete)
+	return true
+}
+
+// Properties says that all disks on this cluster stall together.
+func (remote) Properties() backend.Properties {
+	return backend.Properties{Uncached: true, FailureDomain: "example cluster"}
+}
+
+// A backend can run many transfers at once, with no thread waiting for each.
+func Example_asynchronousBackend() {
+	store := remote{&sparse{blocks: make(map[int64][blockSize]byte)}}
+	server, err := target.Start(target.Config{
+		Portals: []target.Portal{{Address: "127.0.0.1:0"}},
+		Targets: []target.Target{{Name: "iqn.2026-01.com.example:remote", Disks: []target.Disk{{Backend: store, BlockSize: blockSize}}}},
+	})
+	check(err)
+	defer server.Close()
+
+	disk, err := initiator.Dial(context.Background(), server.URLs()[0], initiator.Options{})
+	check(err)
+	defer disk.Close()
+	_, err = disk.WriteAt([]byte("hello"), 0)
+	check(err)
+	text := make([]byte, 5)
+	_, err = disk.ReadAt(text, 0)
+	check(err)
+	fmt.Printf("%s, from a disk that is %s\n", text, server.Status().Disks[0].Health)
+	// Output: hello, from a disk that is ready
+}
+
 // A disk is added while the server runs.
 func ExampleServer_Reload() {
 	serving := func(disks ...target.Disk) target.Config {

@@ -35,12 +35,22 @@ const (
 const (
 	// tcpBuffers is the data buffers of all iscsi:// sessions. Package iser has each device's.
 	tcpBuffers = 96 << 20
-	// unitQuota is what one session's commands to one disk may hold. A session may hold twice that,
-	// and all sessions' commands to one disk half of the buffers, so a stalled disk leaves room for others.
+	// unitQuota is what one session's commands to one disk may hold, and a session may hold twice
+	// that. Package arena has the bounds that keep a stalled disk from taking the buffers of others.
 	unitQuota = 8 << 20
 	// maxSpill is the unsolicited data, of all sessions, that may wait for a buffer. Past it, a write
-	// is answered BUSY.
-	maxSpill = 32 << 20
+	// is answered BUSY. Up to keptSpill, its space is kept for reuse.
+	maxSpill  = 384 << 20
+	keptSpill = 16 << 20
+)
+
+// The limits on waiting for storage.
+const (
+	// sizePatience is how long a reload waits for the next disk to give its size.
+	sizePatience = 2 * time.Second
+	// closePatience is how long a session that has ended stays in the registry while disks have its
+	// commands. Those keep their range locks, so a successor's commands cannot overtake them.
+	closePatience = time.Second
 )
 
 // logBurst is how often in a second the same message is logged.

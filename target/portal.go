@@ -44,9 +44,12 @@ func (s *Server) openPortals(next, old *catalog) error {
 	}
 	spare := slices.Clone(old.portals)
 	for i, config := range configs {
-		p := &portal{Portal: config}
+		p := &portal{Portal: config, builtin: iwarp.New(config.Builtin)}
 		if j := slices.IndexFunc(spare, func(was *portal) bool { return was.Address == config.Address }); j >= 0 {
-			p.addr, p.tcp, p.rdma, p.builtin = spare[j].addr, spare[j].tcp, spare[j].rdma, spare[j].builtin
+			p.addr, p.tcp = spare[j].addr, spare[j].tcp
+			if same(spare[j].Provider, p.Provider) {
+				p.rdma = spare[j].rdma
+			}
 			spare = slices.Delete(spare, j, j+1)
 		} else if err := p.resolve(); err != nil {
 			return at(err, "Portals", i, "Address")
@@ -97,7 +100,7 @@ func (p *portal) resolve() error {
 	if !ip.IsValid() {
 		ip = netip.IPv6Unspecified()
 	}
-	p.addr, p.builtin = netip.AddrPortFrom(ip, port), iwarp.New(p.Builtin)
+	p.addr = netip.AddrPortFrom(ip, port)
 	return nil
 }
 

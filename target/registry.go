@@ -58,8 +58,7 @@ func (s *Server) add(c *connection) {
 	s.connections[c] = struct{}{}
 }
 
-// register gives a connection that has authenticated its session. One with the same key ends first,
-// and all its commands with it.
+// register gives a connection that has authenticated its session. One with the same key ends first.
 func (s *Server) register(ctx context.Context, c *connection) error {
 	for {
 		old, err := s.tryRegister(c)
@@ -70,7 +69,7 @@ func (s *Server) register(ctx context.Context, c *connection) error {
 		select {
 		case <-old.gone:
 		case <-ctx.Done():
-			return refuse(iscsi.LoginUnavailable, "a disk still has commands of the session that this one replaces")
+			return refuse(iscsi.LoginUnavailable, "the session that this one replaces has not ended yet")
 		}
 	}
 }
@@ -82,6 +81,8 @@ func (s *Server) tryRegister(c *connection) (old *connection, err error) {
 	target := current.byName[c.key.target]
 	granted := target.admit(c.caller)
 	switch {
+	case s.ctx.Err() != nil:
+		return nil, refuse(iscsi.LoginUnavailable, "%v", errStopped)
 	case granted == nil:
 		return nil, refuse(iscsi.LoginForbidden, "access was revoked during the login")
 	case s.sessions[c.key] != nil:
@@ -109,7 +110,7 @@ func (s *Server) newTSIH() uint16 {
 	return s.lastTSIH
 }
 
-// remove forgets a connection that has freed all that it had, and records why it ended.
+// remove forgets a connection whose transport is closed, and records why it ended.
 func (s *Server) remove(c *connection, cause error) {
 	c.end(nil)
 	c.logEnd(cause)

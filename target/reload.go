@@ -1,168 +1,287 @@
 package target
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"reflect"
-	"slices"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
-// Reload applies all of a new configuration or none of it, and returns a line for each change.
-//
-// A disk whose entry is unchanged carries on, at the size that its backend has now. Sessions that
-// are no longer allowed end, and the others carry on. When Reload returns, the caller may close the
-// backends that config no longer has.
-func (s *Server) Reload(config Config) (changes []string, err error) {
-	if err := config.Check(); err != nil {
-		return nil, err
-	}
-	s.changing.Lock()
-	defer s.changing.Unlock()
-	old := s.catalog.Load()
-	switch {
-	case s.draining.Load():
-		return nil, errStopped
-	case config.StateDir != old.config.StateDir:
-		return nil, at(errors.New("a reload cannot change the state directory; restart the server"), "StateDir")
-	case config.HugePages != old.config.HugePages:
-		return nil, at(errors.New("a reload cannot turn huge pages on or off; restart the server"), "HugePages")
-	case config.polling() != s.polling:
-		return nil, at(errors.New("a reload cannot change the way of polling; restart the server"), "Polling")
-	}
-	next := &catalog{
-		config: config, byName: map[string]*servedTarget{}, disks: map[string]*disk{},
-		discovery: []*grant{{Rule: Rule{CHAP: config.DiscoveryCHAP, MutualCHAP: config.DiscoveryMutualCHAP}}},
-	}
-	sizes := map[*disk]int64{}
-	if err = s.openTargets(next, old, sizes); err == nil {
-		err = s.openPortals(next, old)
-	}
-	if err != nil {
-		s.closeDisks(next, old)
-		return nil, err
-	}
-
-	changes = describeChanges(old, next, sizes)
-	s.mu.Lock()
-	s.catalog.Store(next)
-	s.mu.Unlock()
-	s.wakeAll()
-	for d, size := range sizes {
-		d.Resize(size)
-	}
-	for _, l := range next.listeners() {
-		s.startAccepting(l)
-	}
-	closeListeners(old, next)
-	s.closeDisks(old, next)
-	return changes, nil
+// Change is what [Server.Apply] has done, and what it has left running.
+type Change struct {
+	// Lines has a line for each difference from the last configuration.
+	Lines []string
+	// Draining has a channel, by [Disk.Name], for each disk whose storage may still be busy with what
+	// came before the change. Once that is closed, the disk's former backend may be closed, unless
+	// the configuration still has it. After an error, these are the disks that Apply had begun to open.
+	Draining map[string]<-chan struct{}
 }
 
-// openTargets fills in the targets and disks of next, and the new sizes of the disks that it keeps.
-func (s *Server) openTargets(next, old *catalog, sizes map[*disk]int64) error {
-	for i, config := range next.config.Targets {
+// Reload is [Server.Apply], followed by a wait for the disks that it changes or removes. When it
+// returns, the caller may close the backends that the server's configuration does not have.
+func (s *Server) Reload(config Config) (changes []string, err error) {
+	change, err := s.Apply(context.Background(), config)
+	for _, drained := range change.Draining {
+		<-drained
+	}
+	return change.Lines, err
+}
+
+// Apply puts all of a new configuration in force, or none of it.
+//
+// A disk carries on with its reservations, at the size that its backend has now. Sessions that are
+// no longer allowed end, and the others carry on. Apply waits for an earlier Apply, and for the
+// backends that it opens, until ctx ends. Other storage delays it by two seconds at most.
+func (s *Server) Apply(ctx context.Context, config Config) (Change, error) {
+	if err := config.Check(); err != nil {
+		return Change{}, err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.changeable, func() { cancel(errStopped) })()
+	select {
+	case s.changing <- struct{}{}:
+		defer func() { <-s.changing }()
+	case <-ctx.Done():
+		return Change{}, fmt.Errorf("an earlier reload has not ended: %w", context.Cause(ctx))
+	}
+	r := &reload{
+		Server: s, old: s.catalog.Load(), next: newCatalog(config),
+		sizes: map[*disk]int64{}, fresh: map[*storage]bool{}, change: Change{Draining: map[string]<-chan struct{}{}},
+	}
+	if err := r.prepare(ctx); err != nil {
+		r.abandon()
+		return r.change, err
+	}
+	r.commit()
+	return r.change, nil
+}
+
+// reload leads from one catalog to the next. Initiators see nothing of it before commit.
+type reload struct {
+	*Server
+	old, next *catalog
+	sizes     map[*disk]int64   // The new ones, of disks whose storage was already open.
+	fresh     map[*storage]bool // Whether this reload has opened it.
+	entries   []placedDisk
+	change    Change
+}
+
+// placedDisk is a disk of the next catalog, and where the configuration first has it.
+type placedDisk struct {
+	*disk
+	entry         Disk
+	target, index int
+}
+
+func (p placedDisk) blame(err error) error {
+	return at(fmt.Errorf("disk %q: %w", p.entry.Name, err), "Targets", p.target, "Disks", p.index)
+}
+
+func (r *reload) prepare(ctx context.Context) error {
+	switch was, config := r.old.config, r.next.config; {
+	case r.draining.Load():
+		return errStopped
+	case config.StateDir != was.StateDir:
+		return at(errors.New("a reload cannot change the state directory; restart the server"), "StateDir")
+	case config.HugePages != was.HugePages:
+		return at(errors.New("a reload cannot turn huge pages on or off; restart the server"), "HugePages")
+	case config.polling() != r.polling:
+		return at(errors.New("a reload cannot change the way of polling; restart the server"), "Polling")
+	}
+	if err := r.openTargets(ctx); err != nil {
+		return err
+	}
+	if err := r.checkSizes(ctx); err != nil {
+		return err
+	}
+	return r.openPortals(r.next, r.old)
+}
+
+// openTargets fills in the targets and disks of the next catalog.
+func (r *reload) openTargets(ctx context.Context) (err error) {
+	for i, config := range r.next.config.Targets {
 		disks := map[uint16]*disk{}
 		for j, entry := range config.Disks {
 			entry = entry.withDefaults(config.Name)
-			if next.disks[entry.Name] == nil {
-				d, err := s.keepOrOpen(entry, old.disks[entry.Name], sizes)
-				if err != nil {
-					return at(fmt.Errorf("disk %q: %w", entry.Name, err), "Targets", i, "Disks", j)
+			if r.next.disks[entry.Name] == nil {
+				placed := placedDisk{entry: entry, target: i, index: j}
+				if placed.disk, err = r.keepOrOpen(ctx, entry); err != nil {
+					return placed.blame(err)
 				}
-				next.disks[entry.Name] = d
+				r.next.disks[entry.Name], r.entries = placed.disk, append(r.entries, placed)
 			}
-			disks[entry.LUN] = next.disks[entry.Name]
+			disks[entry.LUN] = r.next.disks[entry.Name]
 		}
 		t, name := newServedTarget(config, disks), iscsi.FoldName(config.Name)
-		next.targets, next.byName[name] = append(next.targets, t), t
-		if old.byName[name] == nil && !iscsi.IsStandardName(name) {
-			s.log.Warn("some initiators may refuse this target's name; the standard form is iqn.2026-01.com.example:disk", zap.String("target", t.Name))
+		r.next.targets, r.next.byName[name] = append(r.next.targets, t), t
+		if r.old.byName[name] == nil && !iscsi.IsStandardName(name) {
+			r.log.Warn("some initiators may refuse this target's name; the standard form is iqn.2026-01.com.example:disk", zap.String("target", t.Name))
 		}
 	}
 	return nil
 }
 
-func (s *Server) keepOrOpen(entry Disk, old *disk, sizes map[*disk]int64) (*disk, error) {
-	if old == nil {
-		return s.openDisk(entry, nil)
+func (r *reload) keepOrOpen(ctx context.Context, entry Disk) (*disk, error) {
+	old := r.old.disks[entry.Name]
+	if old != nil && old.config.sameAs(entry) {
+		return old, nil
 	}
-	size := old.Size()
-	if entry.Backend != nil {
-		size = entry.Backend.Size()
-	}
-	switch {
-	case size < old.Size() && !entry.AllowShrink:
-		return nil, fmt.Errorf("it would shrink from %d to %d bytes; restore its size, or allow shrinking", old.Size(), size)
-	case !old.config.sameAs(entry):
-		return s.openDisk(entry, old.Disk)
-	case entry.Backend != nil && size < int64(entry.BlockSize):
-		return nil, fmt.Errorf("its %d bytes are less than one block; make it larger, or remove it", size)
-	}
-	if size -= size % int64(entry.BlockSize); size != old.Size() {
-		sizes[old] = size
-	}
-	return old, nil
-}
-
-// closeDisks closes the disks of one catalog that another lacks.
-func (s *Server) closeDisks(of, except *catalog) {
-	for name, d := range of.disks {
-		if except.disks[name] == d {
-			continue
-		}
-		if err := d.Close(); err != nil {
-			s.log.Error("a dropped disk did not close cleanly", zap.String("disk", name), zap.Error(err))
+	var d *disk
+	var fresh bool
+	var err error
+	opened := make(chan struct{})
+	go func() {
+		defer close(opened)
+		d, fresh, err = r.openDisk(entry, old)
+	}()
+	if old != nil && same(old.config.Backend, entry.Backend) {
+		<-opened // This makes no call into storage, and needs the old disk to stay open meanwhile.
+	} else {
+		select {
+		case <-opened:
+		case <-ctx.Done():
+			r.drain(entry.Name, nil, func() {
+				<-opened
+				_ = r.closeDisk(d) // It was never served, so it has nothing to lose.
+			})
+			return nil, fmt.Errorf("its storage did not answer: %w", context.Cause(ctx))
 		}
 	}
+	if fresh {
+		r.fresh[d.storage] = true
+	}
+	return d, err
 }
 
-type changeLog []string
-
-func (c *changeLog) note(changed bool, format string, args ...any) {
-	if changed {
-		*c = append(*c, fmt.Sprintf(format, args...))
+// checkSizes refuses a disk that has become too small, and notes the sizes that have changed.
+func (r *reload) checkSizes(ctx context.Context) error {
+	found, err := r.inspect(ctx)
+	if err != nil {
+		return err
 	}
-}
-
-func describeChanges(old, next *catalog, sizes map[*disk]int64) (c changeLog) {
-	for _, p := range old.portals {
-		c.note(next.portalAt(p.addr) == nil, "removed portal %v", p.addr)
-	}
-	for _, p := range next.portals {
-		was := old.portalAt(p.addr)
-		c.note(was == nil, "added portal %v", p.addr)
-		c.note(was != nil && (was.Advertise != p.Advertise || !slices.Equal(was.transports, p.transports)), "changed portal %v", p.addr)
-	}
-	c.note(!reflect.DeepEqual(old.discovery, next.discovery) && old.discovery != nil, "changed the credentials for discovery")
-	c.note(!slices.Equal(old.config.CPUs, next.config.CPUs), "changed the CPUs for new connections")
-	for _, t := range old.targets {
-		c.note(next.byName[iscsi.FoldName(t.Name)] == nil, "removed target %s", t.Name)
-	}
-	for _, t := range next.targets {
-		was := old.byName[iscsi.FoldName(t.Name)]
-		if c.note(was == nil, "added target %s", t.Name); was == nil {
-			was = &servedTarget{Target: t.Target}
+	for _, d := range r.entries {
+		size, old, block := found[d.storage], r.old.disks[d.entry.Name], int64(d.entry.BlockSize)
+		switch {
+		case d.entry.Backend == nil:
+		case size == 0:
+			r.log.Warn("a disk keeps its size, because its storage did not give one; reload again when that answers", zap.String("disk", d.entry.Name))
+		case old != nil && size < old.Size() && !d.entry.AllowShrink:
+			return d.blame(fmt.Errorf("it would shrink from %d to %d bytes; restore its size, or allow shrinking", old.Size(), size))
+		case size < block:
+			return d.blame(fmt.Errorf("its %d bytes are less than one block; make it larger, or remove it", size))
+		case size-size%block != d.Size():
+			r.sizes[d.disk] = size - size%block
 		}
-		c.note(len(was.Access)+len(t.Access) > 0 && !reflect.DeepEqual(was.Access, t.Access), "changed access to %s", t.Name)
-		c.note(was.Redirect != t.Redirect, "changed the redirect of %s", t.Name)
-		c.noteDisks(was, t, sizes)
 	}
-	return c
+	return nil
 }
 
-func (c *changeLog) noteDisks(was, t *servedTarget, sizes map[*disk]int64) {
-	for _, number := range slices.Sorted(maps.Keys(was.disks)) {
-		c.note(t.disks[number] == nil, "removed LUN %d of %s", number, t.Name)
+// inspect asks all storage for its size at once. It leaves out what is known to be stalled, and
+// stops waiting when no answer has come for sizePatience.
+func (r *reload) inspect(ctx context.Context) (map[*storage]int64, error) {
+	sizes, asked := map[*storage]int64{}, map[*storage]bool{}
+	type answer struct {
+		storage *storage
+		size    int64
 	}
-	for _, number := range slices.Sorted(maps.Keys(t.disks)) {
-		d, before := t.disks[number], was.disks[number]
-		c.note(before == nil, "added LUN %d of %s: %q", number, t.Name, d.config.Name)
-		c.note(before != nil && before != d, "changed LUN %d of %s: %q", number, t.Name, d.config.Name)
-		c.note(sizes[d] != 0, "resized LUN %d of %s from %d to %d bytes", number, t.Name, d.Size(), sizes[d])
+	answers := make(chan answer, len(r.entries))
+	for _, d := range r.entries {
+		switch st, v := d.storage, d.storage.queue.Volume(); {
+		case r.fresh[st]:
+			sizes[st] = v.Size()
+		case !asked[st] && !v.Missing() && !v.Stalled():
+			asked[st] = true
+			st.queue.Inspect(func(size int64) { answers <- answer{st, size} })
+		}
 	}
+	for range len(asked) {
+		select {
+		case a := <-answers:
+			sizes[a.storage] = a.size
+		case <-time.After(sizePatience):
+			return sizes, nil
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+	return sizes, nil
+}
+
+// abandon closes the disks that prepare has opened.
+func (r *reload) abandon() {
+	for name, d := range r.next.disks {
+		if r.old.disks[name] != d {
+			r.drain(name, d.storage, func() { _ = r.closeDisk(d) }) // It was never served.
+		}
+	}
+}
+
+func (r *reload) commit() {
+	r.change.Lines = describeChanges(r.old, r.next, r.sizes)
+	releases := r.holdSuccessors()
+	r.mu.Lock()
+	r.catalog.Store(r.next)
+	r.mu.Unlock()
+	r.wakeAll()
+	for _, l := range r.next.listeners() {
+		r.startAccepting(l)
+	}
+	closeListeners(r.old, r.next)
+
+	for d, size := range r.sizes {
+		shrinks := size < d.Size()
+		d.Resize(size)
+		if shrinks {
+			r.drain(d.config.Name, d.storage, d.storage.queue.Volume().Fence)
+		}
+	}
+	for name, d := range r.old.disks {
+		if successor := r.next.disks[name]; successor != d {
+			r.drain(name, d.storage, func() { r.retire(d, successor) })
+		}
+	}
+	for name, release := range releases {
+		r.drains.start(name, nil, release)
+	}
+}
+
+// holdSuccessors holds each new volume whose disk has had another backend, until that has drained.
+// Two backends may lead to the same bytes, where an old write must not land on top of a new one.
+func (r *reload) holdSuccessors() (releases map[string]func()) {
+	releases = map[string]func(){}
+	for name, d := range r.next.disks {
+		if r.fresh[d.storage] && (r.old.disks[name] != nil || r.drains.latest(name) != nil) {
+			releases[name] = holdUnused(d.storage.queue.Volume())
+		}
+	}
+	return releases
+}
+
+// holdUnused holds a volume that has had no operation yet, which takes no time and cannot fail.
+func holdUnused(v *volume.Volume) (release func()) {
+	release, _ = v.Hold(context.Background())
+	return release
+}
+
+// retire closes a disk that has been served. If it goes on read-only, it is flushed as well, since
+// initiators need not flush a disk that they cannot write to.
+func (s *Server) retire(d, successor *disk) {
+	d.Close()
+	var err error
+	if successor != nil && successor.config.ReadOnly && !d.config.ReadOnly {
+		err = d.storage.queue.Flush()
+	}
+	if err := errors.Join(s.storage.release(d.storage), err); err != nil {
+		s.log.Error("a dropped disk did not close cleanly", zap.String("disk", d.config.Name), zap.Error(err))
+	}
+}
+
+func (r *reload) drain(name string, st *storage, work func()) {
+	r.change.Draining[name] = r.drains.start(name, st, work)
 }

@@ -18,9 +18,11 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/internal/logqueue"
 	"github.com/goiser/goiser/internal/wait"
 	"github.com/goiser/goiser/iser"
-	"github.com/goiser/goiser/target/internal/lun"
+	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/target/internal/ioq"
 	"github.com/goiser/goiser/verbs"
 	"github.com/goiser/goiser/verbs/ibv"
 )
@@ -47,11 +49,16 @@ type Server struct {
 	spilled  atomic.Int64
 	pinned   atomic.Uint32 // Connections so far.
 
-	// changing makes reloads and Close take turns, and guards what follows.
-	changing   sync.Mutex
-	devices    verbs.Provider
-	identities map[string]lun.Identity // Generated ones, by disk name.
-	closed     bool
+	storage    storageTable
+	drains     drains
+	identities sync.Map // From a disk's name to the lun.Identity that was generated for it.
+
+	changeable  context.Context // Its end makes a reload give up.
+	stopChanges context.CancelFunc
+	// changing holds a token during a reload or Close, and guards what follows.
+	changing chan struct{}
+	devices  verbs.Provider
+	closed   bool
 
 	mu            sync.Mutex
 	connections   map[*connection]struct{}
@@ -67,13 +74,15 @@ func Start(config Config) (*Server, error) {
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
-	memory, err := arena.Map(tcpBuffers, arena.AnyNode)
+	memory, err := arena.Map(tcpBuffers+arena.UnpinnedReserve, arena.AnyNode)
 	if err != nil {
 		return nil, err
 	}
 	s := &Server{
-		log: cmp.Or(config.Logger, zap.NewNop()), buffers: arena.New(memory), acceptor: iser.NewAcceptor(commandWindow),
-		crowd: wait.NewCrowd(), logins: make(chan struct{}, maxLogins), identities: map[string]lun.Identity{},
+		log: logqueue.Wrap(cmp.Or(config.Logger, zap.NewNop())), buffers: arena.New(memory, arena.UnpinnedReserve),
+		acceptor: iser.NewAcceptor(commandWindow),
+		crowd:    wait.NewCrowd(), logins: make(chan struct{}, maxLogins), changing: make(chan struct{}, 1),
+		drains:      drains{byName: map[string]chan struct{}{}, byStorage: map[*storage]chan struct{}{}},
 		connections: map[*connection]struct{}{}, sessions: map[sessionKey]*connection{},
 		pastTraffic: meters{}, loginFailures: map[string]uint64{}, polling: config.polling(),
 	}
@@ -81,6 +90,8 @@ func Start(config Config) (*Server, error) {
 		return zapcore.NewSamplerWithOptions(core, time.Second, logBurst, 0)
 	}))
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
+	s.changeable, s.stopChanges = context.WithCancel(s.ctx)
+	s.storage = storageTable{scheduler: ioq.NewScheduler(s.log), log: s.log, byBackend: map[backend.Backend]*storage{}}
 	s.catalog.Store(&catalog{config: Config{StateDir: config.StateDir, HugePages: config.HugePages}})
 	if s.acceptor.HugePages = config.HugePages; config.HugePages {
 		arena.UseHugePages(memory)
@@ -127,12 +138,15 @@ func (s *Server) URLs() (urls []string) {
 // Shutdown stops listening, asks every initiator to log out, and lets commands in flight finish.
 // When that is over, or ctx is done, it calls Close.
 func (s *Server) Shutdown(ctx context.Context) error {
-	s.changing.Lock()
+	s.stopChanges()
+	s.changing <- struct{}{}
 	s.stopListening()
-	s.changing.Unlock()
+	<-s.changing
 	s.wakeAll()
 	defer context.AfterFunc(ctx, func() { s.cancel(errStopped) })()
-	s.running.Wait()
+	for _, c := range s.registered() {
+		<-c.gone
+	}
 	return s.Close()
 }
 
@@ -140,22 +154,40 @@ func (s *Server) Shutdown(ctx context.Context) error {
 // flushes the disks. The caller may then close the backends.
 func (s *Server) Close() error {
 	s.cancel(errStopped)
-	s.changing.Lock()
-	defer s.changing.Unlock()
+	s.changing <- struct{}{}
+	defer func() { <-s.changing }()
 	if s.closed {
 		return nil
 	}
 	s.closed = true
 	s.stopListening()
+	err := s.closeDisks()
 	s.running.Wait()
-	var err error
-	for _, d := range s.catalog.Load().disks {
-		err = errors.Join(err, d.Close())
-	}
+	s.storage.scheduler.Close()
 	if s.stateDir != nil {
 		err = errors.Join(err, s.stateDir.Close())
 	}
 	return errors.Join(err, s.acceptor.Close(), arena.Unmap(s.buffers.Memory()))
+}
+
+// closeDisks closes all at once, so that one that has stalled keeps no other from being flushed.
+func (s *Server) closeDisks() error {
+	for _, c := range s.registered() {
+		<-c.gone // After this no session can join a disk.
+	}
+	disks := slices.Collect(maps.Values(s.catalog.Load().disks))
+	errs := make([]error, len(disks))
+	for i, d := range disks {
+		s.drains.start(d.config.Name, d.storage, func() { errs[i] = s.closeDisk(d) })
+	}
+	s.drains.running.Wait()
+	return errors.Join(errs...)
+}
+
+func (s *Server) registered() []*connection {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.connections))
 }
 
 func (s *Server) stopListening() {

@@ -29,8 +29,10 @@ type session struct {
 	lent    int
 	starved []*unit // Those with tasks that wait for a buffer.
 	caching []*unit // Those that may keep buffers for reuse.
+	exposed bool    // Whether the device may still reach its buffers, because closing the datamover failed.
 
 	units    map[uint16]*unit // By the target's numbers, made as they are needed.
+	former   []*unit          // Those whose LUN has lost their volume, until their buffers are back.
 	lastLUN  uint64
 	lastUnit *unit
 	noUnit   unit // For LUNs that have no disk.
@@ -51,12 +53,13 @@ func newSession(c *connection, targetName string, granted *grant) *session {
 	buffers := c.mover.Buffers()
 	s := &session{
 		connection: c, targetName: targetName, grant: granted, lastUsed: c.now, lastHeard: c.now, buffers: buffers,
-		quota: min(unitQuota, max(len(buffers.Memory())/2, lun.MaxTransfer)), units: map[uint16]*unit{}, meters: meters{},
+		quota: min(unitQuota, max(buffers.Common()/2, lun.MaxTransfer)), units: map[uint16]*unit{}, meters: meters{},
 	}
-	s.noUnit.account = buffers.Open(s.quota, c.waiter.Wake)
+	s.noUnit.account = buffers.Open(arena.Owner{}, s.quota, c.waiter.Wake)
+	s.noUnit.number = noNumber
 	s.nexus = lun.NewNexus(lun.NexusConfig{
 		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks,
-		Wake: c.waiter.Wake, Watches: true, Relieve: c.relieve,
+		Scheduler: c.server.storage.scheduler, Wake: c.waiter.Wake, Relieve: c.relieve,
 	})
 	return s
 }
@@ -70,6 +73,7 @@ func (s *session) regrant(granted *grant) error {
 		s.nexus.SetDisks(granted.disks)
 	}
 	s.grant, s.lastUnit = granted, nil
+	s.retireUnits()
 	return nil
 }
 
@@ -96,7 +100,7 @@ func (s *session) advance() (worked bool) {
 	if len(s.managers) > 0 {
 		worked = s.answerManagers() || worked
 	}
-	s.nexus.Submit()
+	s.nexus.Channel().Submit()
 	s.timed = false
 	if int(s.shownInFlight.Load()) != s.inFlight {
 		s.shownInFlight.Store(int32(s.inFlight))

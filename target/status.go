@@ -10,6 +10,7 @@ import (
 
 	"github.com/goiser/goiser/regpool"
 	"github.com/goiser/goiser/target/internal/lun"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // Status is a server's state at one moment. Its counters run from Start.
@@ -47,16 +48,34 @@ type Reservations = lun.ReservationSummary
 
 // DiskStatus describes one LUN of a target.
 type DiskStatus struct {
-	Target       string       `json:"target"`
-	LUN          uint16       `json:"lun"`
-	Name         string       `json:"name"`
-	Size         int64        `json:"size"`
-	BlockSize    int          `json:"block_size"`
-	Serial       string       `json:"serial"`
-	NAA          string       `json:"naa"`
+	Target    string `json:"target"`
+	LUN       uint16 `json:"lun"`
+	Name      string `json:"name"`
+	Size      int64  `json:"size"`
+	BlockSize int    `json:"block_size"`
+	Serial    string `json:"serial"`
+	NAA       string `json:"naa"`
+	// Ready is whether Health is HealthReady. If it is not, Reason says why.
 	Ready        bool         `json:"ready"`
+	Health       Health       `json:"health"`
+	Reason       string       `json:"reason,omitempty"`
 	Reservations Reservations `json:"reservations"`
 }
+
+// Health is how a disk's storage is doing.
+type Health string
+
+const (
+	// HealthReady is a disk with nothing wrong.
+	HealthReady Health = "ready"
+	// HealthStalled is a disk whose storage has left a call unanswered for five seconds.
+	HealthStalled Health = "stalled"
+	// HealthFailed is a disk that has lost a flush, whose file was deleted or replaced, or whose
+	// backend has panicked.
+	HealthFailed Health = "failed"
+	// HealthMissing is a disk without a backend.
+	HealthMissing Health = "missing"
+)
 
 // Traffic counts the commands of one kind that have been answered.
 type Traffic struct {
@@ -119,11 +138,11 @@ func (c *catalog) status() []DiskStatus {
 	for _, t := range c.targets {
 		for _, number := range slices.Sorted(maps.Keys(t.disks)) {
 			d := t.disks[number]
-			identity := d.Identity()
+			identity, health := d.Identity(), d.storage.queue.Volume().Health()
 			disks = append(disks, DiskStatus{
 				Target: t.Name, LUN: number, Name: d.config.Name, Size: d.Size(), BlockSize: d.config.BlockSize,
 				Serial: identity.Serial, NAA: hex.EncodeToString(identity.NAA),
-				Ready: d.config.Backend != nil, Reservations: d.Reservations(),
+				Ready: health.State == volume.Ready, Health: Health(health.State), Reason: health.Reason, Reservations: d.Reservations(),
 			})
 		}
 	}

@@ -12,15 +12,10 @@ import (
 // or it is relieved. With no work it spins a little, arms, looks once more, and sleeps.
 func (c *connection) own() {
 	for armed := false; ; {
-		worked, err := c.turn()
-		if err == nil && c.session != nil {
-			ran, relieved := c.session.nexus.Sprint()
-			if relieved {
-				return
-			}
-			worked = worked || ran
-		}
+		worked, relieved, err := c.turn()
 		switch {
+		case relieved:
+			return
 		case err != nil:
 		case worked:
 			armed = false
@@ -37,7 +32,7 @@ func (c *connection) own() {
 	}
 }
 
-// relieve starts a new owner, while the last is stuck in a write.
+// relieve starts a new owner, while the last is blocked in a call into storage.
 func (c *connection) relieve() {
 	c.server.running.Go(func() {
 		c.pin()
@@ -45,8 +40,9 @@ func (c *connection) relieve() {
 	})
 }
 
-// turn does all that can be done without waiting, and reports whether there was anything.
-func (c *connection) turn() (worked bool, err error) {
+// turn does all that can be done without waiting, and reports whether there was anything. Once
+// relieved, the caller is no longer the owner, and must leave the connection alone.
+func (c *connection) turn() (worked, relieved bool, err error) {
 	c.now = time.Now()
 	if c.waiter.Woken() {
 		err = c.heed()
@@ -58,28 +54,29 @@ func (c *connection) turn() (worked bool, err error) {
 		worked, err = c.mover.Poll()
 	}
 	if err != nil {
-		return false, err
+		return false, false, err
 	}
-	if c.session != nil {
-		worked = c.session.advance() || worked
+	if s := c.session; s != nil {
+		ran, relieved := s.nexus.Channel().RunInline()
+		if relieved {
+			return true, true, nil
+		}
+		worked = s.advance() || ran || worked
 	}
 	released, err := c.mover.Flush()
-	return worked || released, err
+	return worked || released, false, err
 }
 
 // mayLinger reports whether the owner may keep its processor while it waits. A resting session expects
 // no work, and workers that have its commands need the processor more.
 func (c *connection) mayLinger() bool {
 	s := c.session
-	return s == nil || !s.resting && !s.nexus.AwaitsWorkers()
+	return s == nil || !s.resting && !s.nexus.Channel().AwaitsWorkers()
 }
 
-// arm asks to be woken by the initiator, and by the transfers in flight.
-func (c *connection) arm() error {
-	interest, err := c.mover.Arm()
-	if c.interests = append(c.interests[:0], interest); c.session != nil {
-		c.interests = c.session.nexus.AppendInterests(c.interests)
-	}
+// arm asks to be woken by the initiator.
+func (c *connection) arm() (err error) {
+	c.interests[0], err = c.mover.Arm()
 	return err
 }
 
@@ -87,13 +84,11 @@ func (c *connection) sleep() error {
 	if c.session != nil {
 		c.session.trimBuffers()
 	}
-	if c.mayLinger() && c.spinner.Doze(c.waiter, c.interests, c.deadline.Sub(c.now)) {
+	if c.mayLinger() && c.spinner.Doze(c.waiter, c.interests[:], c.deadline.Sub(c.now)) {
 		return nil
 	}
-	for _, interest := range c.interests {
-		if err := c.waiter.Watch(interest); err != nil {
-			return err
-		}
+	if err := c.waiter.Watch(c.interests[0]); err != nil {
+		return err
 	}
 	c.spinner.Park(c.waiter, c.deadline)
 	return nil

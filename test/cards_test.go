@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/verified"
 	"github.com/goiser/goiser/regpool"
 	"github.com/goiser/goiser/target"
@@ -132,9 +133,10 @@ func (r countingRegion) Close() error {
 }
 
 func TestBuffersAreRegisteredForAsLongAsThePortalListens(t *testing.T) {
+	const buffers = 64*mib + arena.UnpinnedReserve
 	provider := &countingProvider{Provider: iwarp.New(iwarp.Options{})}
 	server := rig.Serve(t, portalOn(provider, rig.Memory(t, mib)))
-	equal(t, "bytes registered at start-up", provider.registered.Load(), 64*mib)
+	equal(t, "bytes registered at start-up", provider.registered.Load(), buffers)
 
 	withPortal := server.Config
 	server.Config.Portals = []target.Portal{{Address: "127.0.0.2:0"}}
@@ -143,7 +145,7 @@ func TestBuffersAreRegisteredForAsLongAsThePortalListens(t *testing.T) {
 	equal(t, "bytes registered without the portal", provider.registered.Load(), 0)
 	_, err = server.Reload(withPortal)
 	rig.Check(t, err)
-	equal(t, "bytes registered when it is back", provider.registered.Load(), 64*mib)
+	equal(t, "bytes registered when it is back", provider.registered.Load(), buffers)
 	rig.Check(t, server.Close())
 	equal(t, "bytes registered at the end", provider.registered.Load(), 0)
 }

@@ -111,6 +111,8 @@ type Limits struct {
 	RemoteSink bool
 	// PinsMemory is set if registrations count against the limit on locked memory.
 	PinsMemory bool
+	// Pageable is set if registering memory does not make it resident, so unused buffers cost nothing.
+	Pageable bool
 	// NUMANode is the node that the device is attached to, or -1.
 	NUMANode int
 }

@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/config"
 )
 
 func checkCommand() *cobra.Command {
@@ -37,7 +37,7 @@ running server. A missing disk is a warning.`,
 }
 
 func check(cmd *cobra.Command, file string) error {
-	plan, err := config.Load(file)
+	plan, err := config.Load(file, os.Readlink)
 	if err != nil {
 		return err
 	}

@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/iscsi"
 )
 
@@ -57,7 +57,7 @@ func (f *serveFlags) flagSet() *pflag.FlagSet {
 }
 
 // plan makes the configuration that a file would have held, and checks it.
-func (f *serveFlags) plan(disks []string) (*config.Plan, error) {
+func (f *serveFlags) plan(disks []string, readlink config.Readlink) (*config.Plan, error) {
 	c := f.server
 	t := config.Target{Name: f.iqn}
 	var portalErr, diskErr, ruleErr error
@@ -68,7 +68,7 @@ func (f *serveFlags) plan(disks []string) (*config.Plan, error) {
 		return nil, err
 	}
 	c.Targets = []config.Target{t}
-	plan, err := c.Plan(".", commandLine{})
+	plan, err := c.Plan(".", commandLine{}, readlink)
 	if err != nil {
 		return nil, cli.Usagef("%w", err)
 	}

@@ -9,9 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
 	"github.com/goiser/goiser/cmd/iser-target/internal/migrate"
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/config"
 )
 
 func importCommand() *cobra.Command {

@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
 	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/config"
 )
 
 func reloadCommand() *cobra.Command {

@@ -13,9 +13,11 @@ import (
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
 	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/logqueue"
+	"github.com/goiser/goiser/internal/manager"
 )
 
 func serveCommand() *cobra.Command {
@@ -45,14 +47,14 @@ initiators to log out, flush the disks and stop.`,
 			if err != nil {
 				return err
 			}
-			load := func() (*config.Plan, error) { return options.plan(disks) }
+			load := func(readlink config.Readlink) (*config.Plan, error) { return options.plan(disks, readlink) }
 			if cmd.Flags().Changed("config") {
 				if err := refuseBesideFile(settings, disks); err != nil {
 					return err
 				}
-				load = func() (*config.Plan, error) { return config.Load(file) }
+				load = func(readlink config.Readlink) (*config.Plan, error) { return config.Load(file, readlink) }
 			}
-			return serve(cmd, load, stopTimeout, log)
+			return serve(cmd, load, stopTimeout, logqueue.Wrap(log))
 		},
 	}
 	flags := cmd.Flags()
@@ -75,16 +77,12 @@ func refuseBesideFile(settings *pflag.FlagSet, disks []string) (err error) {
 	return err
 }
 
-func serve(cmd *cobra.Command, load func() (*config.Plan, error), stopTimeout time.Duration, log *zap.Logger) error {
+func serve(cmd *cobra.Command, load manager.Loader, stopTimeout time.Duration, log *zap.Logger) error {
 	signal.Ignore(syscall.SIGPIPE) // The disks outlast whoever reads the log.
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)
 
-	plan, err := load()
-	if err != nil {
-		return err
-	}
-	server, err := daemon.Start(plan, load, log)
+	server, err := daemon.Start(cmd.Context(), load, log)
 	if err != nil {
 		return err
 	}
@@ -97,7 +95,7 @@ func serve(cmd *cobra.Command, load func() (*config.Plan, error), stopTimeout ti
 	for {
 		select {
 		case <-hangups:
-			_, _ = server.Reload() // It logs the outcome.
+			go func() { _, _ = server.Reload(cmd.Context()) }() // It logs the outcome.
 		case <-cmd.Context().Done():
 			log.Info("stopping")
 			notify(systemd.SdNotifyStopping, log)

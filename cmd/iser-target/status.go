@@ -69,13 +69,12 @@ func measure(ctx context.Context, stateDir string, interval time.Duration) (repo
 func (r report) print(out io.Writer) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "iser-target %s, process %d, up %v\n", r.Version, r.PID, since(r.Started))
-	var disks, registrations, sessions, traffic [][]any
+	var disks, faults, registrations, sessions, traffic [][]any
 	for _, d := range r.Disks {
-		state := "ready"
 		if !d.Ready {
-			state = "not ready"
+			faults = append(faults, []any{d.Target, d.LUN, d.Health, d.Reason})
 		}
-		disks = append(disks, []any{d.Target, d.LUN, state, cli.Size(d.Size).Rounded(), strings.TrimSpace(d.Serial), reservation(d.Reservations), d.Name})
+		disks = append(disks, []any{d.Target, d.LUN, d.Health, cli.Size(d.Size).Rounded(), strings.TrimSpace(d.Serial), reservation(d.Reservations), d.Name})
 		for _, who := range d.Reservations.Registrations {
 			registrations = append(registrations, []any{d.Target, d.LUN, who.Key, who.Initiator, who.ISID})
 		}
@@ -88,6 +87,7 @@ func (r report) print(out io.Writer) error {
 			cli.Size(t.Bytes).Rounded() + "/s", t.Errors, t.Mean.Round(time.Microsecond), t.P99})
 	}
 	table(w, "TARGET,LUN,STATE,SIZE,SERIAL,RESERVATION,DISK", disks)
+	table(w, "TARGET,LUN,NOT READY,REASON", faults)
 	table(w, "TARGET,LUN,KEY,REGISTERED BY,ISID", registrations)
 	table(w, "INITIATOR,ISID,FROM,TARGET,TRANSPORT,REGISTRATION,IN FLIGHT,UP", sessions)
 	if len(sessions) == 0 {

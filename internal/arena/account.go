@@ -1,29 +1,29 @@
 package arena
 
-import "math"
-
 // Account is one borrower's share of an arena. It keeps returned buffers for reuse, so a busy owner
 // takes no lock. One goroutine at a time may use it.
 type Account struct {
 	arena        *Arena
-	group        *group
+	disk         *diskShare
 	wake         func()
 	quota        int
 	lent, cached int // In bytes.
 	cache        [orders][]int32
 
-	// queued is set from joining the group's queue until the grant is taken or given up. Meanwhile
+	// queued is set from joining the disk's queue until the grant is taken or given up. Meanwhile
 	// the arena's lock guards the rest.
 	queued   bool
-	admitted bool // Whether the group has let it on to the arena's queue.
+	admitted bool // Whether the disk has let it on to its domain's queue.
 	wanted   int
 	granted  int32
 }
 
 // Open returns an account that may hold quota bytes, at least MaxBuffer. Any goroutine may call wake,
 // which must not block, to say that a Get that failed is worth repeating.
-func (a *Arena) Open(quota int, wake func()) *Account {
-	return &Account{arena: a, group: &group{room: math.MaxInt}, quota: quota, wake: wake}
+func (a *Arena) Open(owner Owner, quota int, wake func()) *Account {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return &Account{arena: a, disk: a.join(owner), quota: quota, wake: wake}
 }
 
 // Get lends a buffer of 1 to MaxBuffer bytes, with stale contents. If it returns nil, repeat it after
@@ -56,18 +56,19 @@ func (c *Account) borrow(order int) int32 {
 		if c.lent+c.cached+sizeOf(order) > c.quota {
 			c.emptyCache()
 		}
-		if g := c.group; a.waiting.Len()+g.waiting.Len() == 0 && g.room >= sizeOf(order) {
-			if first := a.take(order); first != none {
-				g.room -= sizeOf(order)
+		if d := c.disk; d.waiting.Len()+d.domain.waiting.Len() == 0 && d.room >= sizeOf(order) {
+			if first := a.take(d.domain, order); first != none {
+				d.room -= sizeOf(order)
+				a.serve(d)
 				return first
 			}
 		}
 		c.queued, c.admitted, c.wanted, c.granted = true, false, order, none
-		c.group.waiting.Push(c)
-		a.heldBack++
+		c.disk.waiting.Push(c)
+		a.queued++
 		c.emptyCache()
 	}
-	a.serve(c.group)
+	a.serve(c.disk)
 	c.queued = c.granted == none
 	return c.granted
 }
@@ -86,13 +87,27 @@ func (c *Account) Put(buffer []byte) {
 	}
 }
 
+// Forfeit ends the loan of a buffer that a device may still write to. It is never lent again, and
+// no longer counts against its disk or its domain.
+func (c *Account) Forfeit(buffer []byte) {
+	offset, _ := Offset(c.arena.memory, buffer[:cap(buffer)])
+	c.lent -= cap(buffer)
+	c.arena.mu.Lock()
+	defer c.arena.mu.Unlock()
+	c.arena.credit(c.disk, int32(offset>>pageShift), orderOf(cap(buffer)))
+	c.arena.serve(c.disk)
+}
+
+// Lent returns the number of bytes on loan.
+func (c *Account) Lent() int { return c.lent }
+
 // Trim returns the buffers kept for reuse. Call it before sleeping.
 func (c *Account) Trim() {
 	if c.cached > 0 {
 		c.arena.mu.Lock()
 		defer c.arena.mu.Unlock()
 		c.emptyCache()
-		c.arena.serve(c.group)
+		c.arena.serve(c.disk)
 	}
 }
 
@@ -102,7 +117,7 @@ func (c *Account) StopWaiting() {
 		c.arena.mu.Lock()
 		defer c.arena.mu.Unlock()
 		c.leaveQueue()
-		c.arena.serve(c.group)
+		c.arena.serve(c.disk)
 	}
 }
 
@@ -113,31 +128,35 @@ func (c *Account) Close() {
 	}
 	c.StopWaiting()
 	c.Trim()
-	c.arena.leave(c.group)
+	c.arena.mu.Lock()
+	defer c.arena.mu.Unlock()
+	c.arena.leave(c.disk)
+	_ = c.arena.unmapIfUnused() // Memory from Map can always be unmapped.
 }
 
 func (c *Account) leaveQueue() {
+	a, same := c.arena, func(other *Account) bool { return other == c }
 	c.queued = false
-	same := func(other *Account) bool { return other == c }
-	if !c.admitted {
-		c.group.waiting.DeleteFunc(same)
-		c.arena.heldBack--
+	switch {
+	case c.granted != none:
+		a.give(c.disk, c.granted, c.wanted)
 		return
+	case c.admitted:
+		c.disk.room += sizeOf(c.wanted)
+		c.disk.domain.waiting.DeleteFunc(same)
+		a.retry = true // Smaller loans may have waited behind this one.
+	default:
+		c.disk.waiting.DeleteFunc(same)
 	}
-	if c.group.room += sizeOf(c.wanted); c.granted != none {
-		c.arena.give(c.granted, c.wanted)
-	} else {
-		c.arena.waiting.DeleteFunc(same)
-	}
+	a.queued--
 }
 
 func (c *Account) emptyCache() {
 	for order, buffers := range c.cache {
 		for _, first := range buffers {
-			c.arena.give(first, order)
+			c.arena.give(c.disk, first, order)
 		}
 		c.cache[order] = buffers[:0]
 	}
-	c.group.room += c.cached
 	c.cached = 0
 }

@@ -13,7 +13,7 @@ const AnyNode = -1
 // Map returns size bytes of zeroed memory outside the Go heap, on the given NUMA node if it has
 // room. A page costs nothing until it is touched.
 func Map(size, node int) ([]byte, error) {
-	memory, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	memory, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
 	if err != nil {
 		return nil, fmt.Errorf("map %d bytes of buffers: %w", size, err)
 	}

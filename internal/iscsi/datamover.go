@@ -100,6 +100,25 @@ type TargetEvents interface {
 	DataLost(Slot)
 }
 
+// Backlogger is an [Events] that answers some requests only after Poll has returned.
+type Backlogger interface {
+	// Backlog returns how many bytes of data those answers will carry. A Poll ends early when they
+	// and the queued replies are enough for the peer to work on.
+	Backlog() int
+}
+
+type noBacklog struct{}
+
+func (noBacklog) Backlog() int { return 0 }
+
+// BackloggerOf returns events if it is a Backlogger, and otherwise one with no backlog.
+func BackloggerOf(events Events) Backlogger {
+	if b, ok := events.(Backlogger); ok {
+		return b
+	}
+	return noBacklog{}
+}
+
 // InitiatorMover is an initiator's datamover.
 type InitiatorMover interface {
 	Mover

@@ -35,6 +35,7 @@ type tcpStream struct {
 	socket *socket.Conn
 	role   tcpRole
 	events Events
+	above  Backlogger
 	params *Params
 	crc    *crc32.Table
 
@@ -62,7 +63,7 @@ type incomingData struct {
 
 func (s *tcpStream) init(conn *socket.Conn, role tcpRole, commands int) {
 	params := LoginParams()
-	s.socket, s.role, s.params = conn, role, &params
+	s.socket, s.role, s.params, s.above = conn, role, &params, noBacklog{}
 	s.capacity = Capacity{Commands: commands, Spare: SpareSlots, Transfer: maxLength}
 }
 
@@ -154,7 +155,7 @@ func (s *tcpStream) Poll() (progress bool, err error) {
 			}
 		}
 		progress = progress || stepped
-		if err != nil || !stepped || s.socket.Unsent() >= limit {
+		if err != nil || !stepped || s.socket.Unsent()+s.above.Backlog() >= limit {
 			return progress, err
 		}
 	}

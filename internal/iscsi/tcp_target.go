@@ -42,7 +42,7 @@ func NewTCPTarget(conn *socket.Conn, commands int, buffers *arena.Arena) TargetM
 }
 
 func (t *tcpTarget) Attach(events TargetEvents, sequence *Sequence) {
-	t.events, t.target, t.sequence = events, events, sequence
+	t.events, t.target, t.above, t.sequence = events, events, BackloggerOf(events), sequence
 }
 
 func (t *tcpTarget) Buffers() *arena.Arena { return t.buffers }

@@ -17,7 +17,7 @@ import (
 
 func join(t *testing.T, wishes map[iscsi.Key]int) *movertest.Pair {
 	near, far := sockettest.Pair(t)
-	buffers := arena.New(make([]byte, 2*movertest.MemorySize))
+	buffers := arena.New(make([]byte, 4*movertest.MemorySize), 0)
 	return movertest.Join(t, iscsi.NewTCPInitiator(near, 32), iscsi.NewTCPTarget(far, 32, buffers),
 		make([]byte, movertest.MemorySize), func(w *iscsi.Wishes) {
 			for key, value := range wishes {

@@ -56,17 +56,6 @@ type Completion struct {
 	_      uint32
 }
 
-// Mode says where a Ring is used.
-type Mode uint32
-
-// The modes.
-const (
-	// LockedThread is for one locked thread that waits in Enter. Completions do not interrupt it.
-	LockedThread Mode = setupCoopTaskrun
-	// AnyThread is for one goroutine at a time. Completions appear without a call.
-	AnyThread Mode = 0
-)
-
 // Ring is a queue of requests and one of their completions.
 type Ring struct {
 	fd             int
@@ -81,9 +70,10 @@ type Ring struct {
 	waitArg struct{ _, _, timeout uint64 }
 }
 
-// New returns a ring with room for size submissions between two calls of Enter.
-func New(size int, mode Mode) (*Ring, error) {
-	p := ringParams{flags: setupSQE128 | uint32(mode)}
+// New returns a ring with room for size submissions between two calls of Enter. It is for one
+// locked thread that waits in Enter, and completions do not interrupt that thread.
+func New(size int) (*Ring, error) {
+	p := ringParams{flags: setupSQE128 | setupCoopTaskrun}
 	fd, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, uintptr(size), uintptr(unsafe.Pointer(&p)), 0)
 	if errno != 0 {
 		return nil, fmt.Errorf("set up io_uring: %w", errno)
@@ -147,8 +137,13 @@ func (s *submission) transfer(p []byte, offset int64) {
 // Queued returns how many requests the kernel has yet to take.
 func (r *Ring) Queued() int { return int(r.sqTail.Load() - r.sqHead.Load()) }
 
-// Descriptor is readable while there are completions.
-func (r *Ring) Descriptor() int { return r.fd }
+// Unsubmitted returns the tags of the requests that the kernel has yet to take.
+func (r *Ring) Unsubmitted() (tags []uint64) {
+	for i := r.sqHead.Load(); i != r.sqTail.Load(); i++ {
+		tags = append(tags, r.submissions[i&uint32(len(r.submissions)-1)].tag)
+	}
+	return tags
+}
 
 // Enter submits what was pushed and waits up to patience for a completion. It may return early.
 func (r *Ring) Enter(patience time.Duration) error {

@@ -30,9 +30,6 @@ func (in Interest) events() (bits int16) {
 	return bits
 }
 
-// Block sleeps in a system call until an interest is ready. It may return early.
-func Block(interests []Interest) { _, _ = unix.Ppoll(appendPolled(nil, interests), nil, nil) }
-
 func appendPolled(to []unix.PollFd, interests []Interest) []unix.PollFd {
 	for _, in := range interests {
 		to = append(to, unix.PollFd{Fd: int32(in.FD), Events: in.events()})

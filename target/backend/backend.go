@@ -15,7 +15,8 @@ import "io"
 // anything that outlives the call. It may be memory outside the Go heap.
 //
 // Errors that wrap syscall.ENOSPC, EDQUOT or EROFS reach the initiator as such;
-// any other is a medium error. So is a short read or write.
+// any other is a medium error. So is a short read or write. A panic fails the
+// backend's disk, and the backend is not called again.
 type Backend interface {
 	io.ReaderAt
 	io.WriterAt
@@ -36,14 +37,15 @@ type Backend interface {
 // spares the command a trip to another goroutine.
 type TryReader interface {
 	// TryReadAt fills p and returns true, or returns false, for whatever reason,
-	// and ReadAt is called instead. It must not block: a connection waits on it.
+	// and ReadAt is called instead. It should not block: a connection waits on
+	// it, and after a few milliseconds the disk's reads go to workers instead.
 	TryReadAt(p []byte, off int64) bool
 }
 
 // TryWriter is a Backend that can write without waiting for a device.
 type TryWriter interface {
 	// TryWriteAt writes p and returns true, or returns false, perhaps after
-	// writing a part, and WriteAt is called instead. It must not block.
+	// writing a part, and WriteAt is called instead. It should not block.
 	TryWriteAt(p []byte, off int64) bool
 }
 
@@ -77,6 +79,13 @@ type Mapper interface {
 	Allocation(off int64) (allocated bool, length int64, err error)
 }
 
+// Checker is a Backend that can tell when its storage is no longer what was configured.
+type Checker interface {
+	// Check is called every few seconds. While it returns an error, the disk's
+	// health is "failed", with that error as the reason. I/O goes on.
+	Check() error
+}
+
 // Describer is a Backend that has more to say about itself.
 type Describer interface {
 	// Properties is called once, when the disk is opened.
@@ -102,4 +111,8 @@ type Properties struct {
 	PhysicalBlockSize int
 	// AllocationUnit is the smallest range that Discard can free.
 	AllocationUnit int
+	// FailureDomain names the filesystem, device or cluster that the backend is on.
+	// Backends with the same name stall together, so they share one bound on threads
+	// and buffers. A backend without a name is a domain of its own.
+	FailureDomain string
 }

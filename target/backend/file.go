@@ -20,9 +20,10 @@ type File struct {
 	fd         uintptr
 	sectorSize int64 // of a block device; 0 for a regular file
 	properties Properties
+	place      place
 	direct     *direct // nil if I/O goes through the page cache
 
-	inMemory                  bool    // on tmpfs, where no call waits
+	inMemory                  bool    // on tmpfs, where no call waits for a device
 	tryFlags                  uintptr // RWF_NOWAIT, which tmpfs refuses
 	refusesRead, refusesWrite atomic.Bool
 }
@@ -76,11 +77,12 @@ func (f *File) TryWriteAt(p []byte, off int64) bool {
 		f.try(unix.SYS_PWRITEV2, &f.refusesWrite, p, off)
 }
 
-// try makes a call that cannot block, and so need not tell Go's scheduler.
+// try makes a call that asks not to wait. It still may: a write does on a frozen XFS, and a read
+// does on a device whose queue is full. So Go's scheduler is told of it, as of any other.
 func (f *File) try(call uintptr, refused *atomic.Bool, p []byte, off int64) bool {
 	vector := unix.Iovec{Base: unsafe.SliceData(p)}
 	vector.SetLen(len(p))
-	n, _, errno := unix.RawSyscall6(call, f.fd, uintptr(unsafe.Pointer(&vector)), 1, uintptr(off), uintptr(off>>32), f.tryFlags)
+	n, _, errno := unix.Syscall6(call, f.fd, uintptr(unsafe.Pointer(&vector)), 1, uintptr(off), uintptr(off>>32), f.tryFlags)
 	if errno == unix.EOPNOTSUPP || errno == unix.EINVAL || errno == unix.ENOSYS {
 		refused.Store(true)
 	}

@@ -139,6 +139,10 @@ func (f *File) prepare(directFlag int) error {
 	if err != nil {
 		return err
 	}
+	if f.place, err = findPlace(f.file.Name()); err != nil {
+		return err
+	}
+	f.properties.FailureDomain = f.place.failureDomain()
 	if info.Mode().IsRegular() {
 		err = f.prepareRegular()
 	} else {

@@ -19,7 +19,7 @@ func (f *File) size(syncFlag uintptr) int64 {
 	var size int64
 	switch {
 	case f.sectorSize != 0:
-		_, _, _ = unix.RawSyscall(unix.SYS_IOCTL, f.fd, unix.BLKGETSIZE64, uintptr(unsafe.Pointer(&size)))
+		_, _, _ = unix.Syscall(unix.SYS_IOCTL, f.fd, unix.BLKGETSIZE64, uintptr(unsafe.Pointer(&size)))
 	case f.inMemory: // in half the time of statx
 		size, _ = unix.Seek(int(f.fd), 0, io.SeekEnd)
 	default:

@@ -13,17 +13,23 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// turnstile holds reads on the connections' own goroutines until it is opened.
+// turnstile holds reads until it is opened, on the connections' own goroutines or, once the watchdog
+// has seen one of those block, on workers.
 type turnstile struct {
 	*backend.Null
 	inside atomic.Int32
 	open   chan struct{}
 }
 
-func (s *turnstile) TryReadAt(p []byte, off int64) bool {
+func (s *turnstile) ReadAt(p []byte, off int64) (int, error) {
 	s.inside.Add(1)
 	<-s.open
-	return s.Null.TryReadAt(p, off)
+	return s.Null.ReadAt(p, off)
+}
+
+func (s *turnstile) TryReadAt(p []byte, off int64) bool {
+	_, err := s.ReadAt(p, off)
+	return err == nil
 }
 
 // Other targets put all of a target's connections on one thread. Here eight sessions must be

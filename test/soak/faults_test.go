@@ -3,6 +3,7 @@ package soak
 import (
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/target"
@@ -26,6 +27,11 @@ var faults = map[string]func(*world){
 	"LUN added or removed":      (*world).toggleSpare,
 	"disk grown":                (*world).grow,
 	"disk reopened":             (*world).reopen,
+	"disk renamed":              (*world).rename,
+	"settings changed":          (*world).changeSettings,
+	"host fenced":               func(w *world) { w.cluster.fence() },
+	"filesystem frozen":         (*world).freeze,
+	"file server stopped":       (*world).stopFileServer,
 }
 
 func (w *world) cut(direction rig.Direction) {
@@ -76,16 +82,23 @@ func (w *world) reset(scope initiator.ResetScope) {
 	disk, err := initiator.Dial(ctx, url("iscsi", w.server.Address, w.random.IntN(spareLUN)), initiator.Options{InitiatorName: rig.InitiatorName})
 	rig.Check(w.t, err)
 	defer disk.Close()
+	began := time.Now()
 	rig.Check(w.t, disk.Reset(ctx, scope))
+	if scope == initiator.ResetTargetCold { // The fencing hosts do not log in again.
+		w.await("the reset has ended the sessions", func() bool {
+			return !slices.ContainsFunc(w.server.Status().Sessions, func(s target.SessionStatus) bool { return s.Since.Before(began) })
+		})
+	}
 }
 
-// reload applies a change to the list of disks, which must be a change.
+// reload applies a change to the list of disks, which must be a change. It does not wait for the
+// commands from before, so later faults overlap with those.
 func (w *world) reload(change func([]target.Disk) []target.Disk) {
 	config := &w.server.Config
 	config.Targets = slices.Clone(config.Targets)
 	config.Targets[0].Disks = change(slices.Clone(config.Targets[0].Disks))
-	if changes, err := w.server.Reload(*config); err != nil || len(changes) != 1 {
-		w.t.Fatalf("a reload changed %q, %v", changes, err)
+	if change, err := w.server.Apply(w.t.Context(), *config); err != nil || len(change.Lines) != 1 {
+		w.t.Fatalf("a reload changed %q, %v", change.Lines, err)
 	}
 }
 
@@ -100,7 +113,19 @@ func (w *world) toggleSpare() {
 
 func (w *world) grow() {
 	rig.Check(w.t, w.file.Resize(w.file.Size()+4096))
-	w.reload(func(disks []target.Disk) []target.Disk { return disks })
+	w.await("a reload finds the new size", func() bool {
+		changes, err := w.server.Reload(w.server.Config)
+		rig.Check(w.t, err)
+		return len(changes) == 1
+	})
+}
+
+// rename gives a LUN that is in use another logical unit on the same backend.
+func (w *world) rename() {
+	w.reload(func(disks []target.Disk) []target.Disk {
+		disks[fileLUN].Name = map[string]string{"disk0": "renamed", "renamed": "disk0"}[disks[fileLUN].Name]
+		return disks
+	})
 }
 
 // reopen gives a LUN that is in use another backend for the same bytes.

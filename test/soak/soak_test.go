@@ -63,14 +63,15 @@ func soak(t *testing.T, card *iwarp.Options) {
 		}
 	}
 
+	w.kernel.settle()
 	for _, c := range w.clients {
 		c.stop()
 		rig.Check(t, c.load.Check(c.storage))
 	}
-	rig.Eventually(t, "the target has no connections", func() bool { return w.server.Status().Connections == 0 })
-	if lent := w.server.Status().BuffersLent; lent != 0 {
-		t.Errorf("%d bytes of buffers are still on loan", lent)
-	}
+	rig.Eventually(t, "the target has no connections, and its buffers back", func() bool {
+		status := w.server.Status()
+		return status.Connections == 0 && status.BuffersLent == 0
+	})
 	if log := w.errors.String() + w.process.Log(); strings.TrimSpace(log) != "" {
 		t.Errorf("the targets logged errors:\n%s", log)
 	}

@@ -28,7 +28,8 @@ const (
 	fileLUN = iota
 	memoryLUN
 	stallableLUN
-	spareLUN // Comes and goes.
+	contestedLUN // Two hosts fence each other on it.
+	spareLUN     // Comes and goes.
 )
 
 // world is two targets and their clients. One target lives in this process and is never restarted,
@@ -40,6 +41,8 @@ type world struct {
 	doing    string
 	provider verbs.Provider // The clients', if they are to behave as a card does.
 
+	kernel    *kernel
+	cluster   *cluster
 	server    *rig.Server
 	errors    *rig.Output
 	file      *backend.File
@@ -66,15 +69,19 @@ func newWorld(t *testing.T, random *rand.Rand, card *iwarp.Options) *world {
 		t.Fatalf("%d sessions leave some faults without a victim; give at least %d", count, 2*disks)
 	}
 	size := int64(count/disks+1) * regionSize
-	open := func(options backend.FileOptions) *backend.File {
-		file, err := backend.OpenFile(rig.File(t, size), options)
+	w.kernel = newKernel(t, card == nil, size)
+	open := func(name string, options backend.FileOptions) *backend.File {
+		file, err := backend.OpenFile(rig.FileIn(t, w.kernel.dir, name, size), options)
 		rig.Check(t, err)
 		t.Cleanup(func() { file.Close() })
 		return file
 	}
-	w.file, w.stallable = open(backend.FileOptions{Direct: true}), &rig.Stallable{Backend: open(backend.FileOptions{})}
+	w.file, w.stallable = open("direct", backend.FileOptions{Direct: true}), &rig.Stallable{Backend: open("stallable", backend.FileOptions{})}
 	memory := rig.Memory(t, size)
-	config := rig.Disks(w.file, memory, w.stallable)
+	config := rig.Disks(w.file, memory, w.stallable, open("contested", backend.FileOptions{}))
+	config.StateDir = rig.MemoryDir(t)
+	renamed := &config.Targets[0].Disks[fileLUN] // Its clients must know it under any name.
+	renamed.Serial, renamed.NAA = "soak", []byte{0x30, 7: 1}
 	config.Logger, w.errors = rig.Logger(t, "target")
 	config.Logger = config.Logger.WithOptions(zap.IncreaseLevel(zap.ErrorLevel))
 	config.Portals = []target.Portal{{Address: "127.0.0.1:0"}}
@@ -90,9 +97,13 @@ func newWorld(t *testing.T, random *rand.Rand, card *iwarp.Options) *world {
 	}
 	w.server = rig.Serve(t, config)
 
-	path := rig.File(t, size)
+	path := rig.FileIn(t, rig.MemoryDir(t), "disk", size)
+	behind := path
+	if server := w.kernel.fileServer; server != nil {
+		path, behind = server.Path, server.Behind
+	}
 	w.process = rig.ServeProcess(t, "--listen", w.processAddress, "--iqn", rig.TargetName, "--log-level", "error", path)
-	behindProcess, err := os.Open(path)
+	behindProcess, err := os.Open(behind)
 	rig.Check(t, err)
 	t.Cleanup(func() { behindProcess.Close() })
 
@@ -122,6 +133,7 @@ func newWorld(t *testing.T, random *rand.Rand, card *iwarp.Options) *world {
 	for _, c := range w.clients {
 		c.start()
 	}
+	w.cluster = newCluster(w)
 	return w
 }
 

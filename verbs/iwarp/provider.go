@@ -56,6 +56,7 @@ func New(options Options) *Provider {
 		MaxReadsOut:    128,
 		MaxReadsIn:     128,
 		RemoteSink:     !options.Quirks.LocalSink,
+		Pageable:       true,
 		NUMANode:       -1,
 	}
 	if options.Quirks.Type1Windows {

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/binary"
+	"math/bits"
 	"math/rand/v2"
 	"testing"
 	"time"
@@ -67,7 +68,7 @@ func Join(t testing.TB, i iscsi.InitiatorMover, target iscsi.TargetMover, memory
 	p.must(asking.Receive(answers, nil))
 	p.Params = asking.Params(false)
 	p.must(cmp.Or(target.Enable(new(answering.Params(true))), i.Enable(&p.Params)))
-	p.account = target.Buffers().Open(2*MemorySize, func() {})
+	p.account = target.Buffers().Open(arena.Owner{}, 2*MemorySize, func() {})
 	return p
 }
 
@@ -130,7 +131,8 @@ func (p *Pair) Transfers() {
 	random := rand.NewChaCha8([32]byte{})
 	for _, size := range []int{0, 1, 511, 4096, 8193, 20000, 300 << 10, arena.MaxBuffer} {
 		size = min(size, capacity.Transfer)
-		count := min(depth, MemorySize/(size+1))
+		loan := max(1<<bits.Len(uint(max(size, 1)-1)), 4096) // One disk may borrow half of the arena.
+		count := min(depth, MemorySize/(size+1), max(1, p.Target.Buffers().Common()/2/loan))
 		for _, flags := range []iscsi.Flags{iscsi.Reads, iscsi.Writes} {
 			from, to := p.Disk, p.Memory
 			if flags == iscsi.Writes {

@@ -4,24 +4,21 @@ package rbd
 
 /*
 #cgo LDFLAGS: -lrbd
-#cgo nocallback start
 #include <stdbool.h>
 #include <stdint.h>
-#include <unistd.h>
 #include <rbd/librbd.h>
 
-// report runs on a thread of librbd's, and writes an async.Outcome.
-static void report(rbd_completion_t c, void *arg) {
-	uint64_t to = (uintptr_t)arg;
-	struct { uint32_t tag; int32_t result; } outcome = {to, rbd_aio_get_return_value(c)};
+extern void goiserTransferEnded(void *, ssize_t);
+
+static inline void ended(rbd_completion_t c, void *slot) {
+	ssize_t result = rbd_aio_get_return_value(c);
 	rbd_aio_release(c);
-	(void)!write(to >> 32, &outcome, sizeof outcome); // It has room, and stays open.
+	goiserTransferEnded(slot, result);
 }
 
-static int start(rbd_image_t image, bool writes, uint64_t offset, size_t length, uintptr_t data, uint64_t pipe, uint32_t tag) {
-	_Static_assert(sizeof(void *) == sizeof(uint64_t), "the argument of report is two numbers");
+static inline int start(rbd_image_t image, bool writes, uint64_t offset, size_t length, uintptr_t data, uintptr_t slot) {
 	rbd_completion_t c;
-	int err = rbd_aio_create_completion((void *)(pipe << 32 | tag), report, &c);
+	int err = rbd_aio_create_completion((void *)slot, ended, &c);
 	if (err < 0)
 		return err;
 	err = writes ? rbd_aio_write(image, offset, length, (char *)data, c) : rbd_aio_read(image, offset, length, (char *)data, c);
@@ -33,55 +30,101 @@ static int start(rbd_image_t image, bool writes, uint64_t offset, size_t length,
 import "C"
 
 import (
+	"errors"
 	"reflect"
+	"runtime"
+	"sync"
 	"unsafe"
 
-	"github.com/goiser/goiser/target/internal/async"
+	"github.com/goiser/goiser/target/backend"
 )
+
+// errUnconfirmed sends a read to ReadAt, which may ask the cluster whether it is stale.
+var errUnconfirmed = errors.New("the read was short, or may be stale")
 
 // aio is a session's asynchronous calls, which go-ceph lacks.
 type aio struct {
-	image             C.rbd_image_t
-	endRead, endWrite async.End
+	image C.rbd_image_t
+	users *sync.WaitGroup
+	fresh func() bool // whether what was just read is surely not stale
+
+	mu     sync.Mutex
+	free   []*aioSlot
+	pinned runtime.Pinner // Every slot, since librbd keeps their addresses.
 }
 
-// newAIO takes a function that says whether what was just read is surely not stale.
-func newAIO(s *session, fresh func() bool) aio {
-	return aio{
-		// The lock belongs to this very handle, which go-ceph does not give out.
-		image: C.rbd_image_t(reflect.ValueOf(s.image).Elem().FieldByName("image").UnsafePointer()),
-		endRead: func(result, length int) bool {
-			s.users.Done()
-			return result == length && fresh()
-		},
-		endWrite: func(result, _ int) bool {
-			s.users.Done()
-			return result >= 0
-		},
+// aioSlot leads from a completion in librbd back to its transfer.
+type aioSlot struct {
+	aio      *aio
+	transfer *backend.Transfer // The aio's lock guards this.
+}
+
+func newAIO(s *session, fresh func() bool) *aio {
+	// The lock belongs to this very handle, which go-ceph does not give out.
+	handle := reflect.ValueOf(s.image).Elem().FieldByName("image").UnsafePointer()
+	return &aio{image: C.rbd_image_t(handle), users: &s.users, fresh: fresh}
+}
+
+// close follows the last transfer. It accepts nil.
+func (a *aio) close() {
+	if a != nil {
+		a.pinned.Unpin()
 	}
 }
 
-// Start implements async.Backend.
-func (m *image) Start(t async.Transfer) async.End {
+func (a *aio) take(t *backend.Transfer) (slot *aioSlot) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if last := len(a.free) - 1; last >= 0 {
+		slot, a.free = a.free[last], a.free[:last]
+	} else {
+		slot = &aioSlot{aio: a}
+		a.pinned.Pin(slot)
+	}
+	slot.transfer = t
+	return slot
+}
+
+func (slot *aioSlot) release() (t *backend.Transfer) {
+	a := slot.aio
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	t, slot.transfer, a.free = slot.transfer, nil, append(a.free, slot)
+	return t
+}
+
+// Start implements backend.Starter. Every write is durable, since nothing is cached.
+func (m *image) Start(t *backend.Transfer) bool {
 	s := m.enter()
 	if s == nil {
-		return nil
+		return false
 	}
-	data := C.uintptr_t(uintptr(unsafe.Pointer(&t.Data[0])))
-	switch {
-	case C.start(s.aio.image, C.bool(t.Write), C.uint64_t(t.Offset), C.size_t(len(t.Data)), data, C.uint64_t(t.Pipe), C.uint32_t(t.Tag)) < 0:
+	slot := s.aio.take(t)
+	data, address := C.uintptr_t(uintptr(unsafe.Pointer(&t.Data[0]))), C.uintptr_t(uintptr(unsafe.Pointer(slot)))
+	if C.start(s.aio.image, C.bool(t.Write), C.uint64_t(t.Offset), C.size_t(len(t.Data)), data, address) < 0 {
+		slot.release()
 		s.users.Done()
-		return nil
-	case t.Write:
-		return s.aio.endWrite
+		return false
 	}
-	return s.aio.endRead
+	return true
 }
 
-// Start implements async.Backend.
-func (g *gateway) Start(t async.Transfer) async.End {
-	if !g.active.Load() {
-		return nil
+// Start implements backend.Starter.
+func (g *gateway) Start(t *backend.Transfer) bool { return g.active.Load() && g.image.Start(t) }
+
+// goiserTransferEnded runs on a thread of librbd's.
+//
+//export goiserTransferEnded
+func goiserTransferEnded(address unsafe.Pointer, result C.ssize_t) {
+	slot := (*aioSlot)(address)
+	a, t := slot.aio, slot.release()
+	defer a.users.Done()
+	switch {
+	case result < 0:
+		t.Complete(fromCode(int(result)))
+	case !t.Write && (int(result) != len(t.Data) || !a.fresh()):
+		t.Complete(errUnconfirmed)
+	default:
+		t.Complete(nil)
 	}
-	return g.image.Start(t)
 }

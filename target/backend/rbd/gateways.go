@@ -18,9 +18,11 @@ import (
 )
 
 const (
-	// lease is how long a takeover waits for the active gateway to hand over, and so
-	// how long that gateway can rely on having seen itself hold the lock.
+	// lease is how long a gateway relies on having seen itself hold the lock. One that takes the
+	// lock without a handover lets that long pass before it does any I/O.
 	lease = time.Second
+	// handoverTime is how long a takeover waits for the active gateway to hand over.
+	handoverTime = time.Second
 	// answerTime is how long the gateways get for any other message.
 	answerTime = 3 * time.Second
 )
@@ -160,16 +162,18 @@ func (g *gateway) TakeOver() error {
 		if err != nil {
 			return err
 		}
-		if h.client != 0 {
-			answered, err := g.tell(s, message{Yield: h.client}, lease)
-			if err == nil && !slices.Contains(answered, h.client) {
-				err = s.evict(h)
-			}
-			if err != nil {
-				return err
-			}
+		if h.client == 0 {
+			return g.acquire(s, !g.active.Load())
 		}
-		return g.acquire(s)
+		answered, err := g.tell(s, message{Yield: h.client}, handoverTime)
+		silent := !slices.Contains(answered, h.client)
+		if err == nil && silent {
+			err = s.evict(h)
+		}
+		if err != nil {
+			return err
+		}
+		return g.acquire(s, silent)
 	})
 }
 
@@ -188,18 +192,23 @@ func (g *gateway) rival(s *session) (holder, error) {
 	return h, err
 }
 
-// acquire takes the lock, which should be free, and lets the others know.
-func (g *gateway) acquire(s *session) error {
+// acquire takes the lock, which should be free, and lets the others know. If the last holder may
+// not know that it has lost the lock, its lease must run out first, or it could answer a read with
+// what this gateway has since overwritten.
+func (g *gateway) acquire(s *session, outlastLease bool) error {
 	g.turn.Lock()
 	err := translate(s.image.LockAcquire(librbd.LockModeExclusive))
 	if err == nil {
+		if outlastLease {
+			time.Sleep(lease)
+		}
 		err = g.look(s, nil)
 	}
 	g.turn.Unlock()
 	if err != nil {
 		return fmt.Errorf("cannot take the image's lock: %w", err)
 	}
-	s.users.Go(func() { _, _ = g.tell(s, message{}, lease) }) // they would soon see it anyway
+	s.users.Go(func() { _, _ = g.tell(s, message{}, handoverTime) }) // they would soon see it anyway
 	return nil
 }
 
@@ -237,5 +246,5 @@ func (g *gateway) spread(s *session, note []byte) error {
 	if err := s.evict(h); err != nil {
 		return err
 	}
-	return g.acquire(s)
+	return g.acquire(s, true)
 }

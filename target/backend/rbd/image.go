@@ -16,11 +16,11 @@ import (
 
 // image is the I/O that a read-only backend and a gateway have in common.
 type image struct {
-	at         location
-	id         string
-	objectSize int64
-	size       atomic.Int64
-	fresh      func() bool // whether what was just read is surely not stale
+	at          location
+	id, cluster string
+	objectSize  int64
+	size        atomic.Int64
+	fresh       func() bool // whether what was just read is surely not stale
 
 	mu      sync.Mutex
 	session *session // nil between two
@@ -50,7 +50,7 @@ func (m *image) connect() error {
 		s.close()
 		return translate(err)
 	case m.id == "":
-		m.id, m.objectSize = s.id, int64(info.Obj_size)
+		m.id, m.cluster, m.objectSize = s.id, s.cluster, int64(info.Obj_size)
 	case m.id != s.id:
 		s.close()
 		return errors.New("another image has taken its name")
@@ -98,7 +98,10 @@ func (m *image) Size() int64 { return m.size.Load() }
 
 func (m *image) Properties() backend.Properties {
 	const osdBlock = 4096
-	return backend.Properties{ReadOnly: m.at.ReadOnly, Uncached: true, PhysicalBlockSize: osdBlock, AllocationUnit: osdBlock}
+	return backend.Properties{
+		ReadOnly: m.at.ReadOnly, Uncached: true, PhysicalBlockSize: osdBlock, AllocationUnit: osdBlock,
+		FailureDomain: "ceph " + m.cluster,
+	}
 }
 
 func (m *image) ReadAt(p []byte, off int64) (n int, err error) {

@@ -74,11 +74,13 @@ func (g *gateway) enroll(s *session, name string, starting bool) (w *watch, err 
 	if err != nil {
 		return w, err
 	}
+	// A free lock may be one that a running gateway has just broken.
+	outlastLease := slices.ContainsFunc(running, func(client uint64) bool { return client != s.client })
 	if n := st.numberOf(h.client); n > 0 && !slices.Contains(running, h.client) && (starting || st.Gateways[n-1].Name == name) {
 		if err := s.evict(h); err != nil {
 			return w, err
 		}
-		h = holder{}
+		h, outlastLease = holder{}, st.Gateways[n-1].Name != name // Its own former session does no I/O.
 	}
 	if err := s.update(func(next *state) error {
 		err := next.enroll(member{name, s.client}, running)
@@ -87,7 +89,7 @@ func (g *gateway) enroll(s *session, name string, starting bool) (w *watch, err 
 	}); err != nil {
 		return w, err
 	}
-	if h.client == 0 && (starting || len(st.Gateways) == 1) && g.acquire(s) == nil { // another may be quicker
+	if h.client == 0 && (starting || len(st.Gateways) == 1) && g.acquire(s, outlastLease) == nil { // another may be quicker
 		return w, nil
 	}
 	return w, g.refresh(s)

@@ -40,14 +40,15 @@ var imageSettings = map[string]string{
 // session is one connection to the cluster, with the image open. It is what Ceph
 // gives the lock to, and what it blocklists.
 type session struct {
-	conn   *rados.Conn
-	pool   *rados.IOContext
-	image  *librbd.Image
-	aio    aio
-	id     string // of the image, among all clusters
-	header string // the image's header object
-	client uint64
-	users  sync.WaitGroup
+	conn    *rados.Conn
+	pool    *rados.IOContext
+	image   *librbd.Image
+	aio     *aio
+	id      string // of the image, among all clusters
+	cluster string
+	header  string // the image's header object
+	client  uint64
+	users   sync.WaitGroup
 
 	// An I/O context remembers the version of only the last object that it touched.
 	stateMu   sync.Mutex
@@ -142,6 +143,7 @@ func (s *session) openImage(at location) (err error) {
 	}
 	cluster, clusterErr := s.conn.GetFSID()
 	id, err := s.image.GetId()
+	s.cluster = cluster
 	s.id, s.header = "rbd:"+cluster+"/"+strconv.FormatInt(s.pool.GetPoolID(), 10)+"/"+id, "rbd_header."+id
 	return translate(cmp.Or(clusterErr, err))
 }
@@ -170,6 +172,7 @@ func (s *session) checkImage(readOnly bool) error {
 // lock to be broken, and loses no data, since nothing is cached.
 func (s *session) close() {
 	s.users.Wait()
+	s.aio.close()
 	if s.image != nil {
 		_ = s.image.Close()
 	}

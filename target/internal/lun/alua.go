@@ -34,7 +34,7 @@ const extendedHeader = 0x20
 func reportTargetPortGroups(c *Command) error {
 	const supportsActiveOptimized, supportsStandby = 0x01, 0x04
 	d := c.disk()
-	ports, supported := d.ports.Load(), supportsActiveOptimized|bit(d.shared != nil, supportsStandby)
+	ports, supported := d.ports.Load(), supportsActiveOptimized|bit(d.shared(), supportsStandby)
 	b := make([]byte, 4)
 	if c.CDB[1]&extendedHeader != 0 {
 		b = append(b, extendedHeader>>1, 0, 0, 0)
@@ -54,8 +54,8 @@ func setTargetPortGroups(c *Command) error {
 		return err
 	}
 	pending := c.path.attentions.Load()
-	if err := d.shared.TakeOver(); err != nil {
-		d.logFailure(err)
+	if err := d.volume.Call(d.volume.Shared().TakeOver); err != nil {
+		d.volume.LogFailure(err)
 		return check{Key: scsi.KeyHardwareError, Code: scsi.CodeSetPortGroupsFailed}
 	}
 	c.path.attentions.And(pending | ^uint32(1<<attentionAccessChanged)) // the sender knows

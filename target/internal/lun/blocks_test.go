@@ -13,7 +13,7 @@ import (
 // eachBackend runs a test inline, with every ability, and on workers, with none.
 func eachBackend(t *testing.T, test func(*testing.T, *Disk)) {
 	t.Run("memory", func(t *testing.T) { test(t, newDisk(t, Config{})) })
-	t.Run("plain", func(t *testing.T) { test(t, newDisk(t, Config{Backend: plain(newMemory(t))})) })
+	t.Run("plain", func(t *testing.T) { test(t, newDisk(t, Config{Queue: queueOf(t, plain(newMemory(t)))})) })
 }
 
 func TestReadsAndWritesOfEveryLength(t *testing.T) {
@@ -132,7 +132,7 @@ func TestCompareAndWrite(t *testing.T) {
 // no read sees one block changed without the other.
 func TestCompareAndWriteIsAtomic(t *testing.T) {
 	eachBackend(t, func(t *testing.T, d *Disk) {
-		const hosts, steps, lba = 4, 60, 1<<regionShift/512 - 1
+		const hosts, steps, lba = 4, 60, 1<<20/512 - 1
 		var running sync.WaitGroup
 		for i := range hosts {
 			h := connect(t, fmt.Sprint(i), d)
@@ -229,7 +229,7 @@ func TestThinProvisioning(t *testing.T) {
 }
 
 func TestFullyProvisionedDiskOffersNoUnmap(t *testing.T) {
-	h := connect(t, "a", newDisk(t, Config{Backend: backend.NewNull(1 << 42)}))
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, backend.NewNull(1<<42))}))
 	h.want(badOpcode, scsi.Unmap(0), nil)
 	h.want(invalidCDB, scsi.WriteSame16(0, 1, true), filled(0))
 	h.replies(cdb("a3 0c 01 42 0000 00001000"), "00 01 0000")
@@ -270,7 +270,7 @@ func (forgetful) Discard(int64, int64) error     { return nil }
 func (forgetful) Properties() backend.Properties { return backend.Properties{DiscardKeepsData: true} }
 
 func TestDiscardThatKeepsDataPromisesNoZeros(t *testing.T) {
-	h := connect(t, "a", newDisk(t, Config{Backend: forgetful{newMemory(t)}}))
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, forgetful{newMemory(t)})}))
 	h.replies(scsi.InquiryVPD(scsi.VPDProvisioning, 8), "00 b2 0004 00 e0 02 00")
 	if flags := h.get(scsi.ReadCapacity16(32))[14]; flags != 0x80 {
 		t.Errorf("READ CAPACITY has the flags %#x", flags)

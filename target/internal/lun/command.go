@@ -5,14 +5,13 @@
 //
 //  1. Admit enters it in the task set, and decodes it by the table in
 //     operations.go. That tells the transport what data to move.
-//  2. Start runs it there and then if that cannot block. Otherwise it takes off
-//     (flights.go), waits for the next Sprint (sprint.go), or joins a batch
-//     that Submit hands to the disk's workers.
-//  3. Whoever runs it claims its bytes (claims.go), and only then checks that it
-//     is not aborted and that no gate has closed (gate.go). So to stop a command,
-//     mark it or close a gate, and wait for the claims that this bars. Only a
-//     flight's claim needs the goroutine of its session to let go.
-//  4. Collect returns it from any of those, and it leaves the task set.
+//  2. Start answers it there and then if it needs no storage. Otherwise it becomes an
+//     operation (execute.go), which package ioq runs on the disk's volume.
+//  3. The operation locks its bytes, and only then checks that the command is not aborted
+//     and that no gate has closed (gate.go). So to stop a command, mark it or close a
+//     gate, and then fence the volume.
+//  4. Collect returns it, with any error turned into sense (failure.go), and it leaves
+//     the task set.
 package lun
 
 import (
@@ -20,6 +19,8 @@ import (
 	"sync/atomic"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/ioq"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // MaxTransfer is the most data that one command can move, in bytes.
@@ -58,7 +59,7 @@ type Command struct {
 	nexus     *Nexus
 	path      *path // nil if the LUN has no disk
 	operation *operation
-	extent    extent
+	extent    volume.Range
 	sense     scsi.Sense
 
 	epoch uint32 // the path's, at Admit
@@ -67,7 +68,9 @@ type Command struct {
 	inTaskSet    bool
 	dormant      bool     // started, but held back by task attributes
 	older, newer *Command // in the task set
-	next         *Command // in whichever queue has it
+
+	op   ioq.Op
+	lock volume.Lock // for a handler that locks a range itself
 }
 
 // A command's fate overrides what its epoch says.
@@ -76,11 +79,6 @@ const (
 	fateDropped // aborted by its own nexus
 	fateSpared  // it is the PREEMPT AND ABORT that ended the epoch
 )
-
-// extent is a range of a disk, in bytes.
-type extent struct{ offset, length int64 }
-
-func (e extent) end() int64 { return e.offset + e.length }
 
 // Aborted reports whether a command that is not yet done has been aborted.
 func (c *Command) Aborted() bool {
@@ -116,7 +114,7 @@ func (c *Command) AppendSense(b []byte) []byte {
 }
 
 func (c *Command) reset(n *Nexus, p *path) {
-	c.nexus, c.path, c.operation = n, p, nil
+	c.nexus, c.path, c.operation, c.op.Client, c.op.Err = n, p, nil, (*client)(c), nil
 	c.Direction, c.Length, c.Status, c.Silent = scsi.NoData, 0, scsi.StatusGood, false
 	if c.fate.Load() != fateOpen { // a load is far cheaper than a store
 		c.fate.Store(fateOpen)
@@ -146,42 +144,6 @@ func (c *Command) reply(b []byte) error {
 
 // parameters returns a copy of the data-out, which the peer cannot change.
 func (c *Command) parameters() []byte { return append([]byte(nil), c.data()...) }
-
-// queue is a FIFO of commands that allocates nothing.
-type queue struct{ head, tail *Command }
-
-func (q *queue) empty() bool { return q.head == nil }
-
-func (q *queue) push(c *Command) {
-	c.next = nil
-	q.join(queue{c, c})
-}
-
-func (q *queue) join(other queue) {
-	switch {
-	case other.empty():
-	case q.empty():
-		*q = other
-	default:
-		q.tail.next, q.tail = other.head, other.tail
-	}
-}
-
-// pop returns the first command, or nil.
-func (q *queue) pop() *Command {
-	c := q.head
-	if c != nil {
-		q.head = c.next
-	}
-	return c
-}
-
-// take empties q and returns what it held.
-func (q *queue) take() queue {
-	all := *q
-	*q = queue{}
-	return all
-}
 
 // bit returns mask if set, and else zero.
 func bit(set bool, mask byte) byte {

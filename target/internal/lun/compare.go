@@ -4,6 +4,8 @@ import (
 	"bytes"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/ioq"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // The values of BYTCHK.
@@ -16,9 +18,9 @@ const (
 func (c *Command) byteCheck() byte { return c.CDB[1] >> 1 & 3 }
 
 // compare checks that an extent holds expected, repeated if it is shorter.
-func (d *Disk) compare(e extent, expected []byte) error {
+func (d *Disk) compare(e volume.Range, expected []byte) error {
 	size := d.blockSize()
-	return d.scan(e, func(piece []byte, at int) error {
+	return d.volume.Scan(e, func(piece []byte, at int) error {
 		for i := 0; i < len(piece); i += size {
 			position := (at + i) % len(expected)
 			got, want := piece[i:i+size], expected[position:position+size]
@@ -60,39 +62,39 @@ func decodeVerify(c *Command) error {
 	case checkMedium:
 		return nil
 	case checkBytes:
-		return c.expectExactly(int(c.extent.length))
+		return c.expectExactly(int(c.extent.Length))
 	case checkOneBlock:
-		return c.expectExactly(min(int(c.extent.length), c.disk().blockSize()))
+		return c.expectExactly(min(int(c.extent.Length), c.disk().blockSize()))
 	}
 	return badCDB(1, 2)
 }
 
 func verify(c *Command) error {
 	d := c.disk()
-	if err := d.flush(); err != nil {
+	if err := d.volume.Flush(); err != nil {
 		return err
 	}
-	return c.claim(c.extent).during(func() error {
+	return c.locked(c.extent, func() error {
 		if c.byteCheck() == checkMedium {
-			return d.probe(c.extent)
+			return d.volume.Probe(c.extent)
 		}
 		return d.compare(c.extent, c.data())
 	})
 }
 
-// writeAndVerify keeps its claim throughout, so that it cannot blame the medium
+// writeAndVerify keeps its lock throughout, so that it cannot blame the medium
 // for another initiator's write.
 func writeAndVerify(c *Command) error {
 	d := c.disk()
-	return c.claim(c.extent).during(func() error {
-		if err := d.write(c.blocks(), c.extent.offset); err != nil {
+	return c.locked(c.extent, func() error {
+		if err := d.volume.Write(c.blocks(), c.extent.Offset); err != nil {
 			return err
 		}
-		if err := d.flush(); err != nil {
+		if err := d.volume.Flush(); err != nil {
 			return err
 		}
 		if c.byteCheck() == checkMedium {
-			return d.probe(c.extent)
+			return d.volume.Probe(c.extent)
 		}
 		return d.compare(c.extent, c.blocks())
 	})
@@ -109,22 +111,23 @@ func decodeCompareAndWrite(c *Command) error {
 	if err := decodeExtent(c); err != nil {
 		return err
 	}
-	return c.expectExactly(2 * int(c.extent.length))
+	return c.expectExactly(2 * int(c.extent.Length))
 }
 
 func compareAndWrite(c *Command) error {
-	expected, replacement := c.blocks(), c.data()[c.extent.length:]
-	return c.store(replacement, c.fua(), func() error { return c.disk().compare(c.extent, expected) })
+	expected, replacement := c.blocks(), c.data()[c.extent.Length:]
+	c.describeTransfer(ioq.Write, replacement)
+	return c.op.Transfer(func() error { return c.disk().compare(c.extent, expected) })
 }
 
 func orWrite(c *Command) error {
 	d, data := c.disk(), c.blocks()
-	err := c.claim(c.extent).during(func() error {
-		return d.scan(c.extent, func(piece []byte, at int) error {
+	err := c.locked(c.extent, func() error {
+		return d.volume.Scan(c.extent, func(piece []byte, at int) error {
 			for i := range piece {
 				piece[i] |= data[at+i]
 			}
-			return d.write(piece, c.extent.offset+int64(at))
+			return d.volume.Write(piece, c.extent.Offset+int64(at))
 		})
 	})
 	if err != nil {

@@ -3,9 +3,10 @@ package lun
 import (
 	"cmp"
 	"errors"
-	"slices"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/ioq"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // copyStatus is the progress of an EXTENDED COPY.
@@ -28,15 +29,7 @@ func extendedCopy(c *Command) error {
 	if c.Length == 0 {
 		return nil
 	}
-	paths := c.nexus.holdPaths()
-	list, err := parseCopyList(c.parameters(), paths)
-	for _, p := range paths {
-		if slices.ContainsFunc(list.segments, func(s segment) bool { return s.from == p || s.to == p }) {
-			defer p.release()
-		} else {
-			p.release()
-		}
-	}
+	list, err := parseCopyList(c.parameters(), c.nexus.currentPaths())
 	if err != nil {
 		return err
 	}
@@ -54,7 +47,7 @@ func extendedCopy(c *Command) error {
 		if err = segmentFailure(c.copySegment(s), i); err != nil {
 			break
 		}
-		status.bytes += uint32(s.source.length)
+		status.bytes += uint32(s.source.Length)
 		c.path.noteCopy(list, status)
 	}
 	if status.state = copyDone; err != nil {
@@ -67,39 +60,57 @@ func extendedCopy(c *Command) error {
 // segmentFailure turns what a disk said into what the copy manager says. Sense
 // about protection and space stays, since hosts act on it.
 func segmentFailure(err error, number int) error {
-	if sense, ok := errors.AsType[check](err); ok && sense.Key != scsi.KeyDataProtect {
+	if sense, ok := errors.AsType[check](explain(err)); ok && sense.Key != scsi.KeyDataProtect {
 		return copyAborted(scsi.CodeThirdPartyDeviceFailure, number)
 	}
 	return err
 }
 
+// copyEnd is a copy's use of one of its disks.
+type copyEnd struct {
+	command *Command
+	path    *path
+	gates   gate
+}
+
+// Check implements volume.Owner.
+func (e copyEnd) Check() error { return e.command.mayUse(e.path, e.gates) }
+
+func (e copyEnd) locked(r volume.Range, use func() error) error {
+	return withLock(e.path.disk.volume, &volume.Lock{Range: r, Exclusive: e.gates == writes, Owner: e}, use)
+}
+
 func (c *Command) copySegment(s segment) error {
-	source, destination := s.from.disk, s.to.disk
-	buffer := source.scratch.Get().(*scratch)
-	defer source.scratch.Put(buffer)
+	from, to := copyEnd{c, s.from, reads}, copyEnd{c, s.to, writes}
+	source, destination := s.from.disk.volume, s.to.disk.volume
 	// Going backwards keeps an overlapping copy from overwriting its own source.
-	backwards := source == destination && s.source.offset < s.destination.offset && s.destination.offset < s.source.end()
-	for done := int64(0); done < s.source.length; done += scratchSize {
-		length := min(scratchSize, s.source.length-done)
-		at := done
-		if backwards {
-			at = s.source.length - done - length
+	backwards := source == destination && s.source.Offset < s.destination.Offset && s.destination.Offset < s.source.End()
+	err := source.WithBuffer(func(buffer *volume.Buffer) error {
+		for done := int64(0); done < s.source.Length; done += int64(len(buffer)) {
+			length := min(int64(len(buffer)), s.source.Length-done)
+			at := done
+			if backwards {
+				at = s.source.Length - done - length
+			}
+			piece := buffer[:length]
+			read, write := volume.Range{Offset: s.source.Offset + at, Length: length}, volume.Range{Offset: s.destination.Offset + at, Length: length}
+			if err := from.locked(read, func() error { return source.Read(piece, read.Offset) }); err != nil {
+				return err
+			}
+			// An abort on the command's own disk must wait for the write too.
+			err := c.fenceable(func() error {
+				return to.locked(write, func() error { return destination.Write(piece, write.Offset) })
+			})
+			if err != nil {
+				return err
+			}
 		}
-		piece := buffer[:length]
-		from := claim{c, s.from, extent{s.source.offset + at, length}, reads}
-		to := claim{c, s.to, extent{s.destination.offset + at, length}, writes}
-		if err := from.during(func() error { return source.read(piece, from.offset) }); err != nil {
-			return err
-		}
-		// The empty claim makes an abort on the command's own disk wait for the write.
-		err := c.claimNothing().during(func() error {
-			return to.during(func() error { return destination.write(piece, to.offset) })
-		})
-		if err != nil {
-			return err
-		}
+		return nil
+	})
+	if err != nil {
+		return err
 	}
-	return destination.settle(false)
+	return to.locked(volume.Range{}, func() error { return s.to.disk.settle(false) })
 }
 
 // beginCopy takes a list identifier, unless a running copy has it.
@@ -148,8 +159,8 @@ func receiveCopyParameters(c *Command) error {
 	b[4] = acceptsNoListID
 	putCopyLimits(b[8:])
 	be.PutUint32(b[16:], maxSegmentBytes)
-	be.PutUint16(b[34:], maxWorkers) // concurrent copies, in all
-	b[36], b[37] = maxWorkers, byte(c.disk().blockShift)
+	be.PutUint16(b[34:], ioq.VolumeWorkers) // concurrent copies, in all
+	b[36], b[37] = ioq.VolumeWorkers, byte(c.disk().blockShift)
 	return c.reply(b)
 }
 
@@ -175,8 +186,8 @@ func thirdPartyCopy(p *path, b []byte) []byte {
 	add(supportedDescriptors, 2, segmentBlockToBlock, targetByDesignator)
 	add(supportedIDs, 0, 0)
 	var general [32]byte
-	be.PutUint32(general[0:], maxWorkers) // concurrent copies, in all and with a list identifier
-	be.PutUint32(general[4:], maxWorkers)
+	be.PutUint32(general[0:], ioq.VolumeWorkers) // concurrent copies, in all and with a list identifier
+	be.PutUint32(general[4:], ioq.VolumeWorkers)
 	be.PutUint32(general[8:], maxSegmentBytes)
 	general[12] = byte(p.disk.blockShift)
 	add(generalOperations, general[:]...)

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // The parameter list of EXTENDED COPY(LID1): a header, the disks, the segments.
@@ -31,7 +32,7 @@ type copyList struct {
 
 type segment struct {
 	from, to            *path
-	source, destination extent
+	source, destination volume.Range
 }
 
 func copyAborted(code scsi.Code, segment int) error {

@@ -5,6 +5,7 @@ import (
 	"math/bits"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // smallReply bounds every reply and parameter list that has no limit of its own.
@@ -107,11 +108,11 @@ func takes(index, width int, most uint64) func(*Command) error {
 }
 
 // locate turns blocks into bytes, if they are all on the disk.
-func (d *Disk) locate(lba, blocks uint64) (extent, error) {
-	if end := d.blocks.Load(); lba > end || blocks > end-lba {
-		return extent{}, illegal(scsi.CodeLBAOutOfRange)
+func (d *Disk) locate(lba, blocks uint64) (volume.Range, error) {
+	if end := d.blocks(); lba > end || blocks > end-lba {
+		return volume.Range{}, illegal(scsi.CodeLBAOutOfRange)
 	}
-	return extent{int64(lba << d.blockShift), int64(blocks << d.blockShift)}, nil
+	return volume.Range{Offset: int64(lba << d.blockShift), Length: int64(blocks << d.blockShift)}, nil
 }
 
 func decodeExtent(c *Command) (err error) {
@@ -122,11 +123,11 @@ func decodeExtent(c *Command) (err error) {
 
 // decodeExtentToEnd is for PRE-FETCH, to which no blocks means all the rest.
 func decodeExtentToEnd(c *Command) error {
-	if err := decodeExtent(c); err != nil || c.extent.length > 0 {
+	if err := decodeExtent(c); err != nil || c.extent.Length > 0 {
 		return err
 	}
 	d := c.disk()
-	if c.extent.length = d.Size() - c.extent.offset; c.extent.length <= 0 {
+	if c.extent.Length = d.Size() - c.extent.Offset; c.extent.Length <= 0 {
 		return illegal(scsi.CodeLBAOutOfRange)
 	}
 	return nil
@@ -137,7 +138,7 @@ func decodeTransfer(c *Command) error {
 	if err := decodeExtent(c); err != nil {
 		return err
 	}
-	if c.extent.length > MaxTransfer {
+	if c.extent.Length > MaxTransfer {
 		return c.badBlockCount()
 	}
 	return nil

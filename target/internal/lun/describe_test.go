@@ -48,7 +48,7 @@ func TestSmallReports(t *testing.T) {
 }
 
 func TestLUNMap(t *testing.T) {
-	small := newDisk(t, Config{Backend: backend.NewNull(1024)})
+	small := newDisk(t, Config{Queue: queueOf(t, backend.NewNull(1024))})
 	h := connectMap(t, "a", map[uint16]*Disk{1: newDisk(t, Config{}), 300: small})
 	h.replies(scsi.ReportLUNs(4096), "00000010 00000000 0001000000000000 412c000000000000")
 	h.replies(scsi.ReportLUNs(4), "00000010")
@@ -65,7 +65,7 @@ func TestLUNMap(t *testing.T) {
 
 // Whatever is listed must be accepted, and nothing else.
 func TestReportedOperationsAreTheAcceptedOnes(t *testing.T) {
-	h := connect(t, "a", newDisk(t, Config{Backend: plain(newMemory(t))}))
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, plain(newMemory(t)))}))
 	listed := map[byte]bool{}
 	for b := h.get(cdb("a3 0c 80 00 0000 00010000"))[4:]; len(b) > 0; b = b[20:] {
 		code, action := b[0], b[3]
@@ -170,10 +170,10 @@ func TestIdentityIsGeneratedOnce(t *testing.T) {
 func TestOpenRefusals(t *testing.T) {
 	null, id := backend.NewNull(2048), newIdentity()
 	for want, config := range map[string]Config{
-		"512 or 4096":    {Backend: null, Identity: id, BlockSize: 1024},
-		"than one block": {Backend: null, Identity: id, BlockSize: 4096},
-		"printable":      {Backend: null, Identity: Identity{"a\nb", id.NAA}},
-		"hex digits":     {Backend: null, Identity: Identity{"a", id.NAA[:8]}},
+		"512 or 4096":    {Queue: queueOf(t, null), Identity: id, BlockSize: 1024},
+		"than one block": {Queue: queueOf(t, null), Identity: id, BlockSize: 4096},
+		"printable":      {Queue: queueOf(t, null), Identity: Identity{"a\nb", id.NAA}},
+		"hex digits":     {Queue: queueOf(t, null), Identity: Identity{"a", id.NAA[:8]}},
 	} {
 		if _, err := Open(config); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)

@@ -7,18 +7,19 @@ import (
 	"math/bits"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
 
-	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/target/internal/ioq"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // Config describes a disk.
 type Config struct {
-	// Backend is nil for a disk that says who it is, but is not ready.
-	Backend backend.Backend
-	// BlockSize is 512, the default, or 4096. Bytes past the backend's last whole
+	// Queue is that of the disk's volume. If the volume is missing, the disk says who it is, but is
+	// not ready.
+	Queue *ioq.Queue
+	// BlockSize is 512, the default, or 4096. Bytes past the volume's last whole
 	// block are not served.
 	BlockSize int
 	ReadOnly  bool
@@ -29,22 +30,30 @@ type Config struct {
 	// ReservationFile keeps the persistent reservations that an initiator wants
 	// to outlive a power loss. Without it, such a request is refused.
 	ReservationFile string
-	// Replaces, if set, is the disk as it was before its settings changed. Its persistent
-	// reservations carry over, stored or not.
+	// Replaces, if set, is the disk as it was before its configuration changed. It must still be
+	// open. The two are one logical unit, with the same reservations and mode pages.
 	Replaces *Disk
 	Logger   *zap.Logger
 }
 
-// Disk is a logical unit, which any number of nexuses can share.
+// Disk is a logical unit under one configuration. Its own fields never change, so a command keeps
+// the block size that it was decoded with. Any number of nexuses can share it.
 type Disk struct {
-	medium
-	blockShift      int
-	properties      backend.Properties
-	identity        Identity
-	operations      []*operation // those of the table that this disk has
-	reservationFile string
+	*logicalUnit
+	queue  *ioq.Queue
+	volume *volume.Volume
 
-	blocks       atomic.Uint64
+	blockShift int
+	readOnly   bool
+	identity   Identity
+	operations []*operation // those of the table that this disk has
+}
+
+// logicalUnit is the state that initiators give a disk. It outlasts changes to the configuration.
+type logicalUnit struct {
+	reservationFile string
+	log             *zap.Logger
+
 	settings     atomic.Uint32
 	reservations atomic.Pointer[reservations] // replaced, never changed
 	ports        atomic.Pointer[ports]        // likewise
@@ -53,10 +62,6 @@ type Disk struct {
 	leave    func()
 	observed []byte // its record, as last seen
 
-	claims  claims
-	workers workers
-	pace    pace
-
 	// changing makes commands that change the disk's state take turns. It can be
 	// held across file I/O, so only workers take it.
 	changing sync.Mutex
@@ -64,13 +69,11 @@ type Disk struct {
 	// mu guards what follows, and orders changes to settings, reservations, gates
 	// and epochs. It is never held for long.
 	mu         sync.Mutex
-	paths      map[*path]struct{}
-	unreadable bool // the shared reservations are, so nobody may pass
+	disks      int                // how many are open
+	paths      map[*path]struct{} // to any of them
+	unreadable bool               // the shared reservations are, so nobody may pass
 	pathGone   sync.Cond
 	reserver   *Nexus // holds the reservation of RESERVE(6)
-
-	log        *zap.Logger
-	lastLogged atomic.Int64 // Unix time
 }
 
 // setting is a switch that initiators can turn on, and a reset turns off.
@@ -96,59 +99,62 @@ func CheckBlockSize(size int) error {
 	return nil
 }
 
-// Open returns the disk that config describes.
+// Open returns the disk that config describes. It changes nothing that initiators can see. It may
+// block, unless the disk replaces one on the same volume.
 func Open(config Config) (*Disk, error) {
-	blockSize := cmp.Or(config.BlockSize, DefaultBlockSize)
+	v, blockSize := config.Queue.Volume(), cmp.Or(config.BlockSize, DefaultBlockSize)
 	if err := CheckBlockSize(blockSize); err != nil {
 		return nil, err
 	}
-	if config.Backend != nil && config.Backend.Size() < int64(blockSize) {
-		return nil, fmt.Errorf("a disk of %d bytes is smaller than one block: make it at least %d", config.Backend.Size(), blockSize)
+	if !v.Missing() && v.Size() < int64(blockSize) {
+		return nil, fmt.Errorf("a disk of %d bytes is smaller than one block: make it at least %d", v.Size(), blockSize)
 	}
-	if named, ok := config.Backend.(backend.Identifier); ok && !config.IdentitySet {
-		config.Identity = identityOf(named.ID())
+	if v.ID() != "" && !config.IdentitySet {
+		config.Identity = identityOf(v.ID())
 	}
 	if err := config.Identity.validate(); err != nil {
 		return nil, err
 	}
-	stored, err := loadReservations(config.ReservationFile)
-	if err != nil {
-		return nil, err
-	}
-	if config.Replaces != nil {
-		stored = config.Replaces.reservations.Load()
-	}
 	d := &Disk{
-		blockShift:      bits.TrailingZeros(uint(blockSize)),
-		identity:        Identity{Serial: config.Identity.Serial, NAA: bytes.Clone(config.Identity.NAA)},
-		reservationFile: config.ReservationFile,
-		paths:           map[*path]struct{}{},
-		log:             cmp.Or(config.Logger, zap.NewNop()),
-	}
-	d.pathGone.L = &d.mu
-	d.reservations.Store(stored)
-	d.ports.Store(&onlyPort)
-	if describer, ok := config.Backend.(backend.Describer); ok {
-		d.properties = describer.Properties()
-	}
-	d.properties.ReadOnly = d.properties.ReadOnly || config.ReadOnly
-	d.attach(config.Backend, d.properties)
-	d.claims.init()
-	d.workers.init()
-	if config.Backend != nil {
-		d.Resize(config.Backend.Size())
+		queue: config.Queue, volume: v, blockShift: bits.TrailingZeros(uint(blockSize)), readOnly: config.ReadOnly || v.Properties().ReadOnly,
+		identity: Identity{Serial: config.Identity.Serial, NAA: bytes.Clone(config.Identity.NAA)},
 	}
 	for i := range operations {
 		if d.offers(&operations[i]) {
 			d.operations = append(d.operations, &operations[i])
 		}
 	}
-	if d.shared != nil {
-		if err := d.share(); err != nil {
-			return nil, err
-		}
+	if err := d.findUnit(config); err != nil {
+		return nil, err
 	}
+	if !d.readOnly {
+		v.AllowWrites()
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.disks++
 	return d, nil
+}
+
+// findUnit gives the disk the logical unit of the one that it replaces, or a new one. A shared
+// backend keeps the reservations itself, so its unit never moves to or from another volume.
+func (d *Disk) findUnit(config Config) error {
+	if old := config.Replaces; old != nil && (old.volume == d.volume || !old.shared() && !d.shared()) {
+		d.logicalUnit = old.logicalUnit
+		return nil
+	}
+	stored, err := loadReservations(config.ReservationFile)
+	if err != nil {
+		return err
+	}
+	d.logicalUnit = &logicalUnit{reservationFile: config.ReservationFile, paths: map[*path]struct{}{}, log: cmp.Or(config.Logger, zap.NewNop())}
+	d.pathGone.L = &d.mu
+	d.reservations.Store(stored)
+	d.ports.Store(&onlyPort)
+	if d.shared() {
+		return d.share()
+	}
+	return nil
 }
 
 // Identity returns the identity that initiators see.
@@ -157,45 +163,47 @@ func (d *Disk) Identity() Identity {
 }
 
 // Size returns the bytes that are served.
-func (d *Disk) Size() int64 { return int64(d.blocks.Load() << d.blockShift) }
+func (d *Disk) Size() int64 { return int64(d.blocks() << d.blockShift) }
 
-// Resize changes the size of a disk that has a backend, and tells the initiators.
-// When it returns, no command is at work beyond the new end. Without one whole
-// block the disk is not ready.
+// Resize gives the disk's volume a new size, and tells the initiators. It does not wait for commands
+// that are running past a new end; the volume's Fence does. Without one whole block the disk is not ready.
 func (d *Disk) Resize(bytes int64) {
-	if d.backend == nil {
-		return
-	}
-	blocks := uint64(max(0, bytes)) >> d.blockShift
 	d.mu.Lock()
-	old := d.blocks.Swap(blocks)
-	if blocks != old {
-		d.raiseAll(attentionCapacityChanged, nil)
-		d.setGates()
-	}
-	d.mu.Unlock()
-	if blocks < old {
-		d.claims.fence()
-	}
+	defer d.mu.Unlock()
+	d.volume.Resize(bytes)
+	d.raiseAll(attentionCapacityChanged, nil)
+	d.setGates()
 }
 
-// Close waits until every nexus has let go of the disk, by SetDisks or Close.
-// Then it stops the workers and flushes the backend, which it leaves open.
-func (d *Disk) Close() error {
+// Close waits until every nexus has let go of the disk, by SetDisks or Close, and no command that
+// came through it can touch the volume. It leaves the volume open.
+func (d *Disk) Close() {
 	d.mu.Lock()
-	for len(d.paths) > 0 {
+	for d.hasPaths() {
 		d.pathGone.Wait()
 	}
+	d.disks--
+	last := d.disks == 0
 	d.mu.Unlock()
-	d.workers.stop()
-	if d.leave != nil {
-		d.leave()
+	d.volume.Fence() // An EXTENDED COPY that was sent to another disk may still be at work here.
+	if last && d.leave != nil {
+		_ = d.volume.Call(func() error { // A backend that has panicked is not called again.
+			d.leave()
+			return nil
+		})
 	}
-	if err := d.flusher.flush(); err != nil {
-		return fmt.Errorf("cannot flush the disk with serial %q, so recent writes may be lost: check its storage: %w", d.identity.Serial, err)
-	}
-	return nil
 }
+
+func (d *Disk) hasPaths() bool {
+	for p := range d.paths {
+		if p.disk == d {
+			return true
+		}
+	}
+	return false
+}
+
+func (d *Disk) blocks() uint64 { return uint64(d.volume.Size()) >> d.blockShift }
 
 func (d *Disk) blockSize() int { return 1 << d.blockShift }
 
@@ -204,16 +212,11 @@ func (d *Disk) blocksIn(bytes int) uint32 { return uint32(bytes >> d.blockShift)
 
 // physicalExponent returns the log of the logical blocks in a physical one.
 func (d *Disk) physicalExponent() int {
-	return min(15, bits.Len32(max(1, d.blocksIn(max(0, d.properties.PhysicalBlockSize))))-1)
+	return min(15, bits.Len32(max(1, d.blocksIn(max(0, d.volume.Properties().PhysicalBlockSize))))-1)
 }
 
-func (d *Disk) thin() bool { return d.discarder != nil }
+func (d *Disk) thin() bool { return d.volume.Thin() }
 
-func (d *Disk) unmapsToZeros() bool { return d.thin() && !d.properties.DiscardKeepsData }
+func (d *Disk) shared() bool { return d.volume.Shared() != nil }
 
-// logFailure logs at most once a second: a dying disk fails every command.
-func (d *Disk) logFailure(err error) {
-	if now := time.Now().Unix(); d.lastLogged.Swap(now) != now {
-		d.log.Error("storage failed", zap.String("serial", d.identity.Serial), zap.Error(err))
-	}
-}
+func (d *Disk) unmapsToZeros() bool { return d.thin() && !d.volume.Properties().DiscardKeepsData }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // Commands fail by returning an error: a check, or one of these.
@@ -14,15 +15,15 @@ var (
 	errAborted  = errors.New("task aborted")
 )
 
-// errWouldBlock is how an inline attempt passes its command to the workers.
-var errWouldBlock = errors.New("command would block")
-
 // check is an error that ends a command in CHECK CONDITION.
 type check scsi.Sense
 
 func (c check) Error() string { return scsi.Sense(c).String() }
 
-var errStandby = check{Key: scsi.KeyNotReady, Code: scsi.CodePortInStandby}
+var (
+	errStandby  = check{Key: scsi.KeyNotReady, Code: scsi.CodePortInStandby}
+	errInternal = check{Key: scsi.KeyHardwareError, Code: scsi.CodeInternalTargetFailure}
+)
 
 func illegal(code scsi.Code) error { return check{Key: scsi.KeyIllegalRequest, Code: code} }
 
@@ -36,18 +37,26 @@ func badParameter(index int) error {
 	return check{Key: scsi.KeyIllegalRequest, Code: scsi.CodeInvalidFieldInParameters, Field: scsi.ParameterField(index)}
 }
 
-// backendSense is the one mapping from a backend's errors to sense data. The
-// medium error that it falls back on tells a failed read from a failed write.
-func backendSense(err error, medium scsi.Code) check {
+// explain is the one mapping from a volume's errors to sense data. It returns other errors as they are.
+func explain(err error) error {
+	failure, fromBackend := errors.AsType[*volume.Error](err)
 	switch {
+	case errors.Is(err, volume.ErrOutOfRange):
+		return illegal(scsi.CodeLBAOutOfRange)
+	case errors.Is(err, volume.ErrBroken):
+		return errInternal
+	case !fromBackend:
+		return err
 	case errors.Is(err, backend.ErrStandby):
 		return errStandby
 	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
 		return check{Key: scsi.KeyDataProtect, Code: scsi.CodeSpaceAllocationFailed}
 	case errors.Is(err, syscall.EROFS):
 		return check{Key: scsi.KeyDataProtect, Code: scsi.CodeWriteProtected}
+	case failure.Reading():
+		return check{Key: scsi.KeyMediumError, Code: scsi.CodeUnrecoveredReadError}
 	}
-	return check{Key: scsi.KeyMediumError, Code: medium}
+	return check{Key: scsi.KeyMediumError, Code: scsi.CodeWriteError}
 }
 
 // finish records the outcome of a command.
@@ -55,6 +64,7 @@ func (c *Command) finish(err error) {
 	if err == nil {
 		return
 	}
+	err = explain(err)
 	sense, isCheck := errors.AsType[check](err)
 	switch {
 	case isCheck:
@@ -66,7 +76,7 @@ func (c *Command) finish(err error) {
 	case errors.Is(err, backend.ErrStandby): // the server is rejoining the others
 		c.endWith(scsi.StatusBusy)
 	default:
-		c.disk().logFailure(err)
-		c.Fail(scsi.Sense{Key: scsi.KeyHardwareError, Code: scsi.CodeInternalTargetFailure})
+		c.disk().volume.LogFailure(err)
+		c.Fail(scsi.Sense(errInternal))
 	}
 }

@@ -21,9 +21,9 @@ func TestBackendErrors(t *testing.T) {
 		syscall.EDQUOT: {"7/2707", "7/2707"},
 		syscall.EROFS:  {"7/2700", "7/2700"},
 	} {
-		h := connect(t, "a", newDisk(t, Config{Backend: hooked{newMemory(t), func(string, int64) error {
+		h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, hooked{newMemory(t), func(string, int64) error {
 			return fmt.Errorf("wrapped: %w", cause)
-		}}}))
+		}})}))
 		if c := h.want(want[0], scsi.Read(0, 1), nil); c.Length != 0 {
 			t.Errorf("a failed read produced %d bytes", c.Length)
 		}
@@ -41,38 +41,37 @@ func (short) ReadAt(p []byte, _ int64) (int, error)  { return len(p) - 1, nil }
 func (short) WriteAt(p []byte, _ int64) (int, error) { return len(p) - 1, nil }
 
 func TestShortTransfersFail(t *testing.T) {
-	h := connect(t, "a", newDisk(t, Config{Backend: short{newMemory(t)}}))
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, short{newMemory(t)})}))
 	h.want("3/1100", scsi.Read(0, 1), nil)
 	h.writes("3/0c00")
 }
 
 func TestFailedFlushIsRemembered(t *testing.T) {
 	var syncs atomic.Int32
-	d := newDisk(t, Config{Backend: hooked{newMemory(t), func(call string, _ int64) error {
+	d := newDisk(t, Config{Queue: queueOf(t, hooked{newMemory(t), func(call string, _ int64) error {
 		if call == "sync" && syncs.Add(1) == 1 {
 			return syscall.EIO
 		}
 		return nil
-	}}})
+	}})})
 	h := connect(t, "a", d)
 	h.want("3/0c00", scsi.SynchronizeCache(), nil)
 	h.want("3/0c00", scsi.SynchronizeCache(), nil)
 	h.want("3/0c00", scsi.Write(0, 1, true), filled(1))
 	h.holds(1, 0)
-	h.Close()
-	if d.Close() == nil {
+	if d.queue.Flush() == nil {
 		t.Error("Close hides the failure")
 	}
 }
 
 func TestDurableCommandsSync(t *testing.T) {
 	var dirty atomic.Bool
-	h := connect(t, "a", newDisk(t, Config{Backend: hooked{newMemory(t), func(call string, _ int64) error {
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, hooked{newMemory(t), func(call string, _ int64) error {
 		if call != "read" {
 			dirty.Store(call == "write")
 		}
 		return nil
-	}}}))
+	}})}))
 	expect := func(wantDirty bool, cdb scsi.CDB, out []byte) {
 		t.Helper()
 		if h.want(good, cdb, out); dirty.Load() != wantDirty {
@@ -124,7 +123,7 @@ func newFile(t testing.TB) *backend.File {
 }
 
 func TestFileDisk(t *testing.T) {
-	h := connect(t, "a", newDisk(t, Config{Backend: newFile(t)}))
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, newFile(t))}))
 	h.replies(scsi.ReadCapacity16(14), "000000000001ffff 00000200 00 03")
 	h.want(good, scsi.Write(0, 3, true), filled(1, 2, 3))
 	h.want(good, scsi.WriteSame16(1, 1, false), filled(0))

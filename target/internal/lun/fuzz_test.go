@@ -49,7 +49,7 @@ func samples() []sample {
 // must end, report no stale byte, and change nothing if it is refused.
 func checkCommand(t *testing.T, s sample) {
 	memory := newMemory(t)
-	d := newDisk(t, Config{Backend: memory, Identity: fuzzIdentity})
+	d := newDisk(t, Config{Queue: queueOf(t, memory), Identity: fuzzIdentity})
 	h := registered(t, d, 1)[0]
 	h.prout(good, scsi.ActionReserve, scsi.WriteExclusive, 1, 0)
 	h.put(0, 1, 2, 3, 4)

@@ -71,10 +71,10 @@ func (d *Disk) setGatesOf(p *path) {
 	closeIf(d.reserver != nil && d.reserver != p.nexus, gateReserved)
 	closeIf(excluded && !r.Type.AllowsReads(), gateExclusiveAccess)
 	closeIf(excluded, gateWriteExclusive)
-	closeIf(d.blocks.Load() == 0 || d.unreadable || p.removed, gateNoMedium)
+	closeIf(p.disk.blocks() == 0 || d.unreadable || p.removed, gateNoMedium)
 	closeIf(ports.active != ports.self, gateStandby)
 	closeIf(d.has(stopped), gateStopped)
-	closeIf(d.properties.ReadOnly, gateReadOnly)
+	closeIf(p.disk.readOnly, gateReadOnly)
 	closeIf(d.has(softwareProtect), gateSoftwareProtect)
 	p.closed.Store(uint32(closed))
 }
@@ -85,10 +85,10 @@ func (d *Disk) setGatesOf(p *path) {
 func (c *Command) change(apply func() error) error {
 	d := c.disk()
 	d.changing.Lock()
-	err := c.claimNothing().during(apply)
+	err := c.fenceable(apply)
 	d.changing.Unlock()
 	if err == nil {
-		d.claims.fence()
+		d.volume.Fence()
 	}
 	return err
 }

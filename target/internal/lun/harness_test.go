@@ -10,9 +10,12 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/target/internal/ioq"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -34,11 +37,28 @@ func newMemory(t testing.TB) *backend.Memory {
 	return m
 }
 
+func newScheduler(t testing.TB) *ioq.Scheduler {
+	s := ioq.NewScheduler(zap.NewNop())
+	t.Cleanup(s.Close)
+	return s
+}
+
+func queueOf(t testing.TB, b backend.Backend) *ioq.Queue {
+	t.Helper()
+	v, err := volume.Open(b, zap.NewNop())
+	if err != nil {
+		t.Fatal(err)
+	}
+	q := newScheduler(t).Open(v)
+	t.Cleanup(func() { q.Close() })
+	return q
+}
+
 // newDisk fills in what config leaves out.
 func newDisk(t testing.TB, config Config) *Disk {
 	t.Helper()
-	if config.Backend == nil {
-		config.Backend = newMemory(t)
+	if config.Queue == nil {
+		config.Queue = queueOf(t, newMemory(t))
 	}
 	if config.Identity.Serial == "" {
 		config.Identity = newIdentity()
@@ -47,17 +67,21 @@ func newDisk(t testing.TB, config Config) *Disk {
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { d.Close() })
+	t.Cleanup(d.Close)
 	return d
 }
 
-// host plays a transport with one session.
+// host plays a transport with one session. It takes turns as a connection does, and so has a new
+// goroutine carry on when the watchdog relieves one.
 type host struct {
 	*Nexus
-	t     testing.TB
-	woken chan struct{}
-	done  map[*Command]bool
-	lun   uint16
+	t        testing.TB
+	woken    chan struct{}
+	done     map[*Command]bool
+	admitted map[*Command]bool // and not started
+	// A goroutine takes a token from inline, runs the inline operations, and puts one in ran.
+	inline, ran chan struct{}
+	lun         uint16
 	// sawAborts says that Collect has reported aborts.
 	sawAborts bool
 }
@@ -72,9 +96,16 @@ func connect(t testing.TB, name string, disks ...*Disk) *host {
 }
 
 func connectMap(t testing.TB, name string, luns map[uint16]*Disk) *host {
-	h := &host{t: t, woken: make(chan struct{}, 1), done: map[*Command]bool{}}
+	h := &host{t: t, woken: make(chan struct{}, 1), done: map[*Command]bool{}, admitted: map[*Command]bool{}, inline: make(chan struct{}), ran: make(chan struct{})}
 	h.Nexus = NewNexus(NexusConfig{
 		InitiatorName: "iqn.2026-01.test:" + name, ISID: [6]byte{0x80, 5: 1}, TargetName: targetName, Disks: luns,
+		Scheduler: newScheduler(t),
+		Relieve: func() {
+			go func() {
+				h.ran <- struct{}{}
+				h.runInline()
+			}()
+		},
 		Wake: func() {
 			select {
 			case h.woken <- struct{}{}:
@@ -82,8 +113,49 @@ func connectMap(t testing.TB, name string, luns map[uint16]*Disk) *host {
 			}
 		},
 	})
-	t.Cleanup(h.Close)
+	go h.runInline()
+	t.Cleanup(func() {
+		h.leave()
+		close(h.inline)
+	})
 	return h
+}
+
+func (h *host) runInline() {
+	for range h.inline {
+		if _, relieved := h.Channel().RunInline(); relieved {
+			return
+		}
+		h.ran <- struct{}{}
+	}
+}
+
+// turn runs and submits what has been started.
+func (h *host) turn() {
+	h.inline <- struct{}{}
+	<-h.ran
+	h.Channel().Submit()
+}
+
+// leave closes the nexus, and waits until all of its commands are back.
+func (h *host) leave() {
+	h.Close()
+	for c := range h.admitted {
+		h.Withdraw(c)
+	}
+	for h.poll(); h.Channel().Busy(); h.poll() {
+		<-h.woken
+	}
+}
+
+func (h *host) Start(c *Command) (done bool) {
+	delete(h.admitted, c)
+	return h.Nexus.Start(c)
+}
+
+func (h *host) Withdraw(c *Command) {
+	delete(h.admitted, c)
+	h.Nexus.Withdraw(c)
 }
 
 func (h *host) command(cdb scsi.CDB, out []byte) *Command {
@@ -98,6 +170,8 @@ func (h *host) command(cdb scsi.CDB, out []byte) *Command {
 func (h *host) admit(c *Command) *Command {
 	if h.Admit(c) {
 		h.done[c] = true
+	} else {
+		h.admitted[c] = true
 	}
 	if c.Direction == scsi.DataIn {
 		c.Data = bytes.Repeat([]byte{stale}, c.Length)
@@ -110,26 +184,29 @@ func (h *host) start(c *Command) *Command {
 	if !h.done[c] && h.Start(c) {
 		h.done[c] = true
 	}
-	h.Submit()
+	h.turn()
 	return c
 }
 
 func (h *host) send(cdb scsi.CDB, out []byte) *Command { return h.start(h.admit(h.command(cdb, out))) }
 
+// poll takes turns until one finds nothing done.
 func (h *host) poll() {
-	done, aborts := h.Collect()
-	h.sawAborts = h.sawAborts || aborts
-	for _, c := range done {
-		h.done[c] = true
+	for more := true; more; {
+		h.turn()
+		done, aborts := h.Collect()
+		h.sawAborts = h.sawAborts || aborts
+		for _, c := range done {
+			h.done[c] = true
+		}
+		more = aborts || len(done) > 0
 	}
-	h.Submit()
 }
 
 func (h *host) wait(c *Command) *Command {
-	for !h.done[c] {
+	for h.poll(); !h.done[c]; h.poll() {
 		select {
 		case <-h.woken:
-			h.poll()
 		case <-time.After(patience):
 			panic(fmt.Sprintf("% x never came back", c.CDB))
 		}
@@ -278,6 +355,11 @@ func (b hooked) Sync() error { return b.hook("sync", 0) }
 
 func plain(b backend.Backend) hooked { return hooked{b, func(string, int64) error { return nil }} }
 
+// uncached has no call run inline, so a test knows how many calls its backend can have at once.
+type uncached struct{ backend.Backend }
+
+func (uncached) Properties() backend.Properties { return backend.Properties{Uncached: true} }
+
 // stall holds up the calls of one kind until it ends.
 type stall struct {
 	arrivals chan int64
@@ -287,15 +369,20 @@ type stall struct {
 
 // stalledDisk returns a disk that stalls. The test must defer the stall's end.
 func stalledDisk(t *testing.T, stalled string) (*Disk, *stall) {
+	b, s := stalledBackend(t, stalled)
+	return newDisk(t, Config{Queue: queueOf(t, b)}), s
+}
+
+func stalledBackend(t *testing.T, stalled string) (backend.Backend, *stall) {
 	s := &stall{arrivals: make(chan int64, 1000), over: make(chan struct{})}
 	s.end = sync.OnceFunc(func() { close(s.over) })
-	return newDisk(t, Config{Backend: hooked{newMemory(t), func(call string, offset int64) error {
+	return uncached{hooked{newMemory(t), func(call string, offset int64) error {
 		if call == stalled {
 			s.arrivals <- offset
 			<-s.over
 		}
 		return nil
-	}}}), s
+	}}}, s
 }
 
 // await waits until so many more calls have stalled.

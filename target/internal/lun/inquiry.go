@@ -26,7 +26,7 @@ func inquiry(c *Command) error {
 	case c.CDB[1]&scsi.FlagEVPD == 0 && page != 0:
 		return badCDB(2, 7)
 	case c.CDB[1]&scsi.FlagEVPD == 0:
-		return c.reply(standardInquiry(c.path != nil, c.path != nil && c.disk().shared != nil))
+		return c.reply(standardInquiry(c.path != nil, c.path != nil && c.disk().shared()))
 	case c.path == nil && page == scsi.VPDSupportedPages:
 		return c.reply([]byte{noDevice, byte(page), 0, 1, byte(page)})
 	case c.path == nil:
@@ -158,7 +158,7 @@ func blockLimits(p *path, b []byte) []byte {
 	// The granularity is only a hint. Given one with larger blocks, QEMU 7.2 aborts on a long read.
 	if d.thin() && 1<<d.blockShift == DefaultBlockSize {
 		const alignmentValid = 0x80
-		be.PutUint32(b[28:], max(1, d.blocksIn(min(d.properties.AllocationUnit, maxUnmapBytes))))
+		be.PutUint32(b[28:], max(1, d.blocksIn(min(d.volume.Properties().AllocationUnit, maxUnmapBytes))))
 		b[32] = alignmentValid
 	}
 	be.PutUint64(b[36:], maxWriteSameBlocks)
@@ -168,7 +168,7 @@ func blockLimits(p *path, b []byte) []byte {
 func blockCharacteristics(p *path, b []byte) []byte {
 	const nonRotating = 1
 	b = grown(b, 64)
-	b[5] = bit(p.disk.properties.SolidState, nonRotating)
+	b[5] = bit(p.disk.volume.Properties().SolidState, nonRotating)
 	return b
 }
 

@@ -57,7 +57,7 @@ func (n *Nexus) SetDisks(disks map[uint16]*Disk) {
 }
 
 func (d *Disk) join(n *Nexus, lun uint16) *path {
-	p := &path{nexus: n, disk: d, lun: lun, holds: 1}
+	p := &path{nexus: n, disk: d, lun: lun}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.paths[p] = struct{}{}
@@ -65,60 +65,49 @@ func (d *Disk) join(n *Nexus, lun uint16) *path {
 	return p
 }
 
-// remove aborts what runs on a path. Its nexus lets go when all of that is back.
+// remove aborts what runs on a path. With a nexus's last path to the logical unit, it ends its
+// RESERVE(6). The path is gone when all of its commands are back.
 func (p *path) remove() {
 	d := p.disk
 	d.mu.Lock()
 	p.removed = true
 	d.setGatesOf(p)
 	p.abort()
+	if d.reserver == p.nexus && !d.reachedBy(p.nexus) {
+		d.reserver = nil
+		d.setGates()
+	}
 	d.mu.Unlock()
-	p.nexus.leaving = append(p.nexus.leaving, p)
 	if p.oldest == nil {
 		p.depart()
+	} else {
+		p.nexus.leaving = append(p.nexus.leaving, p)
 	}
+}
+
+// reachedBy reports whether a nexus has a path that is not removed. The caller holds mu.
+func (u *logicalUnit) reachedBy(n *Nexus) bool {
+	for p := range u.paths {
+		if p.nexus == n && !p.removed {
+			return true
+		}
+	}
+	return false
 }
 
 func (p *path) depart() {
-	p.nexus.leaving = slices.DeleteFunc(slices.Clone(p.nexus.leaving), func(other *path) bool { return other == p })
-	p.release()
-}
-
-// holdPaths is how a worker gets the nexus's paths. It must release each.
-func (n *Nexus) holdPaths() (held []*path) {
-	n.mu.Lock()
-	paths := n.paths
-	n.mu.Unlock()
-	for _, p := range paths {
-		p.disk.mu.Lock()
-		if !p.removed {
-			p.holds++
-			held = append(held, p)
-		}
-		p.disk.mu.Unlock()
-	}
-	return held
-}
-
-// release ends a hold. With the last the path is gone, and with a nexus's last
-// path to the disk, its RESERVE(6).
-func (p *path) release() {
+	p.nexus.leaving = slices.DeleteFunc(p.nexus.leaving, func(other *path) bool { return other == p })
 	d := p.disk
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if p.holds--; p.holds > 0 {
-		return
-	}
 	delete(d.paths, p)
 	d.pathGone.Broadcast()
-	if d.reserver != p.nexus {
-		return
-	}
-	for other := range d.paths {
-		if other.nexus == p.nexus {
-			return
-		}
-	}
-	d.reserver = nil
-	d.setGates()
+}
+
+// currentPaths is how a worker gets the nexus's paths. One that is removed later has a gate closed
+// for good, so its volume refuses every lock.
+func (n *Nexus) currentPaths() []*path {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.paths
 }

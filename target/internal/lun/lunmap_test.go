@@ -15,21 +15,13 @@ const (
 )
 
 func TestDiskWithoutBackendIsNotReady(t *testing.T) {
-	absent, err := Open(Config{Identity: newIdentity()})
-	if err != nil {
-		t.Fatal(err)
-	}
-	present := newDisk(t, Config{})
+	absent, present := newDisk(t, Config{Queue: queueOf(t, nil)}), newDisk(t, Config{})
 	h := connect(t, "a", absent)
-	absent.Resize(diskSize)
 	h.replies(scsi.InquiryVPD(scsi.VPDSerialNumber, 4), "00 80 0014")
 	for _, c := range []scsi.CDB{scsi.TestUnitReady(), scsi.ReadCapacity10(), scsi.ReadCapacity16(32), scsi.Read(0, 0), scsi.SynchronizeCache()} {
 		h.want(noMedium, c, nil)
 	}
 	h.SetDisks(map[uint16]*Disk{0: present})
-	if err := absent.Close(); err != nil {
-		t.Fatal(err)
-	}
 	h.writes("6/2900")
 	h.writes(resized)
 	h.writes(good)
@@ -46,7 +38,6 @@ func TestResize(t *testing.T) {
 
 	d.Resize(diskSize)
 	h.writes(resized)
-	d.Resize(diskSize)
 	h.holds(8, 0)
 	h.put(diskBlocks-1, 1)
 	if d.Size() != diskSize {
@@ -68,12 +59,15 @@ func TestAddingALUNTellsTheOthers(t *testing.T) {
 }
 
 // closing closes d in the background, and checks that this has to wait.
-func closing(t *testing.T, d *Disk) <-chan error {
-	closed := make(chan error, 1)
-	go func() { closed <- d.Close() }()
+func closing(t *testing.T, d *Disk) <-chan struct{} {
+	closed := make(chan struct{})
+	go func() {
+		d.Close()
+		close(closed)
+	}()
 	select {
-	case err := <-closed:
-		t.Fatalf("the disk closed while it was in use: %v", err)
+	case <-closed:
+		t.Fatal("the disk closed while it was in use")
 	case <-time.After(10 * time.Millisecond):
 	}
 	return closed
@@ -101,8 +95,9 @@ func TestRemovingALUNAbortsItsCommands(t *testing.T) {
 	}
 	closed := closing(t, d)
 	h.Withdraw(unstarted)
-	if err := <-closed; err != nil || outcome(unstarted) != aborted || d.Reservations().Type != "" {
-		t.Errorf("close: %v; unstarted command: %s; %+v", err, outcome(unstarted), d.Reservations())
+	<-closed
+	if outcome(unstarted) != aborted || d.Reservations().Type != "" {
+		t.Errorf("unstarted command: %s; %+v", outcome(unstarted), d.Reservations())
 	}
 }
 
@@ -117,9 +112,7 @@ func TestRemovedDiskWaitsForACopyToIt(t *testing.T) {
 	closed := closing(t, destination)
 	s.end()
 	h.ends(c, "a/0d01")
-	if err := <-closed; err != nil {
-		t.Error(err)
-	}
+	<-closed
 }
 
 func TestReservationSummary(t *testing.T) {

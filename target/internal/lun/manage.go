@@ -42,7 +42,7 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 		case ResetTarget:
 			p.disk.reset(attentionTargetReset)
 		}
-		if p.disk.claims.interrupt() {
+		if p.disk.queue.Interrupt() {
 			busy = append(busy, p.disk)
 		}
 	}
@@ -50,13 +50,11 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 	if len(busy) == 0 {
 		return true, true
 	}
-	n.away++
-	go func() { // not on a worker: they may all be stalled
+	n.channel.Go(&c.op, func() { // not on a worker: they may all be stalled
 		for _, d := range busy {
-			d.claims.fence()
+			d.volume.Fence()
 		}
-		c.deliver()
-	}()
+	})
 	return false, true
 }
 

@@ -67,9 +67,9 @@ const (
 
 func (d *Disk) blockDescriptor(long bool) []byte {
 	if long {
-		return be.AppendUint64(be.AppendUint64(nil, d.blocks.Load()), uint64(d.blockSize()))
+		return be.AppendUint64(be.AppendUint64(nil, d.blocks()), uint64(d.blockSize()))
 	}
-	return be.AppendUint32(be.AppendUint32(nil, uint32(min(d.blocks.Load(), math.MaxUint32))), uint32(d.blockSize()))
+	return be.AppendUint32(be.AppendUint32(nil, uint32(min(d.blocks(), math.MaxUint32))), uint32(d.blockSize()))
 }
 
 func modeSense(c *Command) error {
@@ -85,7 +85,7 @@ func modeSense(c *Command) error {
 		descriptor = d.blockDescriptor(c.CDB[1]&acceptsLong != 0)
 	}
 	body := slices.Concat(descriptor, pages)
-	device := hasFUA | bit(d.properties.ReadOnly || d.has(softwareProtect), writeProtected)
+	device := hasFUA | bit(d.readOnly || d.has(softwareProtect), writeProtected)
 	header := []byte{byte(3 + len(body)), 0, device, byte(len(descriptor))}
 	if c.CDB.Opcode() == scsi.OpModeSense10 {
 		header = be.AppendUint16(nil, uint16(6+len(body)))
@@ -147,7 +147,7 @@ func modeSelect(c *Command) error {
 		})
 	})
 	if err == nil && after&^before&(writeThrough|softwareProtect) != 0 {
-		return d.flush() // from now on the initiator expects the cache to be clean
+		return d.volume.Flush() // from now on the initiator expects the cache to be clean
 	}
 	return err
 }

@@ -2,14 +2,13 @@ package lun
 
 import (
 	"encoding/hex"
-	"errors"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 
 	"github.com/goiser/goiser/internal/scsi"
-	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/target/internal/ioq"
 )
 
 // NexusConfig describes a session.
@@ -18,42 +17,32 @@ type NexusConfig struct {
 	ISID          [6]byte
 	TargetName    string
 	// Disks is this initiator's LUN map. No number is above scsi.MaxLUN.
-	Disks map[uint16]*Disk
-	// Wake tells the owner to call Collect. Any goroutine may call it, the owner's
-	// too, until Close. It must not block, or call the nexus.
+	Disks     map[uint16]*Disk
+	Scheduler *ioq.Scheduler
+	// Wake tells the owner to call Collect. Any goroutine may call it, at any time. It must not
+	// block, or call the nexus.
 	Wake func()
-	// Watches says that the owner also wakes for AppendInterests, so that there can be flights.
-	Watches bool
-	// Relieve, if set, says that the owner calls Sprint. It starts a new owner in
-	// place of one that has stalled there, on the terms of Wake.
+	// Relieve starts a new owner in place of one that has blocked in an inline call, on the terms of Wake.
 	Relieve func()
 }
 
-// Nexus is an I_T nexus: one session's view of its disks. One goroutine owns it
-// and calls its methods, none of which blocks but Close and Sprint.
+// Nexus is an I_T nexus: one session's view of its disks. One goroutine at a time owns it
+// and calls its methods, none of which blocks.
 type Nexus struct {
 	port    port
 	paths   []*path // by LUN, ascending; replaced under mu, never changed
 	leaving []*path // out of the map, but with commands yet to come back
 
-	batches   []*path // those with something to submit
-	away      int     // commands that Collect is yet to return, but for dormant ones
+	channel   *ioq.Channel
 	collected []*Command
-	flights   flights
-	watches   bool
-	sprint    sprint
-	relieve   func()
-
-	news     atomic.Bool // Collect has something to do
-	mu       sync.Mutex
-	wake     func()
-	finished queue
-	aborts   bool
+	wake      func()
+	aborts    atomic.Bool // commands have been aborted since the last Collect
+	mu        sync.Mutex
 }
 
 // NewNexus returns a nexus with no unit attention pending.
 func NewNexus(config NexusConfig) *Nexus {
-	n := &Nexus{wake: config.Wake, watches: config.Watches, relieve: config.Relieve, port: port{
+	n := &Nexus{channel: config.Scheduler.NewChannel(config.Wake, config.Relieve), wake: config.Wake, port: port{
 		Initiator: strings.ToLower(config.InitiatorName),
 		ISID:      hex.EncodeToString(config.ISID[:]),
 		Target:    strings.ToLower(config.TargetName),
@@ -93,43 +82,6 @@ func (n *Nexus) Start(c *Command) (done bool) {
 	return true
 }
 
-// dispatch runs a command inline if it can, and else sends it away.
-func (n *Nexus) dispatch(c *Command) (done bool) {
-	if c.operation.try != nil || c.Aborted() {
-		if err := c.execute(c.operation.try); err == nil || !errors.Is(err, errWouldBlock) {
-			c.finish(err)
-			return true
-		}
-	}
-	n.away++
-	if n.relieve != nil && c.isBufferedWrite() {
-		n.sprint.waiting.push(c)
-	} else if !n.watches || !n.flights.launch(c) {
-		n.batch(c)
-	}
-	return false
-}
-
-func (n *Nexus) batch(c *Command) {
-	if c.path.batch.empty() {
-		n.batches = append(n.batches, c.path)
-	}
-	c.path.batch.push(c)
-}
-
-// execute calls one of the operation's handlers, if the command may still run.
-func (c *Command) execute(handler func(*Command) error) error {
-	if c.Aborted() {
-		return errAborted
-	}
-	if c.path != nil {
-		if err := c.path.pass(c.operation.gates); err != nil {
-			return err
-		}
-	}
-	return handler(c)
-}
-
 // Withdraw ends an admitted command that was never started. If it was aborted,
 // it gets its Status, or is Silent.
 func (n *Nexus) Withdraw(c *Command) { c.retire() }
@@ -145,35 +97,19 @@ func (c *Command) retire() {
 	}
 }
 
-// Submit hands the commands that could not run inline to their disks' workers.
-// The owner calls it last in each turn: Collect and Withdraw can add to it too.
-func (n *Nexus) Submit() {
-	for _, p := range n.batches {
-		p.disk.workers.submit(p.batch.take())
-	}
-	n.batches = n.batches[:0]
-	n.flights.submit()
-}
-
-// AwaitsWorkers reports whether other goroutines have commands of this nexus.
-func (n *Nexus) AwaitsWorkers() bool { return n.away > n.flights.count() }
+// Channel returns the nexus's channel. In each turn the owner calls its RunInline, then the nexus's
+// Collect, and last its Submit, since Collect and Withdraw can start dormant commands.
+func (n *Nexus) Channel() *ioq.Channel { return n.channel }
 
 // Collect returns the commands that have finished, in a slice that is valid
 // until the next call. With aborts, commands of this nexus have been aborted
 // since the last call: the owner withdraws those that it has not started.
 func (n *Nexus) Collect() (done []*Command, aborts bool) {
-	finished := n.landAll()
-	if n.news.Load() {
-		n.mu.Lock()
-		finished.join(n.finished.take())
-		aborts, n.aborts = n.aborts, false
-		n.news.Store(false)
-		n.mu.Unlock()
-	}
-
+	aborts = n.aborts.Load() && n.aborts.Swap(false)
 	n.collected = n.collected[:0]
-	for c := finished.pop(); c != nil; c = finished.pop() {
-		n.away--
+	for _, op := range n.channel.Collect() {
+		c := (*Command)(op.Client.(*client))
+		c.finish(op.Err)
 		c.retire()
 		n.collected = append(n.collected, c)
 	}
@@ -185,69 +121,27 @@ func (n *Nexus) Collect() (done []*Command, aborts bool) {
 
 // recallAborted gets back every aborted command that is only waiting.
 func (n *Nexus) recallAborted() {
-	for c := n.sprint.waiting.pop(); c != nil; c = n.sprint.waiting.pop() {
-		n.batch(c)
-	}
-	n.Submit()
+	n.channel.SubmitAll()
 	for _, p := range slices.Concat(n.paths, n.leaving) {
 		if p.oldest != nil {
 			p.advance()
-			p.disk.workers.sweep()
-			p.disk.claims.interrupt()
+			p.disk.queue.Interrupt()
 		}
 	}
-}
-
-// deliver returns a finished command to its nexus.
-func (c *Command) deliver() {
-	n := c.nexus
-	n.mu.Lock()
-	n.finished.push(c)
-	n.announce()
-	n.mu.Unlock()
 }
 
 func (n *Nexus) noteAborts() {
-	n.mu.Lock()
-	n.aborts = true
-	n.announce()
-	n.mu.Unlock()
+	n.aborts.Store(true)
+	n.wake()
 }
 
-// announce wakes the owner. The caller holds mu, so no wake can outlive Close.
-func (n *Nexus) announce() {
-	if !n.news.Swap(true) {
-		n.wake()
-	}
-}
-
-// Close is the loss of the nexus. It aborts every command, and waits until nothing
-// else has any of them, or their buffers. Then it releases RESERVE(6).
+// Close is the loss of the nexus. It aborts every command, and releases RESERVE(6). It does not
+// wait. The owner withdraws the commands that it has not started, and calls Collect for as long
+// as the channel is busy. Each disk is let go of as soon as its own commands are back.
 func (n *Nexus) Close() {
-	woken := make(chan struct{}, 1)
-	n.mu.Lock()
-	n.wake = func() {
-		select {
-		case woken <- struct{}{}:
-		default:
-		}
-	}
-	n.mu.Unlock()
-
-	for _, p := range n.paths {
+	for _, p := range slices.Concat(n.paths, n.leaving) {
 		p.drop()
 	}
+	n.SetDisks(nil)
 	n.recallAborted()
-	for n.Collect(); n.away > 0; n.Collect() {
-		if n.Submit(); n.flights.count() > 0 {
-			wait.Block(n.AppendInterests(nil))
-		} else {
-			<-woken
-		}
-	}
-	n.Trim()
-	for _, p := range slices.Concat(n.paths, n.leaving) {
-		p.release()
-	}
-	n.paths, n.leaving = nil, nil
 }

@@ -14,9 +14,9 @@ type operation struct {
 	traits trait
 	// decode checks the CDB at Admit, and says what data it calls for.
 	decode func(*Command) error
-	// try runs on the session's goroutine, and must not block. Without it, or if
-	// it returns errWouldBlock, a worker calls run.
-	try, run func(*Command) error
+	// A command that needs no storage has answer, which runs on the session's goroutine and must
+	// not block. Any other has run, which a worker calls, unless it is a plain read or write.
+	answer, run func(*Command) error
 }
 
 type trait byte
@@ -29,20 +29,22 @@ const (
 	sharedOnly
 	plainRead
 	plainWrite
+	changesState
+	thirdParty
 )
 
 // operations is every command that a disk has. It drives dispatch, the check for
 // unsupported CDB bits, and REPORT SUPPORTED OPERATION CODES. The rows of one
 // operation code are next to each other, and a disk has all or none of them.
 var operations = []operation{
-	{op(scsi.OpRead6, "1f ffff ff"), reads, plainRead, decodeRead, tryRead, read},
-	{op(scsi.OpRead10, "1a ffffffff 3f ffff"), reads, plainRead, decodeRead, tryRead, read},
-	{op(scsi.OpRead12, "1a ffffffff ffffffff 3f"), reads, plainRead, decodeRead, tryRead, read},
-	{op(scsi.OpRead16, "1a ffffffffffffffff ffffffff 3f"), reads, plainRead, decodeRead, tryRead, read},
-	{op(scsi.OpWrite6, "1f ffff ff"), writes, plainWrite, decodeWrite, tryWrite, write},
-	{op(scsi.OpWrite10, "1a ffffffff 3f ffff"), writes, plainWrite, decodeWrite, tryWrite, write},
-	{op(scsi.OpWrite12, "1a ffffffff ffffffff 3f"), writes, plainWrite, decodeWrite, tryWrite, write},
-	{op(scsi.OpWrite16, "1a ffffffffffffffff ffffffff 3f"), writes, plainWrite, decodeWrite, tryWrite, write},
+	{op(scsi.OpRead6, "1f ffff ff"), reads, plainRead, decodeRead, nil, readWithFUA},
+	{op(scsi.OpRead10, "1a ffffffff 3f ffff"), reads, plainRead, decodeRead, nil, readWithFUA},
+	{op(scsi.OpRead12, "1a ffffffff ffffffff 3f"), reads, plainRead, decodeRead, nil, readWithFUA},
+	{op(scsi.OpRead16, "1a ffffffffffffffff ffffffff 3f"), reads, plainRead, decodeRead, nil, readWithFUA},
+	{op(scsi.OpWrite6, "1f ffff ff"), writes, plainWrite, decodeWrite, nil, nil},
+	{op(scsi.OpWrite10, "1a ffffffff 3f ffff"), writes, plainWrite, decodeWrite, nil, nil},
+	{op(scsi.OpWrite12, "1a ffffffff ffffffff 3f"), writes, plainWrite, decodeWrite, nil, nil},
+	{op(scsi.OpWrite16, "1a ffffffffffffffff ffffffff 3f"), writes, plainWrite, decodeWrite, nil, nil},
 	{op(scsi.OpSynchronizeCache10, "06 ffffffff 3f ffff"), flushes, 0, decodeExtent, nil, synchronizeCache},
 	{op(scsi.OpSynchronizeCache16, "06 ffffffffffffffff ffffffff 3f"), flushes, 0, decodeExtent, nil, synchronizeCache},
 	{op(scsi.OpPrefetch10, "02 ffffffff 3f ffff"), reads, 0, decodeExtentToEnd, nil, prefetch},
@@ -68,24 +70,24 @@ var operations = []operation{
 	{op(scsi.OpReportLUNs, "00 ff 000000 ffffffff 00"), 0, anyLUN, decodeReportLUNs, reportLUNs, nil},
 	{op(scsi.OpRequestSense, "01 0000 ff"), 0, anyLUN, returns(4, 1, smallReply), requestSense, nil},
 	{op(scsi.OpTestUnitReady, "00 000000"), gateReserved | unready, 0, nil, nothing, nil},
-	{op(scsi.OpStartStopUnit, "01 00 0f f7"), gateNoMedium | gateStandby, 0, nil, nil, startStopUnit},
+	{op(scsi.OpStartStopUnit, "01 00 0f f7"), gateNoMedium | gateStandby, changesState, nil, nil, startStopUnit},
 	{op(scsi.OpPreventAllow, "00 0000 01"), 0, 0, nil, preventAllow, nil},
 	{op(scsi.OpSendDiagnostic, "17 00 0000"), flushes, 0, nil, nil, sendDiagnostic},
 	{op(scsi.OpReadDefectData10, "00 1f 00000000 ffff"), reads, 0, returns(7, 2, smallReply), readDefectData10, nil},
 	{op(scsi.OpReadDefectData12, "1f ffffffff ffffffff 00"), reads, 0, returns(6, 4, smallReply), readDefectData12, nil},
 	{op(scsi.OpModeSense6, "08 ff ff ff"), inspects, 0, returns(4, 1, smallReply), modeSense, nil},
 	{op(scsi.OpModeSense10, "18 ff ff 000000 ffff"), inspects, 0, returns(7, 2, smallReply), modeSense, nil},
-	{op(scsi.OpModeSelect6, "10 0000 ff"), configures, 0, takes(4, 1, smallReply), nil, modeSelect},
-	{op(scsi.OpModeSelect10, "10 0000000000 ffff"), configures, 0, takes(7, 2, smallReply), nil, modeSelect},
+	{op(scsi.OpModeSelect6, "10 0000 ff"), configures, changesState, takes(4, 1, smallReply), nil, modeSelect},
+	{op(scsi.OpModeSelect10, "10 0000000000 ffff"), configures, changesState, takes(7, 2, smallReply), nil, modeSelect},
 	{action(scsi.OpMaintenanceIn, scsi.ActionReportTargetPortGroups, "00000000 ffffffff 00").with(1, extendedHeader), 0, 0, returns(6, 4, smallReply), reportTargetPortGroups, nil},
 	{action(scsi.OpMaintenanceIn, scsi.ActionReportOpcodes, "87 ff ffff ffffffff 00"), inspects, 0, returns(6, 4, smallReply), reportOpcodes, nil},
 	{action(scsi.OpMaintenanceIn, scsi.ActionReportTaskManagement, "80 000000 ffffffff 00"), inspects, 0, returns(6, 4, smallReply), reportTaskManagement, nil},
-	{action(scsi.OpMaintenanceOut, scsi.ActionSetTargetPortGroups, "00000000 ffffffff 00"), configures, sharedOnly, takes(6, 4, smallReply), nil, setTargetPortGroups},
+	{action(scsi.OpMaintenanceOut, scsi.ActionSetTargetPortGroups, "00000000 ffffffff 00"), configures, sharedOnly | changesState, takes(6, 4, smallReply), nil, setTargetPortGroups},
 
-	{op(scsi.OpReserve6, "00 000000"), gateReserved | gateStandby, 0, nil, nil, reserve},
-	{op(scsi.OpReserve10, "00 00000000000000"), gateReserved | gateStandby, 0, nil, nil, reserve},
-	{op(scsi.OpRelease6, "00 000000"), 0, 0, nil, nil, release},
-	{op(scsi.OpRelease10, "00 00000000000000"), 0, 0, nil, nil, release},
+	{op(scsi.OpReserve6, "00 000000"), gateReserved | gateStandby, changesState, nil, nil, reserve},
+	{op(scsi.OpReserve10, "00 00000000000000"), gateReserved | gateStandby, changesState, nil, nil, reserve},
+	{op(scsi.OpRelease6, "00 000000"), 0, changesState, nil, nil, release},
+	{op(scsi.OpRelease10, "00 00000000000000"), 0, changesState, nil, nil, release},
 	reserveIn(scsi.ActionReadKeys, (*Disk).readKeys),
 	reserveIn(scsi.ActionReadReservation, (*Disk).readReservation),
 	reserveIn(scsi.ActionReportCapabilities, (*Disk).reportCapabilities),
@@ -99,7 +101,7 @@ var operations = []operation{
 	reserveOut(scsi.ActionRegisterAndIgnore, (*request).register),
 	reserveOut(scsi.ActionRegisterAndMove, (*request).move),
 
-	{action(scsi.OpExtendedCopy, scsi.ActionExtendedCopyLID1, "0000000000000000 ffffffff 00"), configures | gateStandby, 0, takes(10, 4, 1<<16), nil, extendedCopy},
+	{action(scsi.OpExtendedCopy, scsi.ActionExtendedCopyLID1, "0000000000000000 ffffffff 00"), configures | gateStandby, thirdParty, takes(10, 4, 1<<16), nil, extendedCopy},
 	{action(scsi.OpReceiveCopyResults, scsi.ActionCopyStatus, "ff 00000000000000 ffffffff 00"), configures, 0, returns(10, 4, smallReply), receiveCopyStatus, nil},
 	{action(scsi.OpReceiveCopyResults, scsi.ActionCopyParameters, "ff 00000000000000 ffffffff 00"), configures, 0, returns(10, 4, smallReply), receiveCopyParameters, nil},
 }
@@ -107,13 +109,13 @@ var operations = []operation{
 func reserveIn(a scsi.ServiceAction, report func(*Disk, *reservations) []byte) operation {
 	return operation{
 		usage: action(scsi.OpPersistentReserveIn, a, "0000000000 ffff"), gates: gateReserved, decode: returns(7, 2, 1<<16),
-		try: func(c *Command) error { return persistentReserveIn(c, report) },
+		answer: func(c *Command) error { return persistentReserveIn(c, report) },
 	}
 }
 
 func reserveOut(a scsi.ServiceAction, apply func(*request) error) operation {
 	return operation{
-		usage: action(scsi.OpPersistentReserveOut, a, "ff 0000 ffffffff"), gates: gateReserved, decode: takes(5, 4, smallReply),
+		usage: action(scsi.OpPersistentReserveOut, a, "ff 0000 ffffffff"), gates: gateReserved, traits: changesState, decode: takes(5, 4, smallReply),
 		run: func(c *Command) error { return persistentReserveOut(c, apply) },
 	}
 }
@@ -166,5 +168,5 @@ var rowsOf = func() (index [256][]operation) {
 }()
 
 func (d *Disk) offers(o *operation) bool {
-	return (o.traits&thinOnly == 0 || d.thin()) && (o.traits&sharedOnly == 0 || d.shared != nil)
+	return (o.traits&thinOnly == 0 || d.thin()) && (o.traits&sharedOnly == 0 || d.shared())
 }

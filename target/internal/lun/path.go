@@ -21,11 +21,9 @@ type path struct {
 	oldest, newest *Command
 	barriers       int32 // ORDERED and HEAD OF QUEUE commands
 	dormant        int32
-	batch          queue // for the next Submit
 
 	// The disk's mu guards these.
 	copies  map[byte]copyStatus // by list identifier
-	holds   int                 // one for the nexus, and one for each copy that may use the path
 	removed bool                // only the owner sets it
 }
 
@@ -89,8 +87,7 @@ func (p *path) advance() {
 			c.dormant = false
 			p.dormant--
 			if p.nexus.dispatch(c) {
-				p.nexus.away++
-				c.deliver()
+				p.nexus.channel.Finish(&c.op)
 			}
 		}
 	}

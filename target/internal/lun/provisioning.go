@@ -2,11 +2,11 @@ package lun
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"slices"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // These limits bound how long one command can take. Block Limits advertises them.
@@ -33,7 +33,7 @@ func decodeWriteSame(c *Command) error {
 		return err
 	}
 	// A count of zero could stand for the rest of the disk, which makes a slip costly.
-	if c.extent.length == 0 || c.extent.length>>d.blockShift > maxWriteSameBlocks {
+	if c.extent.Length == 0 || c.extent.Length>>d.blockShift > maxWriteSameBlocks {
 		return c.badBlockCount()
 	}
 	if c.CDB[1]&noDataOut != 0 {
@@ -45,11 +45,11 @@ func decodeWriteSame(c *Command) error {
 // writeSame unmaps only when the block is zeros, as unmapped blocks read.
 func writeSame(c *Command) error {
 	d, block := c.disk(), c.parameters()
-	err := c.claim(c.extent).during(func() error {
+	err := c.locked(c.extent, func() error {
 		if slices.ContainsFunc(block, func(b byte) bool { return b != 0 }) {
-			return d.fill(c.extent, block)
+			return d.volume.Fill(c.extent, block)
 		}
-		return d.zero(c.extent, c.CDB[1]&scsi.FlagUnmap != 0 && d.unmapsToZeros())
+		return d.volume.Zero(c.extent, d.blockSize(), c.CDB[1]&scsi.FlagUnmap != 0 && d.unmapsToZeros())
 	})
 	if err != nil {
 		return err
@@ -64,14 +64,14 @@ func unmap(c *Command) error {
 		return err
 	}
 	for _, e := range extents {
-		if err := c.claim(e).during(func() error { return d.zero(e, true) }); err != nil {
+		if err := c.locked(e, func() error { return d.volume.Zero(e, d.blockSize(), true) }); err != nil {
 			return err
 		}
 	}
 	return d.settle(false)
 }
 
-func (d *Disk) parseUnmap(list []byte) ([]extent, error) {
+func (d *Disk) parseUnmap(list []byte) ([]volume.Range, error) {
 	if len(list) == 0 {
 		return nil, nil
 	}
@@ -87,7 +87,7 @@ func (d *Disk) parseUnmap(list []byte) ([]extent, error) {
 	case count > maxUnmapDescriptors:
 		return nil, badParameter(2)
 	}
-	var extents []extent
+	var extents []volume.Range
 	var total int64
 	for i := range count {
 		at := listHeaderLength + i*extentDescriptorLength
@@ -95,10 +95,10 @@ func (d *Disk) parseUnmap(list []byte) ([]extent, error) {
 		if err != nil {
 			return nil, err
 		}
-		if total += e.length; total > maxUnmapBytes {
+		if total += e.Length; total > maxUnmapBytes {
 			return nil, badParameter(at + 8)
 		}
-		if e.length > 0 {
+		if e.Length > 0 {
 			extents = append(extents, e)
 		}
 	}
@@ -107,11 +107,11 @@ func (d *Disk) parseUnmap(list []byte) ([]extent, error) {
 
 // merged joins extents that touch. That saves calls, and frees allocation units
 // that no single extent covers.
-func merged(extents []extent) (joined []extent) {
-	slices.SortFunc(extents, func(a, b extent) int { return cmp.Compare(a.offset, b.offset) })
+func merged(extents []volume.Range) (joined []volume.Range) {
+	slices.SortFunc(extents, func(a, b volume.Range) int { return cmp.Compare(a.Offset, b.Offset) })
 	for _, e := range extents {
-		if last := len(joined) - 1; last >= 0 && e.offset <= joined[last].end() {
-			joined[last].length = max(joined[last].length, e.end()-joined[last].offset)
+		if last := len(joined) - 1; last >= 0 && e.Offset <= joined[last].End() {
+			joined[last].Length = max(joined[last].Length, e.End()-joined[last].Offset)
 		} else {
 			joined = append(joined, e)
 		}
@@ -130,7 +130,7 @@ func getLBAStatus(c *Command) error {
 	const deallocated = 1
 	d := c.disk()
 	b := make([]byte, listHeaderLength)
-	for lba, end := uint64(c.extent.offset>>d.blockShift), d.blocks.Load(); lba < end; {
+	for lba, end := uint64(c.extent.Offset>>d.blockShift), d.blocks(); lba < end; {
 		mapped, blocks, err := d.provisioning(lba)
 		if err != nil {
 			return err
@@ -150,16 +150,9 @@ func getLBAStatus(c *Command) error {
 // provisioning describes the run of blocks that starts at lba. A block is mapped
 // if any byte of it is.
 func (d *Disk) provisioning(lba uint64) (mapped bool, blocks uint64, err error) {
-	if d.mapper == nil {
-		return true, math.MaxUint32, nil
-	}
-	offset := int64(lba << d.blockShift)
-	mapped, length, err := d.mapper.Allocation(offset)
-	if err == nil && length <= 0 {
-		err = fmt.Errorf("the backend reports a run of %d bytes", length)
-	}
+	mapped, length, err := d.volume.Allocation(int64(lba << d.blockShift))
 	if err != nil {
-		return false, 0, d.failed(err, "allocation status", offset, scsi.CodeUnrecoveredReadError)
+		return false, 0, err
 	}
 	if mapped || length < int64(d.blockSize()) {
 		return true, uint64(length-1)>>d.blockShift + 1, nil

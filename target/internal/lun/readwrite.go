@@ -1,6 +1,10 @@
 package lun
 
-import "github.com/goiser/goiser/internal/scsi"
+import (
+	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/ioq"
+	"github.com/goiser/goiser/target/internal/volume"
+)
 
 // fua reports whether a READ or WRITE forces unit access. The six-byte forms
 // have address bits there.
@@ -12,7 +16,7 @@ func decodeRead(c *Command) error {
 	if err := decodeTransfer(c); err != nil {
 		return err
 	}
-	c.expect(scsi.DataIn, int(c.extent.length))
+	c.expect(scsi.DataIn, int(c.extent.Length))
 	return nil
 }
 
@@ -22,95 +26,31 @@ func decodeWrite(c *Command) error {
 	if err := decodeTransfer(c); err != nil {
 		return err
 	}
-	c.expect(scsi.DataOut, int(c.extent.length))
+	c.expect(scsi.DataOut, int(c.extent.Length))
 	if c.OfferedOut < c.Length {
-		c.extent.length = int64(c.OfferedOut &^ (c.disk().blockSize() - 1))
+		c.extent.Length = int64(c.OfferedOut &^ (c.disk().blockSize() - 1))
 	}
 	return nil
 }
 
 // blocks returns the data of the command's extent.
-func (c *Command) blocks() []byte { return c.Data[:c.extent.length] }
+func (c *Command) blocks() []byte { return c.Data[:c.extent.Length] }
 
-// attempt is claim.during for a session's goroutine, which cannot wait.
-func (c *Command) attempt(try func(*Command) bool) error {
-	claims, cl := &c.disk().claims, c.claim(c.extent)
-	shards := cl.shards()
-	if !claims.tryAcquire(&cl, shards) {
-		return errWouldBlock
-	}
-	err := cl.check()
-	if err == nil && !try(c) {
-		err = errWouldBlock
-	}
-	claims.release(&cl, shards)
-	return err
-}
-
-func tryRead(c *Command) error {
-	if c.disk().tryReader == nil || c.fua() {
-		return errWouldBlock
-	}
-	return c.attempt(func(c *Command) bool { return c.disk().tryReader.TryReadAt(c.blocks(), c.extent.offset) })
-}
-
-func read(c *Command) error {
-	d := c.disk()
-	if c.fua() {
-		if err := d.flush(); err != nil {
-			return err
-		}
-	}
-	return c.claim(c.extent).during(func() error { return d.read(c.blocks(), c.extent.offset) })
-}
-
-// isCachedWrite reports whether c is a WRITE that may end in the cache.
-func (c *Command) isCachedWrite() bool {
-	return c.operation.traits&plainWrite != 0 && !c.fua() && !c.disk().has(writeThrough)
-}
-
-func tryWrite(c *Command) error {
-	if c.disk().tryWriter == nil || !c.isCachedWrite() {
-		return errWouldBlock
-	}
-	return c.attempt(func(c *Command) bool { return c.disk().tryWriter.TryWriteAt(c.blocks(), c.extent.offset) })
-}
-
-func write(c *Command) error {
-	return c.store(c.blocks(), !c.isCachedWrite(), nil)
-}
-
-// store writes data to the command's extent, durably if asked. If there is a
-// precondition, it is checked under the same claim.
-func (c *Command) store(data []byte, durable bool, precondition func() error) error {
-	d := c.disk()
-	direct := durable && d.durable != nil
-	err := c.claim(c.extent).during(func() error {
-		if precondition != nil {
-			if err := precondition(); err != nil {
-				return err
-			}
-		}
-		if direct {
-			return d.writeWith(d.durable.WriteDurableAt, data, c.extent.offset)
-		}
-		return d.write(data, c.extent.offset)
-	})
-	switch {
-	case err != nil:
+// readWithFUA flushes first, so that what it returns is on the medium.
+func readWithFUA(c *Command) error {
+	if err := c.disk().volume.Flush(); err != nil {
 		return err
-	case direct:
-		return d.flushSense(d.flusher.failure())
 	}
-	return d.settle(durable)
+	c.describeTransfer(ioq.Read, c.blocks())
+	return c.op.Transfer(nil)
 }
 
 // synchronizeCache flushes the whole disk, and answers only then, even with IMMED.
-func synchronizeCache(c *Command) error { return c.disk().flush() }
+func synchronizeCache(c *Command) error { return c.disk().volume.Flush() }
 
 // prefetch reads the start of the extent, which leaves it in whatever cache the
 // backend has. It never claims, with CONDITION MET, that all of it is there.
 func prefetch(c *Command) error {
-	e := extent{c.extent.offset, min(c.extent.length, MaxTransfer)}
-	return c.claim(e).during(func() error { return c.disk().probe(e) })
+	e := volume.Range{Offset: c.extent.Offset, Length: min(c.extent.Length, MaxTransfer)}
+	return c.locked(e, func() error { return c.disk().volume.Probe(e) })
 }

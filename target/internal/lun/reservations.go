@@ -176,4 +176,4 @@ func (d *Disk) checkNoReserver() error {
 	return nil
 }
 
-func (d *Disk) canPersist() bool { return d.reservationFile != "" || d.shared != nil }
+func (d *Disk) canPersist() bool { return d.reservationFile != "" || d.shared() }

@@ -274,7 +274,7 @@ func TestDamagedReservationsAreRefused(t *testing.T) {
 	if err := os.WriteFile(path, []byte(`{"version":1,"state":{"type":1,"persist":true}}`), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	_, err := Open(Config{Backend: newMemory(t), Identity: newIdentity(), ReservationFile: path})
+	_, err := Open(Config{Queue: queueOf(t, newMemory(t)), Identity: newIdentity(), ReservationFile: path})
 	if err == nil || !strings.Contains(err.Error(), path) {
 		t.Errorf("got %v", err)
 	}

@@ -36,7 +36,7 @@ func persistentReserveOut(c *Command, apply func(*request) error) error {
 	if err != nil {
 		return err
 	}
-	if d.shared != nil {
+	if d.shared() {
 		return r.changeShared(c, apply)
 	}
 	return c.change(func() error {

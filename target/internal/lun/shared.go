@@ -48,21 +48,28 @@ func (d *Disk) share() error {
 	if err != nil {
 		return err
 	}
-	d.leave, err = d.shared.Join(name.Serial, d.observe)
-	return err
+	return d.volume.Call(func() (err error) {
+		d.leave, err = d.volume.Shared().Join(name.Serial, d.observe)
+		return err
+	})
 }
 
 // observe brings the disk in line with what the servers have agreed on.
 func (d *Disk) observe(view backend.View) {
 	next := ports{count: uint16(view.Servers), self: uint16(view.Self), active: uint16(view.Active)}
-	d.Resize(view.Size)
+	if size := d.volume.Size(); view.Size != size {
+		d.Resize(view.Size)
+		if view.Size < size {
+			d.volume.Fence()
+		}
+	}
 	old := *d.ports.Load()
 	if next == old && bytes.Equal(view.Record, d.observed) && len(view.Note) == 0 {
 		return
 	}
 	state, err := decodeRecord(view.Record)
 	if err != nil {
-		d.logFailure(err)
+		d.volume.LogFailure(err)
 	}
 	var news effects
 	_ = json.Unmarshal(view.Note, &news) // most views have no note
@@ -83,7 +90,7 @@ func (d *Disk) observe(view backend.View) {
 	d.notify(news, nil)
 	d.setGates()
 	d.mu.Unlock()
-	d.claims.fence()
+	d.volume.Fence()
 
 	if next != old {
 		d.log.Info("port groups changed", zap.String("serial", d.identity.Serial), zap.Bool("active", next.active == next.self),
@@ -92,13 +99,13 @@ func (d *Disk) observe(view backend.View) {
 }
 
 // changeShared is PERSISTENT RESERVE OUT on a shared backend, through any server.
-// It holds no claim: other servers' commands must not wait for it, as it waits
+// It holds no lock: other servers' commands must not wait for it, as it waits
 // for those servers.
 func (r *request) changeShared(c *Command, apply func(*request) error) error {
 	d := c.disk()
 	d.changing.Lock()
 	defer d.changing.Unlock()
-	err := d.shared.Update(func(record []byte) (next, note []byte, err error) {
+	change := func(record []byte) (next, note []byte, err error) {
 		old, err := decodeRecord(record)
 		if err != nil {
 			return nil, nil, err
@@ -113,13 +120,13 @@ func (r *request) changeShared(c *Command, apply func(*request) error) error {
 			note, err = json.Marshal(r.effects)
 		}
 		return next, note, err
-	})
-	if err != nil {
+	}
+	if err := d.volume.Call(func() error { return d.volume.Shared().Update(change) }); err != nil {
 		return err
 	}
 	d.mu.Lock()
 	d.notify(r.effects, c)
 	d.mu.Unlock()
-	d.claims.fence()
+	d.volume.Fence()
 	return nil
 }

@@ -70,7 +70,7 @@ func (s *sharer) Update(change func([]byte) ([]byte, []byte, error)) error {
 // twoServers returns an active disk and one that stands by.
 func twoServers(t *testing.T, b backend.Backend) (c *commons, first, second *Disk) {
 	c = &commons{Backend: b, active: 1}
-	return c, newDisk(t, Config{Backend: &sharer{commons: c}}), newDisk(t, Config{Backend: &sharer{commons: c}})
+	return c, newDisk(t, Config{Queue: queueOf(t, &sharer{commons: c})}), newDisk(t, Config{Queue: queueOf(t, &sharer{commons: c})})
 }
 
 const (
@@ -86,7 +86,7 @@ func (h *host) setsGroups(want, descriptors string) {
 
 func TestServersAreOneDiskWithTwoPorts(t *testing.T) {
 	c, first, second := twoServers(t, newMemory(t))
-	own := newDisk(t, Config{Backend: &sharer{commons: c}, IdentitySet: true})
+	own := newDisk(t, Config{Queue: queueOf(t, &sharer{commons: c}), IdentitySet: true})
 	if a, b := first.Identity(), second.Identity(); a.Serial != b.Serial || !slices.Equal(a.NAA, b.NAA) || a.Serial == own.Identity().Serial {
 		t.Errorf("identities: %v, %v, and the one that was set: %v", a, b, own.Identity())
 	}
@@ -131,9 +131,9 @@ func TestTakeOver(t *testing.T) {
 }
 
 func TestPreemptThroughAStandbyEndsTheVictimsCommands(t *testing.T) {
-	stalled, s := stalledDisk(t, "write")
+	stalled, s := stalledBackend(t, "write")
 	defer s.end()
-	_, first, second := twoServers(t, stalled.backend)
+	_, first, second := twoServers(t, stalled)
 	victim, fencer := connect(t, "a", first), connect(t, "b", second)
 	victim.prout(good, scsi.ActionRegister, 0, 0, 1)
 	victim.prout(good, scsi.ActionReserve, scsi.WriteExclusive, 1, 0)

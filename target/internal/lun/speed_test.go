@@ -11,7 +11,7 @@ const depth = 32
 
 // turns returns a function that runs one batch of commands to completion.
 func turns(t testing.TB, b backend.Backend, write bool, blocks uint32) func() {
-	h := connect(t, "a", newDisk(t, Config{Backend: b}))
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, b)}))
 	commands := make([]Command, depth)
 	for i := range commands {
 		c, lba := &commands[i], uint64(i)*4000
@@ -27,10 +27,11 @@ func turns(t testing.TB, b backend.Backend, write bool, blocks uint32) func() {
 				away++
 			}
 		}
-		for h.Submit(); away > 0; {
-			<-h.woken
+		for h.turn(); away > 0; {
 			done, _ := h.Collect()
-			away -= len(done)
+			if away -= len(done); away > 0 {
+				<-h.woken
+			}
 		}
 		for i := range commands {
 			if commands[i].Status != scsi.StatusGood {

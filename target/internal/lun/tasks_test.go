@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/ioq"
 )
 
 func (h *host) sendAs(attribute scsi.TaskAttribute, cdb scsi.CDB, out []byte) *Command {
@@ -56,10 +57,10 @@ func TestWithdrawLetsLaterCommandsRun(t *testing.T) {
 
 // fill stalls every worker of a disk in a write, to every other block.
 func (h *host) fill(s *stall) (stalled []*Command) {
-	for i := range uint64(maxWorkers) {
+	for i := range uint64(ioq.VolumeWorkers) {
 		stalled = append(stalled, h.send(scsi.Write(2*i, 1, false), filled(1)))
 	}
-	s.await(maxWorkers)
+	s.await(ioq.VolumeWorkers)
 	return stalled
 }
 
@@ -84,7 +85,7 @@ func TestAbortTask(t *testing.T) {
 	h.holds(1, 0, 1, 0)
 }
 
-func TestAbortEndsTheWaitForAClaim(t *testing.T) {
+func TestAbortEndsTheWaitForALock(t *testing.T) {
 	d, s := stalledDisk(t, "write")
 	defer s.end()
 	a, b := connect(t, "a", d), connect(t, "b", d)
@@ -144,16 +145,16 @@ func TestCloseWaitsForItsOwnCommandsOnly(t *testing.T) {
 	b.send(scsi.Write(1, 1, false), filled(2))
 	b.Start(b.admit(b.command(scsi.Write(3, 1, false), filled(2)))) // not even submitted
 	b.sendAs(scsi.TaskOrdered, scsi.Write(3, 1, false), filled(2))
-	b.Close()
+	b.leave()
 
 	closed := make(chan struct{})
 	go func() {
-		a.Close()
+		a.leave()
 		close(closed)
 	}()
 	select {
 	case <-closed:
-		t.Fatal("Close returned while the backend had its buffers")
+		t.Fatal("the commands came back while the backend had its buffers")
 	case <-time.After(10 * time.Millisecond):
 	}
 	s.end()
@@ -164,18 +165,18 @@ func TestCloseWaitsForItsOwnCommandsOnly(t *testing.T) {
 func TestStalledWriteHoldsUpNoOther(t *testing.T) {
 	release := make(chan struct{})
 	defer close(release)
-	h := connect(t, "a", newDisk(t, Config{Backend: hooked{newMemory(t), func(call string, offset int64) error {
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, hooked{newMemory(t), func(call string, offset int64) error {
 		if call == "write" && offset == 512 {
 			<-release
 		}
 		return nil
-	}}}))
+	}})}))
 	var batch []*Command
 	for lba := range uint64(3) {
 		batch = append(batch, h.admit(h.command(scsi.Write(lba, 1, false), filled(1))))
 		h.Start(batch[lba])
 	}
-	h.Submit()
+	h.turn()
 	h.ends(batch[0], good)
 	h.ends(batch[2], good)
 }
@@ -189,14 +190,14 @@ func TestBlockingCommandsRunTogether(t *testing.T) {
 		defer s.end()
 		h := connect(t, "a", d)
 		var last *Command
-		for lba := range uint64(maxWorkers + 1) {
+		for lba := range uint64(ioq.VolumeWorkers + 1) {
 			last = h.admit(command(h, lba))
 			h.Start(last)
 		}
-		h.Submit()
-		s.await(maxWorkers)
+		h.turn()
+		s.await(ioq.VolumeWorkers)
 		if h.pending(last); len(s.arrivals) > 0 {
-			t.Errorf("more than %d %ss are in the backend", maxWorkers, call)
+			t.Errorf("more than %d %ss are in the backend", ioq.VolumeWorkers, call)
 		}
 	}
 }

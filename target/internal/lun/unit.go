@@ -5,6 +5,7 @@ import (
 	"math"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // nothing is the handler of a command that has done its job by passing its gates.
@@ -28,7 +29,7 @@ func readCapacity10(c *Command) error {
 		return err
 	}
 	d := c.disk()
-	b := be.AppendUint32(nil, uint32(min(d.blocks.Load()-1, math.MaxUint32)))
+	b := be.AppendUint32(nil, uint32(min(d.blocks()-1, math.MaxUint32)))
 	return c.reply(be.AppendUint32(b, uint32(d.blockSize())))
 }
 
@@ -39,7 +40,7 @@ func readCapacity16(c *Command) error {
 	const lbpme, lbprz = 0x80, 0x40
 	d := c.disk()
 	var b [32]byte
-	be.PutUint64(b[0:], d.blocks.Load()-1)
+	be.PutUint64(b[0:], d.blocks()-1)
 	be.PutUint32(b[8:], uint32(d.blockSize()))
 	b[13], b[14] = byte(d.physicalExponent()), bit(d.thin(), lbpme)|bit(d.unmapsToZeros(), lbprz)
 	return c.reply(b[:])
@@ -84,7 +85,7 @@ func startStopUnit(c *Command) error {
 	if err != nil || flags&noFlush != 0 {
 		return err
 	}
-	return d.flush()
+	return d.volume.Flush()
 }
 
 // preventAllow has nothing to do: the medium can never be removed.
@@ -102,9 +103,9 @@ func sendDiagnostic(c *Command) error {
 		return nil
 	}
 	d := c.disk()
-	last := extent{int64((d.blocks.Load() - 1) << d.blockShift), int64(d.blockSize())}
-	return c.claim(last).during(func() error {
-		if d.probe(last) != nil {
+	last := volume.Range{Offset: int64((d.blocks() - 1) << d.blockShift), Length: int64(d.blockSize())}
+	return c.locked(last, func() error {
+		if d.volume.Probe(last) != nil {
 			return check{Key: scsi.KeyHardwareError, Code: scsi.CodeSelfTestFailed}
 		}
 		return nil

@@ -29,7 +29,8 @@ func Start(t testing.TB, cmd *exec.Cmd) *Process {
 	t.Cleanup(func() {
 		p.Kill()
 		if t.Failed() {
-			t.Logf("the log of %s:\n%s", p.cmd, p.log)
+			log := p.Log()
+			t.Logf("the log of %s:\n%s", p.cmd, log[max(0, len(log)-16<<10):])
 		}
 	})
 	return p

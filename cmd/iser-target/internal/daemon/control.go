@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/manager"
 	"github.com/goiser/goiser/target"
 )
 
@@ -73,8 +74,8 @@ func (d *Daemon) controlHandler() http.Handler {
 	mux.HandleFunc("GET "+statusRoute, func(w http.ResponseWriter, _ *http.Request) {
 		_ = json.NewEncoder(w).Encode(Status{cli.Version(), os.Getpid(), d.started, d.server.URLs(), d.server.Status()})
 	})
-	mux.HandleFunc("POST "+reloadRoute, func(w http.ResponseWriter, _ *http.Request) {
-		report, err := d.Reload()
+	mux.HandleFunc("POST "+reloadRoute, func(w http.ResponseWriter, r *http.Request) {
+		report, err := d.Reload(r.Context())
 		if err != nil {
 			http.Error(w, err.Error(), http.StatusConflict)
 			return
@@ -93,7 +94,7 @@ func AskStatus(ctx context.Context, stateDir string) (status Status, err error) 
 }
 
 // AskReload makes the server that holds a state directory reload.
-func AskReload(ctx context.Context, stateDir string) (report Report, err error) {
+func AskReload(ctx context.Context, stateDir string) (report manager.Report, err error) {
 	err = ask(ctx, stateDir, http.MethodPost, reloadRoute, &report)
 	return report, err
 }

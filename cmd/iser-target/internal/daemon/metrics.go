@@ -32,7 +32,7 @@ func (d *Daemon) health(w http.ResponseWriter, _ *http.Request) {
 	var faults string
 	for _, disk := range d.server.Status().Disks {
 		if !disk.Ready {
-			faults += fmt.Sprintf("%s LUN %d is not ready\n", cli.Printable(disk.Target), disk.LUN)
+			faults += fmt.Sprintf("%s LUN %d is not ready: %s: %s\n", cli.Printable(disk.Target), disk.LUN, disk.Health, cli.Printable(disk.Reason))
 		}
 	}
 	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
@@ -65,7 +65,11 @@ func (c collector) Collect(metrics chan<- prometheus.Metric) {
 	for _, disk := range status.Disks {
 		labels := prometheus.Labels{"target": disk.Target, "lun": strconv.Itoa(int(disk.LUN))}
 		out.gauge("disk_size_bytes", "The disk's capacity.", float64(disk.Size), labels)
-		out.gauge("disk_ready", "Whether the disk has its storage.", count(disk.Ready), labels)
+		out.gauge("disk_ready", "Whether the disk's health is ready.", count(disk.Ready), labels)
+		for _, health := range []target.Health{target.HealthReady, target.HealthStalled, target.HealthFailed, target.HealthMissing} {
+			labels["health"] = string(health)
+			out.gauge("disk_health", "Whether the disk has this health.", count(disk.Health == health), labels)
+		}
 	}
 	for _, traffic := range status.Traffic {
 		out.traffic(traffic)

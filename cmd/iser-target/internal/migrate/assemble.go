@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/iscsi"
 )
 

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+	"github.com/goiser/goiser/internal/config"
 )
 
 // claims are the disks that are kept, by each of the things that only one disk may have.

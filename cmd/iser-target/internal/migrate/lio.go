@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/config"
 )
 
 // lioConfig is the part of saveconfig.json that matters here.

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+	"github.com/goiser/goiser/internal/config"
 )
 
 // lioAccess returns a group's rules and, for each LUN that somebody reaches, whether anybody may

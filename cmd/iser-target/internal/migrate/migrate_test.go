@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/target"
 )
 
@@ -136,7 +136,7 @@ func TestLIOAccessIsNeverWidened(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		plan, err := result.Config.Plan("/", unwritten{})
+		plan, err := result.Config.Plan("/", unwritten{}, os.Readlink)
 		if err != nil {
 			t.Fatal(err)
 		}

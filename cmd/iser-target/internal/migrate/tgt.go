@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+	"github.com/goiser/goiser/internal/config"
 )
 
 // maxRules bounds the product of one target's addresses, names and users.

@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+	"github.com/goiser/goiser/internal/config"
 )
 
 // tgtFieldLength is the length of tgt's serial number, and the most that it keeps of a scsi_id.

@@ -2,9 +2,10 @@ package migrate
 
 import (
 	"fmt"
+	"os"
 	"strings"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/config"
+	"github.com/goiser/goiser/internal/config"
 )
 
 func verifyTarget(t config.Target) error {
@@ -19,7 +20,7 @@ func verify(c config.Config) error {
 	}
 	parsed, err := config.Parse(text.String())
 	if err == nil {
-		_, err = parsed.Plan("/", unwritten{})
+		_, err = parsed.Plan("/", unwritten{}, os.Readlink)
 	}
 	return unwritten{}.Explain(err)
 }

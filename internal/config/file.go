@@ -35,12 +35,12 @@ func ReadText(path string) (string, error) {
 }
 
 // Load reads and checks a file. Its errors and warnings give the file, the line and the key.
-func Load(path string) (*Plan, error) {
+func Load(path string, readlink Readlink) (*Plan, error) {
 	config, file, err := read(path)
 	if err != nil {
 		return nil, err
 	}
-	plan, err := config.Plan(filepath.Dir(path), file)
+	plan, err := config.Plan(filepath.Dir(path), file, readlink)
 	if err != nil {
 		return nil, err
 	}
@@ -57,7 +57,7 @@ func StateDir(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	plan, err := (&Config{StateDir: config.StateDir}).Plan(filepath.Dir(path), file)
+	plan, err := (&Config{StateDir: config.StateDir}).Plan(filepath.Dir(path), file, os.Readlink)
 	if err != nil {
 		return "", err
 	}

@@ -59,7 +59,7 @@ func loader(t *testing.T) (dir string, load func(text string) (*Plan, error)) {
 	return dir, func(text string) (*Plan, error) {
 		path := filepath.Join(dir, "target.toml")
 		must(t, os.WriteFile(path, []byte(text), 0o600))
-		return Load(path)
+		return Load(path, os.Readlink)
 	}
 }
 
@@ -179,7 +179,7 @@ func TestEveryNameOfAFileGivesOneName(t *testing.T) {
 		"/real/./disk": dir + "/real/disk", "/short/../disk": dir + "/real/disk", "/dangling": dir + "/real/disk",
 		"/loop": dir + "/loop", "/device": "/dev/stdin",
 	} {
-		if got := stableName(dir + path); got != want {
+		if got, _ := stableName(dir+path, os.Readlink); got != want {
 			t.Errorf("%s is named %s, want %s", path, got, want)
 		}
 	}
@@ -202,7 +202,7 @@ func FuzzParse(f *testing.F) {
 func TestAMissingDeviceIsNeverCreated(t *testing.T) {
 	for path, want := range map[string]bool{"/dev/vg0/absent": false, "/dev/shm/absent": true, "/srv/absent": true} {
 		disk := Disk{LUN: new(0), Path: path, Size: "1G", Create: true}
-		plan, err := (&Config{Targets: []Target{{Name: "iqn.2026-01.com.example:t", Disks: []Disk{disk}}}}).Plan("/", &source{})
+		plan, err := (&Config{Targets: []Target{{Name: "iqn.2026-01.com.example:t", Disks: []Disk{disk}}}}).Plan("/", &source{}, os.Readlink)
 		if err != nil || plan.Stores[0].Create != want {
 			t.Errorf("%s: got %+v, %v", path, plan, err)
 		}

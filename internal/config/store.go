@@ -25,6 +25,9 @@ type Store struct {
 	Name string
 	// Key is where the first of them was configured.
 	Key Key
+	// Unresolved says that the links in its path could not be read. Name may then be wrong, so the
+	// store must not be opened.
+	Unresolved bool
 	Source
 	Settings
 }

@@ -3,8 +3,6 @@ package config
 import (
 	"encoding/hex"
 	"fmt"
-	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -72,7 +70,7 @@ func (p *planner) store(key Key, disk Disk) Store {
 	case store.Create && store.Size == 0:
 		p.fail(key.with("create"), "needs a size; give one")
 	case kind == File:
-		store.Path = stableName(p.path(pathKey, rest))
+		store.Path, store.Unresolved = stableName(p.path(pathKey, rest), p.readlink)
 		// A file in place of a missing device would live in memory, until the next boot.
 		store.Create = store.Create && !inDev(store.Path)
 	case kind == Memory, kind == Null:
@@ -85,7 +83,7 @@ func (p *planner) store(key Key, disk Disk) Store {
 		if store.GotgtStore, store.Path, _ = strings.Cut(rest, ":"); store.GotgtStore == "" || store.Path == "" {
 			p.fail(pathKey, "%q lacks a store or a path; write gotgt:STORE:PATH", disk.Path)
 		} else if store.GotgtStore == "file" {
-			store.Path = stableName(p.path(pathKey, store.Path))
+			store.Path, store.Unresolved = stableName(p.path(pathKey, store.Path), p.readlink)
 		}
 	}
 	return store
@@ -107,28 +105,4 @@ func (p *planner) size(key Key, text string) int64 {
 // inDev reports whether an absolute path is one of those that name devices.
 func inDev(path string) bool {
 	return strings.HasPrefix(path, "/dev/") && !strings.HasPrefix(path, "/dev/shm/")
-}
-
-// maxLinks is as many as Linux follows.
-const maxLinks = 40
-
-// stableName resolves the links in an absolute path, so that every way to name a file gives one
-// identity, even while the file is missing. It stops at /dev: there the links, such as
-// /dev/disk/by-id/* or /dev/vg/lv, keep their meaning after a reboot, and what they lead to does not.
-func stableName(path string) string {
-	resolved, rest := "/", strings.Split(path, "/")
-	for links := 0; len(rest) > 0; {
-		next := filepath.Join(resolved, rest[0])
-		rest = rest[1:]
-		link, err := os.Readlink(next)
-		if err != nil || links == maxLinks || inDev(next) {
-			resolved = next
-			continue
-		}
-		if links++; filepath.IsAbs(link) {
-			resolved = "/"
-		}
-		rest = append(strings.Split(link, "/"), rest...)
-	}
-	return resolved
 }

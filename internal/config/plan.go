@@ -43,9 +43,10 @@ func DefaultStateDir() string { return filepath.Join(cli.StateDir(), "target") }
 // planner keeps the first error, so that its methods can be read as plain conversions.
 type planner struct {
 	Plan
-	dir    string
-	stores map[string]Store
-	err    error
+	dir      string
+	readlink Readlink
+	stores   map[string]Store
+	err      error
 }
 
 func (p *planner) fail(key Key, format string, args ...any) {
@@ -53,17 +54,17 @@ func (p *planner) fail(key Key, format string, args ...any) {
 }
 
 func (p *planner) warn(key Key, format string, args ...any) {
-	if len(p.Warnings) < maxWarnings {
+	if len(p.Warnings) < MaxWarnings {
 		p.Warnings = append(p.Warnings, key.Errorf(format, args...))
 	}
 }
 
-// maxWarnings bounds the time spent finding their lines.
-const maxWarnings = 20
+// MaxWarnings bounds the time spent finding the lines of warnings.
+const MaxWarnings = 20
 
 // Plan checks the configuration and reads its secrets. Relative paths start at dir.
-func (c *Config) Plan(dir string, origin Origin) (*Plan, error) {
-	p := &planner{Plan: Plan{Origin: origin, Pprof: c.Pprof}, stores: make(map[string]Store)}
+func (c *Config) Plan(dir string, origin Origin, readlink Readlink) (*Plan, error) {
+	p := &planner{Plan: Plan{Origin: origin, Pprof: c.Pprof}, stores: make(map[string]Store), readlink: readlink}
 	p.dir, p.err = filepath.Abs(dir)
 	p.Server = target.Config{
 		StateDir:  cmp.Or(p.path(Key{"state_dir"}, c.StateDir), DefaultStateDir()),

@@ -1,0 +1,78 @@
+package manager
+
+import (
+	"os"
+	"sync"
+	"time"
+
+	"github.com/goiser/goiser/internal/config"
+)
+
+// How long to wait for a link that has been read before, and for one that has not.
+const (
+	knownLinkPatience = time.Second
+	newLinkPatience   = 5 * time.Second
+)
+
+// links reads the links in the disks' paths. Where a filesystem does not answer, it repeats what
+// that said last, so a stalled disk keeps its name and holds up no reload.
+type links struct {
+	mu      sync.Mutex
+	known   map[string]link
+	stalled map[string]int // How many overdue reads each mount point has.
+}
+
+type link struct {
+	target string
+	err    error
+}
+
+func newLinks() *links { return &links{known: map[string]link{}, stalled: map[string]int{}} }
+
+// reader returns the function for one reading of the configuration.
+func (l *links) reader() config.Readlink {
+	mounts := readMounts()
+	return func(path string) (string, error) {
+		found := l.read(path, mounts.pointOf(path))
+		return found.target, found.err
+	}
+}
+
+func (l *links) read(path, mount string) link {
+	l.mu.Lock()
+	last, known := l.known[path]
+	stalled := l.stalled[mount] > 0
+	l.mu.Unlock()
+	patience := knownLinkPatience
+	if !known {
+		last, patience = link{err: config.ErrNoAnswer}, newLinkPatience
+	}
+	if stalled {
+		return last
+	}
+	answer := make(chan link, 1)
+	go func() {
+		target, err := os.Readlink(path)
+		answer <- link{target, err}
+	}()
+	select {
+	case found := <-answer:
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.known[path] = found
+		return found
+	case <-time.After(patience):
+		l.countStalled(mount, 1)
+		go func() {
+			<-answer
+			l.countStalled(mount, -1)
+		}()
+		return last
+	}
+}
+
+func (l *links) countStalled(mount string, change int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.stalled[mount] += change
+}

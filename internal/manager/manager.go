@@ -1,0 +1,244 @@
+// Package manager decides what a server serves. It opens, resizes and closes the storage that a plan
+// names, and applies each new plan as a difference from the last.
+//
+// Any call into storage can block for ever, so each is made in the background (calls.go). A change
+// waits only for the storage that it touches, and goes on without any that does not answer.
+package manager
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/target"
+)
+
+const (
+	// A change stops waiting when no storage has answered for reloadPatience. A start waits longer,
+	// since a host that logs in and finds its disk not ready may not look again.
+	reloadPatience = 3 * time.Second
+	startPatience  = 20 * time.Second
+	// supersedeAfter is how long a reload waits for an earlier one before it cancels that.
+	supersedeAfter = 10 * time.Second
+)
+
+var (
+	errStopping   = errors.New("the server is stopping; start it again")
+	errSuperseded = errors.New("a later reload took this one's place")
+)
+
+// Loader reads the configuration as it is now, and follows links with the given function.
+type Loader func(config.Readlink) (*config.Plan, error)
+
+// Report says what a reload did.
+type Report struct {
+	Changes  []string `json:"changes"`
+	Warnings []string `json:"warnings"`
+}
+
+// Manager is a server and its open storage. It is safe for concurrent use.
+type Manager struct {
+	load   Loader
+	log    *zap.Logger
+	links  *links
+	calls  *calls
+	server *target.Server
+
+	ctx     context.Context // It ends at Stop.
+	stop    context.CancelCauseFunc
+	retries sync.WaitGroup
+
+	mu            sync.Mutex
+	cancelCurrent context.CancelCauseFunc // That of the change which has the turn.
+
+	// turn holds a token during a change, and guards what follows.
+	turn   chan struct{}
+	plan   *config.Plan
+	stores stores
+}
+
+// New returns a manager that serves nothing yet.
+func New(load Loader, log *zap.Logger) *Manager {
+	m := &Manager{load: load, log: log, links: newLinks(), calls: newCalls(), turn: make(chan struct{}, 1)}
+	m.ctx, m.stop = context.WithCancelCause(context.Background())
+	return m
+}
+
+// Load returns the plan that the configuration describes now.
+func (m *Manager) Load(ctx context.Context) (*config.Plan, error) {
+	var plan *config.Plan
+	loaded := make(chan error, 1)
+	go func() {
+		var err error
+		plan, err = m.load(m.links.reader())
+		loaded <- err
+	}()
+	select {
+	case err := <-loaded:
+		return plan, err
+	case <-ctx.Done():
+		return nil, fmt.Errorf("the configuration could not be read: %w", context.Cause(ctx))
+	}
+}
+
+// Start serves a plan. Once the portals listen it calls confirm, whose error stops the server again.
+// If Start fails, no disk has been created or resized.
+func (m *Manager) Start(ctx context.Context, plan *config.Plan, confirm func() error) error {
+	m.turn <- struct{}{}
+	defer func() { <-m.turn }()
+	c := m.newChange(plan, startPatience)
+	err := c.prepare(ctx)
+	if err == nil {
+		m.server, err = target.Start(c.serverConfig())
+	}
+	if err == nil {
+		if err = confirm(); err != nil {
+			err = errors.Join(err, m.server.Close())
+		}
+	}
+	if err != nil {
+		return c.abandon(err, nil)
+	}
+	c.finish(target.Change{})
+	return nil
+}
+
+// Server returns the server, once Start has succeeded.
+func (m *Manager) Server() *target.Server { return m.server }
+
+// Reload applies the configuration as it is now: all of it or, with an error, nothing.
+func (m *Manager) Reload(ctx context.Context) (Report, error) {
+	ctx, release, err := m.takeTurn(ctx, time.After(supersedeAfter))
+	if err != nil {
+		return Report{}, err
+	}
+	defer release()
+	plan, err := m.Load(ctx)
+	if err != nil {
+		return Report{}, err
+	}
+	if key := needsRestart(m.plan, plan); key != "" {
+		return Report{}, plan.Explain(config.Key{key}.Errorf("cannot change while the server runs; put it back, or restart"))
+	}
+	return m.apply(ctx, plan)
+}
+
+func needsRestart(running, next *config.Plan) (key string) {
+	switch {
+	case next.Server.StateDir != running.Server.StateDir:
+		return "state_dir"
+	case next.Metrics != running.Metrics:
+		return "metrics"
+	case next.Pprof != running.Pprof:
+		return "pprof"
+	}
+	return ""
+}
+
+// takeTurn waits until no other change is under way, and cancels the one that is if impatient fires.
+// The context that it returns ends at Stop too.
+func (m *Manager) takeTurn(ctx context.Context, impatient <-chan time.Time) (_ context.Context, release func(), err error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	unlink := context.AfterFunc(m.ctx, func() { cancel(errStopping) })
+	for m.ctx.Err() == nil && ctx.Err() == nil {
+		select {
+		case m.turn <- struct{}{}:
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			m.cancelCurrent = cancel
+			return ctx, func() {
+				unlink()
+				cancel(nil)
+				<-m.turn
+			}, nil
+		case <-impatient:
+			m.mu.Lock()
+			if m.cancelCurrent != nil {
+				m.cancelCurrent(errSuperseded)
+			}
+			m.mu.Unlock()
+			impatient = time.After(supersedeAfter)
+		case <-ctx.Done():
+		}
+	}
+	unlink()
+	cancel(errStopping)
+	return nil, nil, context.Cause(ctx)
+}
+
+func (m *Manager) apply(ctx context.Context, plan *config.Plan) (Report, error) {
+	c := m.newChange(plan, reloadPatience)
+	if err := c.prepare(ctx); err != nil {
+		return Report{}, c.abandon(err, nil)
+	}
+	applied, err := m.server.Apply(ctx, c.serverConfig())
+	if err != nil {
+		return Report{}, c.abandon(err, applied.Draining)
+	}
+	return c.finish(applied), nil
+}
+
+// catchUp applies the current plan again once any of some overdue calls has succeeded, so that a
+// disk whose storage answers late needs no reload. Those that end together share one change.
+func (m *Manager) catchUp(overdue []*call) {
+	answered := make(chan bool, len(overdue))
+	for _, c := range overdue {
+		m.retries.Go(func() {
+			select {
+			case <-c.done:
+				answered <- c.err == nil
+			case <-m.ctx.Done():
+				answered <- false
+			}
+		})
+	}
+	m.retries.Go(func() {
+		news := false
+		for range overdue {
+			news = <-answered || news
+			if news && len(answered) == 0 {
+				m.reapply()
+				news = false
+			}
+		}
+	})
+}
+
+func (m *Manager) reapply() {
+	ctx, release, err := m.takeTurn(m.ctx, nil)
+	if err != nil {
+		return
+	}
+	defer release()
+	switch report, err := m.apply(ctx, m.plan); {
+	case err != nil:
+		m.log.Error("storage has answered late, and cannot be served; correct the cause, and reload", zap.Error(err))
+	case len(report.Changes) > 0:
+		m.log.Info("storage has answered late, and is served now", zap.Strings("changes", report.Changes))
+	}
+}
+
+// Stop asks the initiators to log out, and waits for them until ctx ends. It then flushes and closes
+// the disks, however long their storage takes.
+func (m *Manager) Stop(ctx context.Context) error {
+	m.stop(errStopping)
+	m.turn <- struct{}{} // For good.
+	m.retries.Wait()
+	errs := []error{m.server.Shutdown(ctx)}
+	var closing []*call
+	for _, s := range m.stores {
+		if s.opening.ended() {
+			closing = append(closing, m.calls.start(s.opened, nil, s.close))
+		}
+	}
+	for _, c := range closing {
+		<-c.done
+		errs = append(errs, c.err)
+	}
+	return errors.Join(errs...)
+}

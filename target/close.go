@@ -1,0 +1,83 @@
+package target
+
+import (
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goiser/goiser/internal/iscsi"
+)
+
+// close ends a connection. Its transport is freed at once, and each buffer as soon as its disk has
+// let go of it, so a stalled disk keeps only its own.
+func (c *connection) close(cause error) {
+	if c.lastWord != iscsi.NoSlot {
+		cause = c.parting // The peer may be the quicker to hang up.
+	}
+	c.spinner.Leave()
+	s := c.session
+	if s != nil {
+		s.nexus.Close()
+	}
+	err := c.mover.Close()
+	if err != nil {
+		c.log(zap.ErrorLevel, "a connection did not close cleanly, so its buffers will not be used again", zap.Error(err))
+	}
+	if s != nil {
+		s.exposed = err != nil
+		s.dropUnstarted()
+		s.awaitDisks(time.Now().Add(closePatience))
+	}
+	c.server.remove(c, cause)
+	if s != nil {
+		s.awaitDisks(time.Time{})
+		s.closeAccounts()
+	}
+	c.waiter.Close()
+}
+
+// dropUnstarted frees the tasks that no disk has, once the datamover is closed.
+func (s *session) dropUnstarted() {
+	for _, t := range s.tasks {
+		if t.unstarted() {
+			s.stopWaiting(t)
+			s.nexus.Withdraw(&t.Command)
+		}
+		if t.stage != running {
+			s.dropTask(t)
+		}
+	}
+	for _, u := range s.starved {
+		u.setStarved(false)
+	}
+}
+
+// awaitDisks frees the tasks that disks have as they come back, until all have or the deadline
+// passes. The zero deadline never does.
+func (s *session) awaitDisks(deadline time.Time) {
+	for {
+		s.waiter.Woken()
+		done, _ := s.nexus.Collect()
+		for _, c := range done {
+			s.dropTask(s.tasks[c.Slot])
+		}
+		s.trimBuffers()
+		s.nexus.Channel().SubmitAll()
+		waiting := slices.ContainsFunc(s.tasks, func(t *task) bool { return t.stage == running })
+		if !waiting || !deadline.IsZero() && time.Now().After(deadline) {
+			return
+		}
+		s.waiter.Park(deadline)
+	}
+}
+
+func (s *session) dropTask(t *task) {
+	t.enter(idle)
+	if s.exposed && t.Data != nil {
+		t.unit.account.Forfeit(t.Data)
+		t.Data = nil
+	}
+	s.returnBuffer(t)
+	s.dropSpill(t)
+}

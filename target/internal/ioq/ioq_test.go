@@ -1,0 +1,171 @@
+package ioq
+
+import (
+	"fmt"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/target/internal/volume"
+)
+
+// These tests run in synctest bubbles, where time passes only while every goroutine waits.
+
+// stallable is a backend whose reads wait while it is stalled.
+type stallable struct {
+	backend.Backend
+	domain         string
+	inline         bool
+	thawed         chan struct{}
+	waiting, tries atomic.Int32
+}
+
+func (s *stallable) Properties() backend.Properties {
+	return backend.Properties{FailureDomain: s.domain}
+}
+
+func (s *stallable) ReadAt(p []byte, _ int64) (int, error) {
+	s.waiting.Add(1)
+	<-s.thawed
+	s.waiting.Add(-1)
+	return len(p), nil
+}
+
+func (s *stallable) TryReadAt(p []byte, off int64) bool {
+	if s.inline {
+		s.tries.Add(1)
+		_, _ = s.ReadAt(p, off)
+	}
+	return s.inline
+}
+
+type reader struct{ housekeeping }
+
+func (reader) Run() error { return nil }
+
+type bench struct {
+	*Scheduler
+	t      *testing.T
+	thawed chan struct{}
+}
+
+func newBench(t *testing.T) *bench {
+	b := &bench{NewScheduler(zap.NewNop()), t, make(chan struct{})}
+	t.Cleanup(b.Close)
+	return b
+}
+
+func (b *bench) open(domain string, stalled bool) (*Queue, *stallable) {
+	s := &stallable{Backend: backend.NewNull(1 << 30), domain: domain, thawed: b.thawed}
+	if !stalled {
+		s.thawed = make(chan struct{})
+		close(s.thawed)
+	}
+	v, err := volume.Open(s, zap.NewNop())
+	if err != nil {
+		b.t.Fatal(err)
+	}
+	q := b.Open(v)
+	b.t.Cleanup(func() { q.Close() })
+	return q, s
+}
+
+// read takes one turn with some reads, and returns when nothing more can happen without time passing.
+func (b *bench) read(c *Channel, q *Queue, count int) {
+	for range count {
+		c.Start(&Op{Kind: Read, Queue: q, Client: reader{}, Data: make([]byte, 512)})
+	}
+	go func() {
+		if _, relieved := c.RunInline(); !relieved {
+			c.Submit()
+		}
+	}()
+	synctest.Wait()
+}
+
+func (b *bench) collects(c *Channel, want int) {
+	b.t.Helper()
+	synctest.Wait()
+	if got := len(c.Collect()); got != want {
+		b.t.Fatalf("%d operations are done, want %d", got, want)
+	}
+}
+
+func TestStalledVolumesLeaveWorkersAtEveryLevel(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const domains, volumes, reads = 40, 3, 2 * VolumeWorkers
+		b := newBench(t)
+		stuck, other := b.NewChannel(func() {}, nil), b.NewChannel(func() {}, nil)
+		total := 0
+		for d := range domains {
+			for v := range volumes {
+				q, s := b.open(fmt.Sprint(d), true)
+				b.read(stuck, q, reads)
+				if d == 0 && int(s.waiting.Load()) != VolumeWorkers>>v {
+					t.Errorf("volume %d of a domain has %d workers", v, s.waiting.Load())
+				}
+				total += int(s.waiting.Load())
+			}
+		}
+		if total > serverWorkers+domains {
+			t.Errorf("%d workers are stalled", total)
+		}
+		healthy, _ := b.open("healthy", false)
+		b.read(other, healthy, reads)
+		b.collects(other, reads)
+		close(b.thawed)
+		b.collects(stuck, domains*volumes*reads)
+	})
+}
+
+func TestBlockedOwnerIsRelievedUntilItsVolumeProvesQuick(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t)
+		q, s := b.open("", true)
+		s.inline = true
+		relieved := make(chan time.Time, 1)
+		c, began := b.NewChannel(func() {}, func() { relieved <- time.Now() }), time.Now()
+		b.read(c, q, 3)
+		if waited := (<-relieved).Sub(began); waited > 2*watchInterval {
+			t.Errorf("the owner was relieved after %v", waited)
+		}
+		b.read(c, q, 1)
+		if s.tries.Load() != 1 || s.waiting.Load() != 4 {
+			t.Errorf("of %d calls, %d are inline", s.waiting.Load(), s.tries.Load())
+		}
+		time.Sleep(watchInterval)
+		close(b.thawed)
+		b.collects(c, 4)
+
+		for _, tries := range []int32{1, 1 + proofCalls} {
+			b.read(c, q, proofCalls)
+			b.collects(c, proofCalls)
+			if s.tries.Load() != tries {
+				t.Errorf("%d calls were inline, want %d", s.tries.Load(), tries)
+			}
+		}
+	})
+}
+
+func TestHeldVolumeKeepsItsOperationsQueued(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t)
+		q, _ := b.open("", false)
+		release, err := q.Volume().Hold(t.Context())
+		if err != nil {
+			t.Fatal(err)
+		}
+		c := b.NewChannel(func() {}, nil)
+		b.read(c, q, 5)
+		b.collects(c, 0)
+		if n := b.running.Load(); n != 0 {
+			t.Errorf("they have %d workers", n)
+		}
+		release()
+		b.collects(c, 5)
+	})
+}

@@ -1,0 +1,215 @@
+// Package ioq runs operations on volumes. It knows no SCSI.
+//
+// A read or a write takes the quickest of three ways that is open to it:
+//
+//   - Inline (inline.go), on the goroutine that serves the connection, under a watchdog.
+//   - Asynchronously, on its failure domain's io_uring (ring.go) or on a backend.Starter.
+//   - On a worker (workers.go), which blocks in the backend. Everything else runs there too.
+//
+// All three ways share the steps in this file: an operation takes its range lock, which also checks
+// that it has not been aborted; it touches the backend; it unlocks; and it settles, which decides
+// whether a flush must follow. The first two ways may give up at any step, and a worker then starts
+// the operation afresh.
+//
+// A server has one Scheduler, each volume has a Queue, and each session has a Channel.
+package ioq
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/target/internal/volume"
+)
+
+// Kind is what an operation does.
+type Kind uint8
+
+const (
+	// Read fills Data.
+	Read Kind = iota
+	// Write stores Data.
+	Write
+	// Call runs the client's function, which works on the volume.
+	Call
+	// Control runs a function that changes the disk's state. It has workers of its own, so that a
+	// host can fence another whose writes fill the queue.
+	Control
+	// Copy runs a function that works on other volumes too. It has workers of its own, so that a
+	// stall of one of those does not use up this volume's.
+	Copy
+	// flush is what is left of a Write that has reached a cache, and must be durable.
+	flush
+)
+
+// Client is whoever an operation is done for. Any goroutine may call its methods, and only Run may block.
+type Client interface {
+	volume.Owner
+	// Aborted reports whether nobody wants the outcome any more. Check fails then too.
+	Aborted() bool
+	// WriteThrough reports whether every write must be durable now.
+	WriteThrough() bool
+	// Run does the work of a Call, a Control or a Copy.
+	Run() error
+}
+
+// Op is an operation. Its client sets the exported fields but Err, and leaves them and the bytes of
+// Data alone from Start until Collect returns it. It can then be used again.
+type Op struct {
+	Kind   Kind
+	Queue  *Queue
+	Client Client
+
+	// These describe a Read or a Write. Durable is FUA.
+	Offset  int64
+	Data    []byte
+	Durable bool
+
+	// Err is the outcome.
+	Err error
+
+	channel  *Channel // Nil for the scheduler's own operations.
+	next     *Op      // In whichever list has it.
+	lock     volume.Lock
+	ticket   volume.Ticket    // Counts it as pending while it is queued or asynchronous.
+	transfer backend.Transfer // What io_uring or a Starter is given.
+	launched bool             // Whether its channel counts it as asynchronous. Only the channel's owner uses this.
+	started  atomic.Bool      // Whether one of those has it.
+}
+
+func (op *Op) volume() *volume.Volume { return op.Queue.volume }
+
+func (op *Op) writes() bool { return op.Kind != Read }
+
+func (op *Op) mustBeDurable() bool { return op.writes() && (op.Durable || op.Client.WriteThrough()) }
+
+// rangeLock returns the lock that a Read or a Write needs.
+func (op *Op) rangeLock() *volume.Lock {
+	op.lock = volume.Lock{Range: volume.Range{Offset: op.Offset, Length: int64(len(op.Data))}, Exclusive: op.writes(), Owner: op.Client}
+	return &op.lock
+}
+
+// settle ends a transfer that has touched the backend, and reports whether the operation is done.
+// If it is not, a flush must follow. The client is asked only after the write, so a write that
+// races with the cache being turned off is either flushed here, or by whoever turned it off.
+func (op *Op) settle(err error, wasDurable bool) (done bool) {
+	op.volume().Unlock(&op.lock)
+	switch {
+	case err != nil || !op.mustBeDurable():
+		op.Err = err
+	case wasDurable:
+		op.Err = op.volume().LostFlush()
+	default:
+		op.Kind = flush
+		return false
+	}
+	return true
+}
+
+// Transfer does a read or a write on a worker. A client's Run may call it too, after setting Kind
+// and the fields that describe the transfer. If there is a precondition, it runs under the same lock.
+func (op *Op) Transfer(precondition func() error) error {
+	v := op.volume()
+	err := v.Lock(op.rangeLock())
+	if err != nil {
+		return err
+	}
+	if precondition != nil {
+		err = precondition()
+	}
+	durably := op.mustBeDurable() && v.CanWriteDurably()
+	if err == nil {
+		err = op.move(durably)
+	}
+	if !op.settle(err, durably) {
+		return v.Flush()
+	}
+	return op.Err
+}
+
+// move makes the blocking call of a Read or a Write, and notes how long it took.
+func (op *Op) move(durably bool) (err error) {
+	v, began := op.volume(), time.Now()
+	switch {
+	case !op.writes():
+		err = v.Read(op.Data, op.Offset)
+	case durably:
+		err = v.WriteDurably(op.Data, op.Offset)
+	default:
+		err = v.Write(op.Data, op.Offset)
+	}
+	op.Queue.noteSpeed(time.Since(began), len(op.Data), op.writes() && !durably)
+	return err
+}
+
+// run is all that a worker does for an operation.
+func (op *Op) run() error {
+	switch op.Kind {
+	case Read, Write:
+		return op.Transfer(nil)
+	case flush:
+		return op.volume().Flush()
+	}
+	if err := op.Client.Check(); err != nil {
+		return err
+	}
+	return op.Client.Run()
+}
+
+// completion is an Op as io_uring or a Starter sees it.
+type completion Op
+
+// Complete implements backend.Completer. After a failure a worker repeats the transfer, so that
+// errors are reported in one way.
+func (c *completion) Complete(err error) {
+	op := (*Op)(c)
+	if !op.started.CompareAndSwap(true, false) {
+		return // The backend has panicked in Start, or completes the transfer twice.
+	}
+	v, ticket := op.volume(), op.ticket
+	defer v.End(ticket)
+	if op.settle(err, op.transfer.Durable) && err == nil {
+		op.channel.deliver(op)
+	} else {
+		op.Queue.submit(op)
+	}
+}
+
+// list is a queue of operations that allocates nothing.
+type list struct{ head, tail *Op }
+
+func (l *list) empty() bool { return l.head == nil }
+
+func (l *list) push(op *Op) {
+	op.next = nil
+	l.join(list{op, op})
+}
+
+func (l *list) join(other list) {
+	switch {
+	case other.empty():
+	case l.empty():
+		*l = other
+	default:
+		l.tail.next, l.tail = other.head, other.tail
+	}
+}
+
+// pop returns the first operation, or nil.
+func (l *list) pop() *Op {
+	op := l.head
+	if op != nil {
+		l.head = op.next
+	}
+	if l.head == nil {
+		l.tail = nil // Or it would keep a session alive.
+	}
+	return op
+}
+
+// take empties the list, and returns what it held.
+func (l *list) take() list {
+	all := *l
+	*l = list{}
+	return all
+}

@@ -1,0 +1,160 @@
+package ioq
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goiser/goiser/target/internal/volume"
+)
+
+const (
+	// reviewInterval is the time between looks at the volumes' health.
+	reviewInterval = 500 * time.Millisecond
+	// checksPerReview bounds how many volumes are asked in each interval whether their files are
+	// still in place, so that an idle server with many disks uses little CPU.
+	checksPerReview = 128
+	// spareInline is how many goroutines may be in one domain's inline calls, beyond one for each processor.
+	spareInline = 16
+)
+
+// Scheduler has a server's workers and rings, its watchdog, and the goroutine that reviews health.
+type Scheduler struct {
+	log      *zap.Logger
+	watchdog watchdog
+	running  atomic.Int32 // Workers that have an operation.
+
+	stop    chan struct{}
+	stopped chan struct{}
+
+	mu      sync.Mutex
+	domains map[string]*domain // Those that have a name.
+	queues  []*Queue
+	lastID  uint64
+}
+
+// domain is a failure domain: the volumes on one filesystem, device or cluster, which stall together.
+type domain struct {
+	id     uint64
+	name   string
+	queues int // The scheduler's lock guards this.
+	pools  [classes]pool
+	ring   ring
+
+	inline    atomic.Int32 // Goroutines that are making inline calls,
+	blocked   atomic.Int32 // and those of them that the watchdog has relieved.
+	maxInline int32
+}
+
+// NewScheduler returns a scheduler, which the caller closes.
+func NewScheduler(log *zap.Logger) *Scheduler {
+	s := &Scheduler{log: log, domains: map[string]*domain{}, stop: make(chan struct{}), stopped: make(chan struct{})}
+	go s.review()
+	return s
+}
+
+// Close follows that of every queue.
+func (s *Scheduler) Close() {
+	close(s.stop)
+	<-s.stopped
+}
+
+// Open returns the queue of a volume. It does not block.
+func (s *Scheduler) Open(v *volume.Volume) *Queue {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.lastID++
+	name := v.Properties().FailureDomain
+	d := s.domains[name]
+	if d == nil {
+		d = &domain{id: s.lastID, name: name, ring: ring{log: s.log}, maxInline: int32(runtime.GOMAXPROCS(0) + spareInline)}
+		for c := range classes {
+			d.pools[c].init(c, &s.running)
+		}
+		if name != "" {
+			s.domains[name] = d
+		}
+	}
+	d.queues++
+	q := newQueue(s, s.lastID, v, d)
+	s.queues = append(s.queues, q)
+	return q
+}
+
+// forget takes a queue out of the reviews and its domain, and stops the domain if it was the last.
+func (s *Scheduler) forget(q *Queue) {
+	d := q.domain
+	s.mu.Lock()
+	s.queues = slices.DeleteFunc(s.queues, func(other *Queue) bool { return other == q })
+	d.queues--
+	last := d.queues == 0
+	if last {
+		delete(s.domains, d.name)
+	}
+	s.mu.Unlock()
+	if last {
+		d.ring.stop()
+		for c := range classes {
+			d.pools[c].stop()
+		}
+	}
+}
+
+func (s *Scheduler) review() {
+	defer close(s.stopped)
+	ticker := time.NewTicker(reviewInterval)
+	defer ticker.Stop()
+	var queues []*Queue
+	stalled := map[*domain]bool{}
+	for next := 0; ; {
+		select {
+		case <-s.stop:
+			return
+		case <-ticker.C:
+		}
+		s.mu.Lock()
+		queues = append(queues[:0], s.queues...)
+		s.mu.Unlock()
+		now := time.Now()
+		clear(stalled)
+		for _, q := range queues {
+			if q.volume.Stalled() {
+				stalled[q.domain] = true
+			}
+		}
+		for _, q := range queues {
+			q.volume.Review(now, stalled[q.domain] && q.starved.Load() > 0)
+		}
+		for range min(len(queues), checksPerReview) {
+			next = (next + 1) % len(queues)
+			if queues[next].volume.Checkable() {
+				queues[next].checker.start()
+			}
+		}
+		clear(queues)
+	}
+}
+
+// enterInline returns d if the caller may make inline calls on its volumes, and otherwise nil. Each
+// such call may turn into a blocked thread, so a domain that has one gets no more.
+func (d *domain) enterInline() *domain {
+	if d.blocked.Load() > 0 {
+		return nil
+	}
+	if d.inline.Add(1) > d.maxInline {
+		d.inline.Add(-1)
+		return nil
+	}
+	return d
+}
+
+// leaveInline takes what enterInline returned.
+func (d *domain) leaveInline() {
+	if d != nil {
+		d.inline.Add(-1)
+	}
+}
