@@ -56,6 +56,7 @@ bench: build deps ## Measure beside tgt, gotgt, LIO, fio and the floor, and draw
 	go test ./test/bench -run '^$$' -bench Peers -benchtime 1x -dir /var/tmp
 	go test ./test/engine -run '^$$' -bench . -count 5
 	go test -tags rdma ./verbs/ibv -run '^$$' -bench Pairs
+	go test ./test/stalls -run '^$$' -bench . -benchtime 1x
 	test/bench/media/run
 	test/bench/guest
 
@@ -84,7 +85,7 @@ api-baseline: $(apidiff) ## Record the exported API anew, after adding to it
 		GOFLAGS=-trimpath '$(apidiff)' -w test/compat/api/$${folder//\//.} ./$$folder; \
 	done
 
-soak: ## Run 64 sessions of verified I/O through 20 minutes of random faults
+soak: ## Run 64 sessions of verified I/O through 20 minutes of random faults (root)
 	go test -v -count=1 -timeout 40m -tags '$(TAGS)' ./test/soak -run '^TestSoak$$' -time 20m -faults 2000 -sessions 64 $(SOAKFLAGS)
 
 deb: ## Build the Debian package, with RDMA, into dist/

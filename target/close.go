@@ -11,9 +11,9 @@ import (
 
 // close ends a connection. Its transport is freed at once, and each buffer as soon as its disk has
 // let go of it, so a stalled disk keeps only its own.
-func (c *connection) close(cause error) {
+func (c *connection) close() {
 	if c.lastWord != iscsi.NoSlot {
-		cause = c.parting // The peer may be the quicker to hang up.
+		c.cause = c.parting // The peer may be the quicker to hang up.
 	}
 	c.spinner.Leave()
 	s := c.session
@@ -29,7 +29,7 @@ func (c *connection) close(cause error) {
 		s.dropUnstarted()
 		s.awaitDisks(time.Now().Add(closePatience))
 	}
-	c.server.remove(c, cause)
+	c.server.remove(c, c.cause)
 	if s != nil {
 		s.awaitDisks(time.Time{})
 		s.closeAccounts()

@@ -36,8 +36,8 @@ type connection struct {
 	waiter *wait.Waiter
 
 	spinner   wait.Spinner
-	interests [1]wait.Interest // What arm has asked for.
-	seat      uint32           // Its place among the pinned connections, from 1.
+	interests []wait.Interest // What arm has asked for.
+	seat      uint32          // Its place among the pinned connections, from 1.
 
 	mover    iscsi.TargetMover
 	terms    iser.Terms
@@ -62,6 +62,8 @@ type connection struct {
 	// Once lastWord is on the wire, the connection ends with parting.
 	lastWord iscsi.Slot
 	parting  error
+
+	cause error // Why it has ended, once it has.
 }
 
 // serve runs a connection from its handshake to its end. The caller has taken a login place for it.

@@ -26,15 +26,22 @@ func (c *connection) own() {
 			armed, err = true, c.arm()
 		}
 		if err != nil {
-			c.close(err)
+			c.cause = err
+			if c.session == nil || !c.session.nexus.Channel().Detach() {
+				c.close()
+			}
 			return
 		}
 	}
 }
 
-// relieve starts a new owner, while the last is blocked in a call into storage.
+// relieve starts a new owner, while the last waits for storage.
 func (c *connection) relieve() {
 	c.server.running.Go(func() {
+		if c.cause != nil {
+			c.close()
+			return
+		}
 		c.pin()
 		c.own()
 	})
@@ -74,9 +81,15 @@ func (c *connection) mayLinger() bool {
 	return s == nil || !s.resting && !s.nexus.Channel().AwaitsWorkers()
 }
 
-// arm asks to be woken by the initiator.
-func (c *connection) arm() (err error) {
-	c.interests[0], err = c.mover.Arm()
+// arm asks to be woken by the initiator, and by the transfers on the owner's ring.
+func (c *connection) arm() error {
+	interest, err := c.mover.Arm()
+	c.interests = append(c.interests[:0], interest)
+	if c.session != nil {
+		if ring, exists := c.session.nexus.Channel().Interest(); exists {
+			c.interests = append(c.interests, ring)
+		}
+	}
 	return err
 }
 
@@ -84,13 +97,18 @@ func (c *connection) sleep() error {
 	if c.session != nil {
 		c.session.trimBuffers()
 	}
-	if c.mayLinger() && c.spinner.Doze(c.waiter, c.interests[:], c.deadline.Sub(c.now)) {
+	if c.mayLinger() && c.spinner.Doze(c.waiter, c.interests, c.deadline.Sub(c.now)) {
 		return nil
 	}
-	if err := c.waiter.Watch(c.interests[0]); err != nil {
-		return err
+	for _, interest := range c.interests {
+		if err := c.waiter.Watch(interest); err != nil {
+			return err
+		}
 	}
 	c.spinner.Park(c.waiter, c.deadline)
+	for _, ring := range c.interests[1:] {
+		c.waiter.Forget(ring)
+	}
 	return nil
 }
 

@@ -191,6 +191,9 @@ func (m *Manager) catchUp(overdue []*call) {
 		m.retries.Go(func() {
 			select {
 			case <-c.done:
+				if c.err != nil {
+					m.log.Error("storage has answered late, with an error; correct the cause, and reload", zap.String("disk", c.store.Name), zap.Error(c.err))
+				}
 				answered <- c.err == nil
 			case <-m.ctx.Done():
 				answered <- false

@@ -56,6 +56,17 @@ type Completion struct {
 	_      uint32
 }
 
+// Mode says where a Ring is used.
+type Mode uint32
+
+// The modes.
+const (
+	// LockedThread is for one locked thread that waits in Enter. Completions do not interrupt it.
+	LockedThread Mode = setupCoopTaskrun
+	// AnyThread is for one goroutine at a time. Completions appear without a call.
+	AnyThread Mode = 0
+)
+
 // Ring is a queue of requests and one of their completions.
 type Ring struct {
 	fd             int
@@ -70,10 +81,9 @@ type Ring struct {
 	waitArg struct{ _, _, timeout uint64 }
 }
 
-// New returns a ring with room for size submissions between two calls of Enter. It is for one
-// locked thread that waits in Enter, and completions do not interrupt that thread.
-func New(size int) (*Ring, error) {
-	p := ringParams{flags: setupSQE128 | setupCoopTaskrun}
+// New returns a ring with room for size submissions between two calls of Enter.
+func New(size int, mode Mode) (*Ring, error) {
+	p := ringParams{flags: setupSQE128 | uint32(mode)}
 	fd, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, uintptr(size), uintptr(unsafe.Pointer(&p)), 0)
 	if errno != 0 {
 		return nil, fmt.Errorf("set up io_uring: %w", errno)
@@ -137,12 +147,23 @@ func (s *submission) transfer(p []byte, offset int64) {
 // Queued returns how many requests the kernel has yet to take.
 func (r *Ring) Queued() int { return int(r.sqTail.Load() - r.sqHead.Load()) }
 
+// Descriptor is readable while there are completions.
+func (r *Ring) Descriptor() int { return r.fd }
+
 // Unsubmitted returns the tags of the requests that the kernel has yet to take.
 func (r *Ring) Unsubmitted() (tags []uint64) {
 	for i := r.sqHead.Load(); i != r.sqTail.Load(); i++ {
 		tags = append(tags, r.submissions[i&uint32(len(r.submissions)-1)].tag)
 	}
 	return tags
+}
+
+// LimitWorkers bounds the threads that the kernel starts, for each thread that submits, to run
+// requests on files that would block. Kernels before 5.15 keep their own bound of four for each core.
+func (r *Ring) LimitWorkers(n int) {
+	const registerMaxWorkers = 19
+	limits := [2]uint32{uint32(n)} // The second is for sockets and pipes, and zero leaves it alone.
+	_, _, _ = unix.Syscall6(unix.SYS_IO_URING_REGISTER, uintptr(r.fd), registerMaxWorkers, uintptr(unsafe.Pointer(&limits)), uintptr(len(limits)), 0, 0)
 }
 
 // Enter submits what was pushed and waits up to patience for a completion. It may return early.

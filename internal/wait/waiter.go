@@ -97,6 +97,10 @@ func (w *Waiter) Watch(in Interest) error {
 	return nil
 }
 
+// Forget undoes Watch. It is for a descriptor that passes from waiter to waiter, since the kernel
+// lets only a few hundred have the same one.
+func (w *Waiter) Forget(in Interest) { _ = unix.EpollCtl(w.epollFD, unix.EPOLL_CTL_DEL, in.FD, nil) }
+
 // Wake makes the next Woken true, and ends the owner's sleep. It is harmless after Close.
 func (w *Waiter) Wake() {
 	w.woken.Store(true)

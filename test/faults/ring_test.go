@@ -26,7 +26,7 @@ func hasRing() bool {
 
 // The kernel has the buffers of a direct file's commands when their session ends.
 func TestSessionsEndWithTransfersInTheKernel(t *testing.T) {
-	probe, err := uring.New(1)
+	probe, err := uring.New(1, uring.AnyThread)
 	if err != nil {
 		t.Skip(err)
 	}

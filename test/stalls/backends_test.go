@@ -187,7 +187,7 @@ func breakRings(t *testing.T) (found bool) {
 }
 
 func TestRingErrorFailsItsDiskAlone(t *testing.T) {
-	probe, err := uring.New(1)
+	probe, err := uring.New(1, uring.AnyThread)
 	if err != nil {
 		t.Skip(err)
 	}

@@ -120,7 +120,8 @@ func TestNewSessionWaitsOnlyForTheBlocksOfTheOld(t *testing.T) {
 }
 
 func TestReservationMadeDuringAReloadIsKept(t *testing.T) {
-	s, second := rig.Serve(t, rig.Disks(rig.Memory(t, mib))), newTrapped(t)
+	second := newTrapped(t)
+	s := rig.Serve(t, rig.Disks(rig.Memory(t, mib)))
 	holder, other := login(t, s.Address, "holder"), login(t, s.Address, "other")
 	var reloaded func()
 	second.size.catch(t, func() { reloaded = startReload(t, s, withSerial(s, target.Disk{LUN: 1, Backend: second})) })
@@ -237,10 +238,10 @@ func TestRevocationDoesNotWaitForAnEarlierReload(t *testing.T) {
 }
 
 func TestReloadGoesOnWithoutTheSizeOfAStalledDisk(t *testing.T) {
-	disk := newTrapped(t)
+	disk, second := newTrapped(t), rig.Memory(t, mib)
 	s := rig.Serve(t, rig.Disks(disk))
 	var reloaded func()
-	disk.size.catch(t, func() { reloaded = startReload(t, s, withSerial(s, target.Disk{LUN: 1, Backend: rig.Memory(t, mib)})) })
+	disk.size.catch(t, func() { reloaded = startReload(t, s, withSerial(s, target.Disk{LUN: 1, Backend: second})) })
 	reloaded()
 	if disks := s.Status().Disks; len(disks) != 2 || disks[0].Size != mib {
 		t.Errorf("the disks are %+v", disks)
@@ -248,7 +249,8 @@ func TestReloadGoesOnWithoutTheSizeOfAStalledDisk(t *testing.T) {
 }
 
 func TestApplyGivesUpOnABackendThatDoesNotOpen(t *testing.T) {
-	s, second := rig.Serve(t, rig.Disks(rig.Memory(t, mib))), newTrapped(t)
+	second := newTrapped(t)
+	s := rig.Serve(t, rig.Disks(rig.Memory(t, mib)))
 	ctx, cancel := context.WithCancel(t.Context())
 	var change target.Change
 	var ended func()
@@ -277,7 +279,7 @@ func TestApplyGivesUpOnABackendThatDoesNotOpen(t *testing.T) {
 // The session has used up its quota on a LUN whose disk has stalled.
 func TestNewDiskOfALUNIsNotChargedForTheOld(t *testing.T) {
 	const quota = 8
-	stalled := &rig.Stallable{Backend: rig.Memory(t, quota*mib)}
+	stalled, successor := &rig.Stallable{Backend: rig.Memory(t, quota*mib)}, rig.Memory(t, mib)
 	s := rig.Serve(t, rig.Disks(stalled))
 	stalled.Stall(t)
 	p := login(t, s.Address, "host")
@@ -285,7 +287,7 @@ func TestNewDiskOfALUNIsNotChargedForTheOld(t *testing.T) {
 		p.Send(p.Command(0, scsi.Read(i*mib/block, mib/block), iscsi.Reads, mib), nil)
 	}
 	rig.Eventually(t, "the reads reach the backend", func() bool { return stalled.Waiting() == quota })
-	_, err := s.Apply(t.Context(), with(s, func([]target.Disk) []target.Disk { return []target.Disk{{Name: "new", Backend: rig.Memory(t, mib)}} }))
+	_, err := s.Apply(t.Context(), with(s, func([]target.Disk) []target.Disk { return []target.Disk{{Name: "new", Backend: successor}} }))
 	rig.Check(t, err)
 	works(t, p, 0)
 }

@@ -77,6 +77,31 @@ func TestRingReadDoesNotWaitForAnotherDisksFlush(t *testing.T) {
 	}
 }
 
+// The session's own thread has a stalled disk's transfers on its ring when it is asked for another
+// disk, and when it ends.
+func TestSessionLeavesItsRingBehindForAnotherDomain(t *testing.T) {
+	frozen, other := rig.NewFilesystem(t, "xfs"), rig.NewFilesystem(t, "xfs")
+	s := rig.ServeStateless(t, rig.Disks(
+		openFile(t, rig.FileIn(t, frozen.Dir, "disk", mib), backend.FileOptions{Direct: true}),
+		openFile(t, rig.FileIn(t, other.Dir, "disk", mib), backend.FileOptions{Direct: true})))
+	stall := func(name string) (p *rig.Peer, thaw func()) {
+		p, thaw = login(t, s.Address, name), frozen.Freeze()
+		postWrite(p, 0, 0, 1)
+		unanswered(p)
+		return p, thaw
+	}
+	staying, thaw := stall("staying")
+	works(t, staying, 1)
+	thaw()
+	good(t, "the write after the thaw", staying.Finish(nil))
+
+	leaving, thaw := stall("leaving")
+	leaving.Conn.Close()
+	rig.Eventually(t, "the session is gone", func() bool { return len(s.Status().Sessions) == 1 })
+	thaw()
+	rig.Eventually(t, "the buffers are back", func() bool { return s.Status().BuffersLent == 0 })
+}
+
 // Once the device's queue is full, even a read that is meant not to wait does.
 func TestBusyDeviceHoldsUpNoOtherDisk(t *testing.T) {
 	const sessions, depth = 8, 32

@@ -6,7 +6,7 @@ import (
 )
 
 // Channel starts one session's operations, and gives them back. One goroutine at a time owns it and
-// calls its methods, of which only RunInline may block.
+// calls its methods, of which only RunInline and Detach may block.
 type Channel struct {
 	scheduler *Scheduler
 	relieve   func()
@@ -16,10 +16,13 @@ type Channel struct {
 	batch       list // For Submit.
 	done        list // For Collect, which needs no lock to take these.
 	out         int  // Operations that Collect has yet to return.
-	launched    int  // Those of them that were started asynchronously.
+	launched    int  // Those of them that a Starter or the owner's ring has.
 	collected   []*Op
 
-	watch inlineWatch
+	watch      inlineWatch
+	loan       *loan  // The ring that the owner drives, while that has transfers.
+	lastDomain uint64 // That of the latest inline call.
+	unsettled  int    // How many more calls it must keep to that domain before it borrows a ring.
 
 	news     atomic.Bool // Whether there is anything in finished.
 	mu       sync.Mutex
@@ -29,7 +32,7 @@ type Channel struct {
 
 // NewChannel returns a channel. Any goroutine may call either function, and neither may block.
 // The function wake tells the owner to call Collect. The function relieve starts a new owner, in
-// place of one that has blocked in RunInline.
+// place of one that has blocked in RunInline, or must stay there with its ring.
 func (s *Scheduler) NewChannel(wake, relieve func()) *Channel {
 	return &Channel{scheduler: s, wake: wake, relieve: relieve}
 }
@@ -70,7 +73,7 @@ func (c *Channel) Backlog() int { return c.inlineReads }
 // Busy reports whether Collect has yet to return any operation.
 func (c *Channel) Busy() bool { return c.out > 0 }
 
-// AwaitsWorkers reports whether workers have any of the channel's operations.
+// AwaitsWorkers reports whether other threads of the scheduler have any of the channel's operations.
 func (c *Channel) AwaitsWorkers() bool { return c.out > c.launched }
 
 // Submit hands the workers what cannot run inline. The owner calls it once in each turn.
@@ -95,6 +98,7 @@ func (c *Channel) SubmitAll() {
 
 // Collect returns the operations that have finished, in a slice that is valid until the next call.
 func (c *Channel) Collect() []*Op {
+	c.reapLoan()
 	if c.news.Load() {
 		c.mu.Lock()
 		c.done.join(c.finished.take())

@@ -3,7 +3,7 @@
 // A read or a write takes the quickest of three ways that is open to it:
 //
 //   - Inline (inline.go), on the goroutine that serves the connection, under a watchdog.
-//   - Asynchronously, on its failure domain's io_uring (ring.go) or on a backend.Starter.
+//   - Asynchronously, on io_uring (ring.go) or on a backend.Starter.
 //   - On a worker (workers.go), which blocks in the backend. Everything else runs there too.
 //
 // All three ways share the steps in this file: an operation takes its range lock, which also checks

@@ -53,6 +53,13 @@ func (q *Queue) Interrupt() (running bool) {
 	return q.volume.Interrupt()
 }
 
+// check has a worker ask whether the volume's storage is still in place, if its backend can say.
+func (q *Queue) check() {
+	if q.volume.Checkable() {
+		q.checker.start()
+	}
+}
+
 // Inspect asks the backend for its size, and whether its storage is still in place. It does not
 // block. A worker calls answer with the size, which is zero if the backend cannot say.
 func (q *Queue) Inspect(answer func(size int64)) {

@@ -3,54 +3,38 @@ package ioq
 import (
 	"errors"
 	"fmt"
-	"runtime"
-	"sync"
 	"time"
-
-	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/internal/uring"
 )
 
+// Uncached reads and direct writes of files run on io_uring, because waking a worker costs more than
+// a transfer on fast storage. The kernel finishes a request on the thread that submitted it, so that
+// thread must not block on other storage meanwhile. A ring therefore has one failure domain's
+// transfers, and is driven by a locked thread that touches no other domain:
+//
+//   - A channel's owner drives a ring that it has borrowed (ringloan.go), so no I/O changes thread.
+//   - A domain has a ring with a thread of its own (ringthread.go), for the owners that cannot borrow one.
 const (
-	// ringDepth bounds the transfers that one domain has on io_uring. Workers take the rest.
+	// ringDepth bounds the transfers on one ring.
 	ringDepth = 256
-	// ringIdleTime is how long a ring and its thread outlast their last transfer.
+	// ringBatch is how many transfers are gathered before the kernel gets them. A longer batch saves
+	// calls, but then travels as one between the device and the initiator, and each idles while the
+	// other works.
+	ringBatch = 2
+	// ringIdleTime is how long a ring outlasts its last transfer.
 	ringIdleTime = time.Second
 	// ringRetryTime is how long workers stand in after a ring could not be made.
 	ringRetryTime = time.Minute
 
-	// wakeTag marks the read of the eventfd. Any other tag is an index into the table of transfers.
+	// wakeTag marks a request that is no transfer. Any other tag is an index into a ring's table.
 	wakeTag = ringDepth
 )
 
 // errRingDeclined sends a transfer to the workers, who report its real outcome.
 var errRingDeclined = errors.New("io_uring did not complete the transfer")
 
-// ring runs one domain's uncached reads and direct writes on io_uring. Workers cannot keep fast
-// storage busy, because waking one costs more than the transfer.
-//
-// The ring has a thread to itself. The kernel finishes a request on the thread that submitted it, so
-// a thread that could block on another domain's storage would hold these completions up. Submitting
-// can block too, and here that delays only the domain that has stalled.
-type ring struct {
-	log *zap.Logger
-
-	mu       sync.Mutex
-	waiting  list
-	count    int       // Transfers that wait, or that the thread has.
-	running  bool      // Whether there is a thread.
-	asleep   bool      // Whether it must be woken to see a new transfer.
-	wakeup   int       // Its eventfd.
-	retryAt  time.Time // Zero unless the last ring could not be made.
-	stopping bool
-	exited   sync.WaitGroup
-
-	wakeWritten, wakeRead [8]byte // The kernel uses these, so they cannot be on a stack.
-}
-
-// suitsRing makes no system call. The ring's thread makes the checks that need one.
+// suitsRing makes no system call. The checks that need one are in push.
 func suitsRing(op *Op) bool {
 	v := op.volume()
 	if v.File() == nil || op.writes() && !v.Properties().Uncached || v.Broken() != nil {
@@ -60,150 +44,89 @@ func suitsRing(op *Op) bool {
 	return ok
 }
 
-// start reports whether the ring has taken the transfer. It does not block.
-func (r *ring) start(op *Op) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.count == ringDepth || !r.running && time.Now().Before(r.retryAt) {
-		return false
-	}
-	r.count++
-	r.waiting.push(op)
-	if !r.running {
-		r.running = true
-		r.exited.Go(r.serve)
-	}
-	r.wake()
-	return true
-}
-
-func (r *ring) wake() {
-	if r.asleep {
-		r.asleep, r.wakeWritten[0] = false, 1
-		_, _ = unix.Write(r.wakeup, r.wakeWritten[:]) // It fails only when the counter is full.
-	}
-}
-
-func (r *ring) stop() {
-	r.mu.Lock()
-	r.stopping = true
-	r.wake()
-	r.mu.Unlock()
-	r.exited.Wait()
-}
-
-// ringThread is the state that only the ring's thread uses.
-type ringThread struct {
-	*ring
+// ring is an io_uring and its transfers. One thread at a time drives it.
+type ring struct {
 	kernel *uring.Ring
 	table  [ringDepth]*Op
 	free   []uint64
-	ended  int // Transfers that are not yet subtracted from count.
+	woken  bool  // Whether the request with wakeTag has completed.
+	err    error // Why it no longer works.
 }
 
-func (r *ring) serve() {
-	runtime.LockOSThread() // The thread ends with the goroutine, and its kernel workers with it.
-	kernel, err := uring.New(2 * ringDepth)
-	wakeup := -1
-	if err == nil {
-		defer kernel.Close()
-		wakeup, err = unix.Eventfd(0, unix.EFD_CLOEXEC)
-	}
+// newRing bounds the threads that the kernel adds to the process for requests that would block.
+func newRing(kernelWorkers int) (*ring, error) {
+	kernel, err := uring.New(2*ringDepth, uring.AnyThread)
 	if err != nil {
-		r.log.Debug("no io_uring, so workers do the uncached I/O", zap.Error(err))
-		r.giveUp()
-		return
+		return nil, err
 	}
-	defer unix.Close(wakeup)
-	r.mu.Lock()
-	r.wakeup = wakeup
-	r.mu.Unlock()
-	t := &ringThread{ring: r, kernel: kernel}
+	kernel.LimitWorkers(kernelWorkers)
+	r := &ring{kernel: kernel}
 	for tag := range uint64(ringDepth) {
-		t.free = append(t.free, tag)
+		r.free = append(r.free, tag)
 	}
-	if err := t.run(wakeup); err != nil {
-		t.fail(err)
-	}
+	return r, nil
 }
 
-// giveUp ends the thread's part, and sends the transfers that it has not taken to the workers.
-func (r *ring) giveUp() {
-	r.mu.Lock()
-	waiting := r.waiting.take()
-	r.count, r.running, r.asleep, r.retryAt = 0, false, false, time.Now().Add(ringRetryTime)
-	r.mu.Unlock()
-	for op := waiting.pop(); op != nil; op = waiting.pop() {
-		op.transfer.Complete(errRingDeclined)
-	}
-}
+func (r *ring) pending() int { return ringDepth - len(r.free) }
 
-// run returns nil when the ring has been idle for long enough.
-func (t *ringThread) run(wakeup int) error {
-	t.kernel.Read(wakeup, t.wakeRead[:], 0, wakeTag)
-	for lastUsed := time.Now(); ; {
-		t.mu.Lock()
-		waiting := t.waiting.take()
-		t.count -= t.ended
-		t.ended = 0
-		if t.count > 0 {
-			lastUsed = time.Now()
-		} else if t.stopping || time.Since(lastUsed) >= ringIdleTime {
-			t.running, t.asleep = false, false
-			t.mu.Unlock()
-			return nil
-		}
-		t.asleep = true
-		t.mu.Unlock()
-
-		for op := waiting.pop(); op != nil; op = waiting.pop() {
-			t.push(op)
-		}
-		if err := t.kernel.Enter(ringIdleTime); err != nil {
-			return err
-		}
-		if t.reap() {
-			t.kernel.Read(wakeup, t.wakeRead[:], 0, wakeTag)
-		}
-	}
-}
-
-func (t *ringThread) push(op *Op) {
+// push may block. It reports whether the ring has taken the transfer.
+func (r *ring) push(op *Op) bool {
 	file, transfer := op.volume().File(), &op.transfer
 	fd, ok := file.ReadDescriptor(transfer.Data, transfer.Offset)
 	if transfer.Write {
 		fd, ok = file.WriteDescriptor(transfer.Data, transfer.Offset, transfer.Durable)
 	}
-	if !ok {
-		t.ended++
-		transfer.Complete(errRingDeclined)
+	if !ok || len(r.free) == 0 || r.err != nil {
+		return false
+	}
+	tag := r.free[len(r.free)-1]
+	r.free, r.table[tag] = r.free[:len(r.free)-1], op
+	if transfer.Write {
+		r.kernel.Write(fd, transfer.Data, transfer.Offset, tag)
+	} else {
+		r.kernel.Read(fd, transfer.Data, transfer.Offset, tag)
+	}
+	if r.kernel.Queued() >= ringBatch {
+		r.enter(0)
+	}
+	return true
+}
+
+// enter submits, which may block, and waits up to patience for a completion. If the ring fails, so
+// do the volumes that have transfers on it.
+func (r *ring) enter(patience time.Duration) {
+	if r.err != nil {
+		time.Sleep(min(patience, watchInterval)) // Completions are still posted.
 		return
 	}
-	tag := t.free[len(t.free)-1]
-	t.free, t.table[tag] = t.free[:len(t.free)-1], op
-	if transfer.Write {
-		t.kernel.Write(fd, transfer.Data, transfer.Offset, tag)
-	} else {
-		t.kernel.Read(fd, transfer.Data, transfer.Offset, tag)
+	r.err = r.kernel.Enter(patience)
+	if r.err == nil {
+		return
 	}
-}
-
-// reap completes the transfers that the kernel has finished, and reports whether the eventfd was read.
-func (t *ringThread) reap() (woken bool) {
-	for c, ok := t.kernel.Pop(); ok; c, ok = t.kernel.Pop() {
-		if c.Tag == wakeTag {
-			woken = true
-		} else {
-			t.complete(c.Tag, int(c.Result))
+	for _, op := range r.table {
+		if op != nil {
+			op.volume().Break(fmt.Errorf("its io_uring failed: %w", r.err))
 		}
 	}
-	return woken
+	for _, tag := range r.kernel.Unsubmitted() {
+		r.complete(tag, -1)
+	}
 }
 
-func (t *ringThread) complete(tag uint64, moved int) {
-	transfer := &t.table[tag].transfer
-	t.free, t.table[tag] = append(t.free, tag), nil
-	t.ended++
+// reap completes the transfers that the kernel has finished. It does not block.
+func (r *ring) reap() {
+	for c, ok := r.kernel.Pop(); ok; c, ok = r.kernel.Pop() {
+		r.complete(c.Tag, int(c.Result))
+	}
+}
+
+func (r *ring) complete(tag uint64, moved int) {
+	if tag == wakeTag {
+		r.woken = true
+		return
+	}
+	transfer := &r.table[tag].transfer
+	r.free, r.table[tag] = append(r.free, tag), nil
 	if moved == len(transfer.Data) {
 		transfer.Complete(nil)
 	} else {
@@ -211,21 +134,9 @@ func (t *ringThread) complete(tag uint64, moved int) {
 	}
 }
 
-// fail breaks the volumes that have transfers on a ring that no longer works. A transfer that the
-// kernel has taken keeps its buffer and its lock until the kernel is done with it.
-func (t *ringThread) fail(cause error) {
-	for _, op := range t.table {
-		if op != nil {
-			op.volume().Break(fmt.Errorf("its io_uring failed: %w", cause))
-		}
-	}
-	t.giveUp()
-	for _, tag := range t.kernel.Unsubmitted() {
-		if tag != wakeTag {
-			t.complete(tag, -1)
-		}
-	}
-	for t.reap(); len(t.free) < ringDepth; t.reap() {
-		time.Sleep(watchInterval) // Completions are posted whenever this thread leaves the kernel.
+// drain returns when the kernel is done with every transfer, and so with its buffer.
+func (r *ring) drain() {
+	for r.reap(); r.pending() > 0; r.reap() {
+		r.enter(ringIdleTime)
 	}
 }

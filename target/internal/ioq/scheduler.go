@@ -5,7 +5,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -13,11 +12,6 @@ import (
 )
 
 const (
-	// reviewInterval is the time between looks at the volumes' health.
-	reviewInterval = 500 * time.Millisecond
-	// checksPerReview bounds how many volumes are asked in each interval whether their files are
-	// still in place, so that an idle server with many disks uses little CPU.
-	checksPerReview = 128
 	// spareInline is how many goroutines may be in one domain's inline calls, beyond one for each processor.
 	spareInline = 16
 )
@@ -26,6 +20,7 @@ const (
 type Scheduler struct {
 	log      *zap.Logger
 	watchdog watchdog
+	lender   lender
 	running  atomic.Int32 // Workers that have an operation.
 
 	stop    chan struct{}
@@ -43,7 +38,10 @@ type domain struct {
 	name   string
 	queues int // The scheduler's lock guards this.
 	pools  [classes]pool
-	ring   ring
+	thread ringThread
+
+	maxLoans int
+	loans    int // The lender's lock guards this.
 
 	inline    atomic.Int32 // Goroutines that are making inline calls,
 	blocked   atomic.Int32 // and those of them that the watchdog has relieved.
@@ -61,6 +59,7 @@ func NewScheduler(log *zap.Logger) *Scheduler {
 func (s *Scheduler) Close() {
 	close(s.stop)
 	<-s.stopped
+	s.lender.trim(true)
 }
 
 // Open returns the queue of a volume. It does not block.
@@ -71,7 +70,8 @@ func (s *Scheduler) Open(v *volume.Volume) *Queue {
 	name := v.Properties().FailureDomain
 	d := s.domains[name]
 	if d == nil {
-		d = &domain{id: s.lastID, name: name, ring: ring{log: s.log}, maxInline: int32(runtime.GOMAXPROCS(0) + spareInline)}
+		processors := runtime.GOMAXPROCS(0)
+		d = &domain{id: s.lastID, name: name, thread: ringThread{log: s.log}, maxLoans: max(1, processors/2), maxInline: int32(processors + spareInline)}
 		for c := range classes {
 			d.pools[c].init(c, &s.running)
 		}
@@ -82,6 +82,7 @@ func (s *Scheduler) Open(v *volume.Volume) *Queue {
 	d.queues++
 	q := newQueue(s, s.lastID, v, d)
 	s.queues = append(s.queues, q)
+	q.check()
 	return q
 }
 
@@ -97,45 +98,10 @@ func (s *Scheduler) forget(q *Queue) {
 	}
 	s.mu.Unlock()
 	if last {
-		d.ring.stop()
+		d.thread.stop()
 		for c := range classes {
 			d.pools[c].stop()
 		}
-	}
-}
-
-func (s *Scheduler) review() {
-	defer close(s.stopped)
-	ticker := time.NewTicker(reviewInterval)
-	defer ticker.Stop()
-	var queues []*Queue
-	stalled := map[*domain]bool{}
-	for next := 0; ; {
-		select {
-		case <-s.stop:
-			return
-		case <-ticker.C:
-		}
-		s.mu.Lock()
-		queues = append(queues[:0], s.queues...)
-		s.mu.Unlock()
-		now := time.Now()
-		clear(stalled)
-		for _, q := range queues {
-			if q.volume.Stalled() {
-				stalled[q.domain] = true
-			}
-		}
-		for _, q := range queues {
-			q.volume.Review(now, stalled[q.domain] && q.starved.Load() > 0)
-		}
-		for range min(len(queues), checksPerReview) {
-			next = (next + 1) % len(queues)
-			if queues[next].volume.Checkable() {
-				queues[next].checker.start()
-			}
-		}
-		clear(queues)
 	}
 }
 

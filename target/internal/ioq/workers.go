@@ -63,7 +63,9 @@ type pool struct {
 	called   sync.Cond
 	ready    fifo.Queue[*lane] // Those with operations that wait. They take turns.
 	running  int
+	peak     int // The most that have run at once since the last trim.
 	idle     int
+	surplus  int  // Workers that have been woken to exit.
 	calling  bool // A worker has been called, and has yet to look at the queue.
 	stopping bool
 	exited   sync.WaitGroup
@@ -180,6 +182,10 @@ func (p *pool) work() {
 		}
 		p.idle++
 		p.called.Wait()
+		if p.surplus > 0 {
+			p.surplus--
+			return
+		}
 	}
 }
 
@@ -190,6 +196,7 @@ func (p *pool) runNext() {
 	l.listed = false
 	l.running++
 	p.running++
+	p.peak = max(p.peak, p.running)
 	p.total.Add(1)
 	l.offer()
 	p.mu.Unlock()
@@ -200,6 +207,17 @@ func (p *pool) runNext() {
 	l.running--
 	p.running--
 	p.total.Add(-1)
+}
+
+// trim ends the idle workers that the pool has not needed since the last call.
+func (p *pool) trim() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for ; p.idle > p.peak-p.running; p.idle-- {
+		p.surplus++
+		p.called.Signal()
+	}
+	p.peak = p.running
 }
 
 func (p *pool) stop() {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/hex"
 	"fmt"
+	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -137,6 +138,20 @@ func (h *host) turn() {
 	h.Channel().Submit()
 }
 
+// sleep returns true when there may be something to collect, and false at the timeout.
+func (h *host) sleep(timeout <-chan time.Time) bool {
+	if _, polled := h.Channel().Interest(); polled {
+		runtime.Gosched()
+		return true
+	}
+	select {
+	case <-h.woken:
+		return true
+	case <-timeout:
+		return false
+	}
+}
+
 // leave closes the nexus, and waits until all of its commands are back.
 func (h *host) leave() {
 	h.Close()
@@ -144,7 +159,7 @@ func (h *host) leave() {
 		h.Withdraw(c)
 	}
 	for h.poll(); h.Channel().Busy(); h.poll() {
-		<-h.woken
+		h.sleep(nil)
 	}
 }
 
@@ -205,9 +220,7 @@ func (h *host) poll() {
 
 func (h *host) wait(c *Command) *Command {
 	for h.poll(); !h.done[c]; h.poll() {
-		select {
-		case <-h.woken:
-		case <-time.After(patience):
+		if !h.sleep(time.After(patience)) {
 			panic(fmt.Sprintf("% x never came back", c.CDB))
 		}
 	}

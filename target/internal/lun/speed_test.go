@@ -30,7 +30,7 @@ func turns(t testing.TB, b backend.Backend, write bool, blocks uint32) func() {
 		for h.turn(); away > 0; {
 			done, _ := h.Collect()
 			if away -= len(done); away > 0 {
-				<-h.woken
+				h.sleep(nil)
 			}
 		}
 		for i := range commands {

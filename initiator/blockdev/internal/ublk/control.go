@@ -64,7 +64,7 @@ func (d driver) send(c command, argument controlCommand, patience time.Duration)
 		return fmt.Errorf("open %s: %w", controlPath, err)
 	}
 	defer unix.Close(control)
-	r, err := uring.New(1)
+	r, err := uring.New(1, uring.LockedThread)
 	if err != nil {
 		return err
 	}

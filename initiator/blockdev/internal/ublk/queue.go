@@ -53,7 +53,7 @@ func (q *queue) serve() error {
 	}
 	defer func() { _ = unix.Munmap(mapped) }()
 	q.descriptors = unsafe.Slice((*descriptor)(unsafe.Pointer(&mapped[0])), len(q.requests))
-	if q.ring, err = uring.New(len(q.requests) + 1); err != nil {
+	if q.ring, err = uring.New(len(q.requests)+1, uring.LockedThread); err != nil {
 		return err
 	}
 	defer q.ring.Close()

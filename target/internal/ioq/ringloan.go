@@ -1,0 +1,103 @@
+package ioq
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	// A loan keeps a thread for as long as a stall lasts, and the kernel may add loanKernelWorkers to it.
+	maxLoans          = 32
+	loanKernelWorkers = 8
+)
+
+// loanRoom returns how many loans a domain may have. A locked goroutine is dear to wake, so a loan
+// pays only while its owner has a processor to wait on. The ring's thread needs one too.
+func (d *domain) loanRoom() int {
+	if d.thread.shared.Load() {
+		return d.maxLoans - 1
+	}
+	return d.maxLoans
+}
+
+// loan is a ring that a goroutine has borrowed for one domain's transfers. The goroutine is locked to
+// its thread, and calls no other domain's storage until it has given the ring back.
+type loan struct {
+	*ring
+	domain   *domain
+	queue    *Queue // That of the latest transfer.
+	returned bool   // Whether it has been given back since the last trim.
+}
+
+// lender has the rings that are not on loan.
+type lender struct {
+	mu      sync.Mutex
+	spare   []*loan
+	lent    int
+	retryAt time.Time // Zero unless the last ring could not be made.
+}
+
+// borrow returns nil if there is no ring to be had. It does not block.
+func (l *lender) borrow(d *domain) (borrowed *loan) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch last := len(l.spare) - 1; {
+	case l.lent == maxLoans || d.loans >= d.loanRoom():
+		return nil
+	case last >= 0:
+		borrowed, l.spare = l.spare[last], l.spare[:last]
+	case time.Now().Before(l.retryAt):
+		return nil
+	default:
+		r, err := newRing(loanKernelWorkers)
+		if err != nil {
+			l.retryAt = time.Now().Add(ringRetryTime)
+			return nil
+		}
+		borrowed = &loan{ring: r}
+	}
+	l.lent++
+	d.loans++
+	borrowed.domain = d
+	runtime.LockOSThread()
+	return borrowed
+}
+
+// giveBack takes a ring that has no transfers, from the goroutine that borrowed it.
+func (l *lender) giveBack(borrowed *loan) {
+	runtime.UnlockOSThread()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.lent--
+	borrowed.domain.loans--
+	borrowed.domain, borrowed.queue, borrowed.returned = nil, nil, true
+	if borrowed.err == nil {
+		l.spare = append(l.spare, borrowed)
+	} else {
+		borrowed.kernel.Close()
+	}
+}
+
+// settle waits for a ring's transfers, and gives it back. It accepts nil.
+func (l *lender) settle(borrowed *loan) {
+	if borrowed != nil {
+		borrowed.drain()
+		l.giveBack(borrowed)
+	}
+}
+
+// trim closes the spare rings that have not been used since the last call, or all of them.
+func (l *lender) trim(all bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.spare = slices.DeleteFunc(l.spare, func(spare *loan) bool {
+		unused := all || !spare.returned
+		if unused {
+			spare.kernel.Close()
+		}
+		spare.returned = false
+		return unused
+	})
+}
