@@ -3,48 +3,54 @@ package target
 import "sync"
 
 // drains runs, in the background, whatever must wait for a disk's earlier commands. The drains of one
-// name, or of one storage, end in the order in which they began, so the latest stands for all.
+// name, or of one backend, end in the order in which they began, so the latest stands for all.
 type drains struct {
 	running sync.WaitGroup
 
-	mu        sync.Mutex
-	byName    map[string]chan struct{}
-	byStorage map[*storage]chan struct{}
+	mu   sync.Mutex
+	last map[any]chan struct{} // By diskName or by backend, until it ends.
 }
 
-// start runs work once the earlier drains of the name and the storage have ended. The storage may be
-// nil. The channel is closed after that.
+// diskName keeps a name apart from a backend whose type is a string.
+type diskName string
+
+// start runs work once the earlier drains of the name and of the storage's backend have ended. The
+// storage may be nil. The channel is closed after that.
 func (d *drains) start(name string, st *storage, work func()) <-chan struct{} {
+	keys := []any{diskName(name)}
+	if st != nil && identifiable(st.backend) {
+		keys = append(keys, st.backend)
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	earlier, done := []chan struct{}{d.byName[name], d.byStorage[st]}, make(chan struct{})
-	d.byName[name] = done
-	if st != nil {
-		d.byStorage[st] = done
+	var earlier []chan struct{}
+	done := make(chan struct{})
+	for _, key := range keys {
+		if other := d.last[key]; other != nil {
+			earlier = append(earlier, other)
+		}
+		d.last[key] = done
 	}
 	d.running.Go(func() {
 		for _, other := range earlier {
-			if other != nil {
-				<-other
-			}
+			<-other
 		}
 		work()
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		if d.byName[name] == done {
-			delete(d.byName, name)
-		}
-		if d.byStorage[st] == done {
-			delete(d.byStorage, st)
+		for _, key := range keys {
+			if d.last[key] == done {
+				delete(d.last, key)
+			}
 		}
 		close(done)
 	})
 	return done
 }
 
-// latest returns the channel of a name's last drain, or nil if that has ended.
-func (d *drains) latest(name string) <-chan struct{} {
+// pending reports whether a name has a drain that has not ended.
+func (d *drains) pending(name string) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.byName[name]
+	return d.last[diskName(name)] != nil
 }

@@ -46,8 +46,10 @@ const (
 
 // The limits on waiting for storage.
 const (
-	// sizePatience is how long a reload waits for the next disk to give its size.
-	sizePatience = 2 * time.Second
+	// A reload waits sizePatience in all for the disks to give their sizes. Once only stalled ones are
+	// left, it waits stalledSizePatience for the next.
+	sizePatience        = 2 * time.Second
+	stalledSizePatience = 200 * time.Millisecond
 	// closePatience is how long a session that has ended stays in the registry while disks have its
 	// commands. Those keep their range locks, so a successor's commands cannot overtake them.
 	closePatience = time.Second

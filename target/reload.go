@@ -169,8 +169,9 @@ func (r *reload) checkSizes(ctx context.Context) error {
 		size, old, block := found[d.storage], r.old.disks[d.entry.Name], int64(d.entry.BlockSize)
 		switch {
 		case d.entry.Backend == nil:
+		case !r.fresh[d.storage] && d.storage.queue.Volume().Shared() != nil: // It follows its size by itself.
 		case size == 0:
-			r.log.Warn("a disk keeps its size, because its storage did not give one; reload again when that answers", zap.String("disk", d.entry.Name))
+			r.peerLog.Warn("a disk keeps its size, because its storage did not give one; reload again when that answers", zap.String("disk", d.entry.Name))
 		case old != nil && size < old.Size() && !d.entry.AllowShrink:
 			return d.blame(fmt.Errorf("it would shrink from %d to %d bytes; restore its size, or allow shrinking", old.Size(), size))
 		case size < block:
@@ -182,10 +183,9 @@ func (r *reload) checkSizes(ctx context.Context) error {
 	return nil
 }
 
-// inspect asks all storage for its size at once. It leaves out what is known to be stalled, and
-// stops waiting when no answer has come for sizePatience.
+// inspect asks all storage for its size at once, and goes on without any that does not answer in time.
 func (r *reload) inspect(ctx context.Context) (map[*storage]int64, error) {
-	sizes, asked := map[*storage]int64{}, map[*storage]bool{}
+	sizes, asked, expected := map[*storage]int64{}, map[*storage]bool{}, map[*storage]bool{}
 	type answer struct {
 		storage *storage
 		size    int64
@@ -195,16 +195,27 @@ func (r *reload) inspect(ctx context.Context) (map[*storage]int64, error) {
 		switch st, v := d.storage, d.storage.queue.Volume(); {
 		case r.fresh[st]:
 			sizes[st] = v.Size()
-		case !asked[st] && !v.Missing() && !v.Stalled():
+		case !asked[st] && !v.Missing():
 			asked[st] = true
+			if !v.Stalled() {
+				expected[st] = true
+			}
 			st.queue.Inspect(func(size int64) { answers <- answer{st, size} })
 		}
 	}
+	deadline := time.After(sizePatience)
 	for range len(asked) {
+		var stalledDeadline <-chan time.Time
+		if len(expected) == 0 {
+			stalledDeadline = time.After(stalledSizePatience)
+		}
 		select {
 		case a := <-answers:
 			sizes[a.storage] = a.size
-		case <-time.After(sizePatience):
+			delete(expected, a.storage)
+		case <-stalledDeadline:
+			return sizes, nil
+		case <-deadline:
 			return sizes, nil
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
@@ -256,7 +267,7 @@ func (r *reload) commit() {
 func (r *reload) holdSuccessors() (releases map[string]func()) {
 	releases = map[string]func(){}
 	for name, d := range r.next.disks {
-		if r.fresh[d.storage] && (r.old.disks[name] != nil || r.drains.latest(name) != nil) {
+		if r.fresh[d.storage] && (r.old.disks[name] != nil || r.drains.pending(name)) {
 			releases[name] = holdUnused(d.storage.queue.Volume())
 		}
 	}

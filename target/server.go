@@ -32,7 +32,7 @@ var errStopped = errors.New("the server is stopping")
 // Server is a running set of portals and targets. It is safe for concurrent use.
 type Server struct {
 	log      *zap.Logger
-	peerLog  *zap.Logger // For what peers can cause at will, so it is rate limited.
+	peerLog  *zap.Logger // For what peers can cause at will, or many disks at once, so it is rate limited.
 	stateDir *os.File
 	buffers  *arena.Arena
 	acceptor *iser.Acceptor
@@ -82,7 +82,7 @@ func Start(config Config) (*Server, error) {
 		log: logqueue.Wrap(cmp.Or(config.Logger, zap.NewNop())), buffers: arena.New(memory, arena.UnpinnedReserve),
 		acceptor: iser.NewAcceptor(commandWindow),
 		crowd:    wait.NewCrowd(), logins: make(chan struct{}, maxLogins), changing: make(chan struct{}, 1),
-		drains:      drains{byName: map[string]chan struct{}{}, byStorage: map[*storage]chan struct{}{}},
+		drains:      drains{last: map[any]chan struct{}{}},
 		connections: map[*connection]struct{}{}, sessions: map[sessionKey]*connection{},
 		pastTraffic: meters{}, loginFailures: map[string]uint64{}, polling: config.polling(),
 	}

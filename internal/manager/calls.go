@@ -2,6 +2,8 @@ package manager
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -73,6 +75,13 @@ func (cs *calls) start(store config.Store, after <-chan struct{}, work func() er
 		close(done)
 	}()
 	return c
+}
+
+// unfinished returns the last call of each store that has any.
+func (cs *calls) unfinished() []*call {
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	return slices.Collect(maps.Values(cs.latest))
 }
 
 // slotsOf returns the semaphore of a store's filesystem. Any other kind of store has its own.

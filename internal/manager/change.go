@@ -12,10 +12,7 @@ import (
 	"slices"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/goiser/goiser/internal/config"
-	"github.com/goiser/goiser/target"
 )
 
 const readdRemedy = "remove the disk and reload, then add it again"
@@ -25,6 +22,7 @@ const readdRemedy = "remove the disk and reload, then add it again"
 type change struct {
 	*Manager
 	wanted   *config.Plan
+	only     map[string]bool // If not nil, the only stores to open, create or resize.
 	patience time.Duration
 	next     stores
 	ready    stores // Those of next that are open. The server gets the others without a backend.
@@ -41,6 +39,8 @@ func (m *Manager) newChange(plan *config.Plan, patience time.Duration) *change {
 	maps.DeleteFunc(m.stores, func(_ string, s *store) bool { return s.opening.ended() && s.backend == nil })
 	return &change{Manager: m, wanted: plan, patience: patience, next: stores{}, ready: stores{}, warnings: slices.Clone(plan.Warnings)}
 }
+
+func (c *change) mayTouch(wanted config.Store) bool { return c.only == nil || c.only[wanted.Name] }
 
 func (c *change) warn(err error) {
 	if len(c.warnings) < config.MaxWarnings {
@@ -71,6 +71,11 @@ func (c *change) open(ctx context.Context) (refusal error) {
 		switch {
 		case s != nil:
 			refusal = cmp.Or(refusal, checkKept(s.opened, wanted))
+		case !c.mayTouch(wanted):
+			continue
+		case wanted.Unresolved && c.wanted.FilesAsFound:
+			refusal = cmp.Or(refusal, wanted.Errorf("path", "the filesystem of %q does not answer; check it", wanted.Path))
+			continue
 		case wanted.Unresolved:
 			c.warn(wanted.Errorf("path", "the filesystem of %q does not answer, so its LUN is not ready; reload when it does", wanted.Path))
 			continue
@@ -104,7 +109,7 @@ func checkKept(was, wanted config.Store) error {
 func (c *change) take(wanted config.Store) error {
 	switch s := c.next[wanted.Name]; {
 	case !s.opening.ended():
-		c.warn(wanted.Errorf("path", "the storage of %q has not answered, so its LUN is not ready until it does", wanted.Name))
+		c.warnUnanswered(wanted)
 	case s.opening.err == nil:
 		c.ready[wanted.Name] = s
 	default:
@@ -134,7 +139,7 @@ func (c *change) judge(wanted config.Store, err error) error {
 func (c *change) create(ctx context.Context) (refusal error) {
 	var creations []*call
 	for _, wanted := range c.wanted.Stores {
-		if c.next[wanted.Name] != nil || !wanted.Create || wanted.Unresolved {
+		if c.next[wanted.Name] != nil || !wanted.Create || wanted.Unresolved || !c.mayTouch(wanted) {
 			continue
 		}
 		s := c.openStore(wanted, wanted.Size)
@@ -155,111 +160,4 @@ func (c *change) create(ctx context.Context) (refusal error) {
 		}
 	}
 	return refusal
-}
-
-// serverConfig returns the plan's configuration, with its backends.
-func (c *change) serverConfig() target.Config {
-	server := c.wanted.Server
-	server.Logger, server.Targets = c.log, slices.Clone(server.Targets)
-	for i := range server.Targets {
-		t := &server.Targets[i]
-		t.Disks = slices.Clone(t.Disks)
-		for j := range t.Disks {
-			if s := c.ready[t.Disks[j].Name]; s != nil {
-				t.Disks[j].Backend = s.backend
-			}
-		}
-	}
-	return server
-}
-
-// abandon undoes the change, and returns its cause. The server may still have some of the backends.
-func (c *change) abandon(cause error, draining map[string]<-chan struct{}) error {
-	var calls []*call
-	for _, undo := range c.undo {
-		calls = append(calls, undo())
-	}
-	calls = append(calls, c.closeExcept(c.next, c.stores, draining)...)
-	await(context.Background(), reloadPatience, calls)
-	errs := []error{c.wanted.Blame(cause)}
-	for _, call := range calls {
-		if call.ended() {
-			errs = append(errs, call.err)
-		}
-	}
-	return errors.Join(errs...)
-}
-
-// closeExcept starts to close the stores that kept does not have, each once the server has let go of it.
-func (c *change) closeExcept(all, kept stores, draining map[string]<-chan struct{}) (closings []*call) {
-	for name, s := range all {
-		if kept[name] != s {
-			closings = append(closings, c.calls.start(s.opened, draining[name], s.close))
-		}
-	}
-	return closings
-}
-
-// finish does what had to wait until the server had accepted the plan. Only Stop cuts it short.
-func (c *change) finish(applied target.Change) Report {
-	ctx := c.ctx
-	c.awaitDropped(ctx, applied.Draining)
-	report := Report{Changes: applied.Lines}
-	c.noteSizes()
-	if c.cut(ctx) {
-		again, err := c.server.Apply(ctx, c.serverConfig())
-		if err != nil {
-			c.warn(err)
-		}
-		report.Changes = append(report.Changes, again.Lines...)
-	}
-	c.review()
-	c.plan, c.stores = c.wanted, c.next
-	c.catchUp(c.overdue)
-	for _, warning := range c.warnings {
-		c.log.Warn("check the configuration", zap.Error(warning))
-		report.Warnings = append(report.Warnings, warning.Error())
-	}
-	return report
-}
-
-// awaitDropped closes the stores that the plan has dropped, and waits for the commands that were
-// running on the disks that it has changed.
-func (c *change) awaitDropped(ctx context.Context, draining map[string]<-chan struct{}) {
-	calls := c.closeExcept(c.stores, c.next, draining)
-	for name, drained := range draining {
-		if s := c.ready[name]; s != nil {
-			calls = append(calls, &call{store: s.opened, done: drained})
-		}
-	}
-	await(ctx, reloadPatience, calls)
-	for _, call := range calls {
-		switch {
-		case !call.ended():
-			c.warn(fmt.Errorf("the storage of %q has not finished what it was given before the change; that ends when it answers", call.store.Name))
-		case call.err != nil:
-			c.warn(call.err)
-		}
-	}
-}
-
-// review warns of the disks that are not as the plan wants them.
-func (c *change) review() {
-	served, stalled := c.noteSizes(), 0
-	for _, wanted := range c.wanted.Stores {
-		if c.ready[wanted.Name] == nil {
-			continue
-		}
-		disk := served[wanted.Name]
-		if disk.Health == target.HealthFailed {
-			c.warn(wanted.Errorf("path", "the disk has failed: %s", disk.Reason))
-		}
-		if disk.Health == target.HealthStalled {
-			stalled++
-		}
-		c.reviewSize(wanted, disk)
-	}
-	if stalled > 0 {
-		c.warn(fmt.Errorf("disks that are stalled keep their sizes, and there are %d; `iser-target status` lists them", stalled))
-	}
 }

@@ -3,12 +3,13 @@ package manager
 import (
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goiser/goiser/internal/config"
 )
 
-// How long to wait for a link that has been read before, and for one that has not.
+// How long a reload waits for a link that has been read before, and for one that has not.
 const (
 	knownLinkPatience = time.Second
 	newLinkPatience   = 5 * time.Second
@@ -17,6 +18,8 @@ const (
 // links reads the links in the disks' paths. Where a filesystem does not answer, it repeats what
 // that said last, so a stalled disk keeps its name and holds up no reload.
 type links struct {
+	started atomic.Bool
+
 	mu      sync.Mutex
 	known   map[string]link
 	stalled map[string]int // How many overdue reads each mount point has.
@@ -31,21 +34,25 @@ func newLinks() *links { return &links{known: map[string]link{}, stalled: map[st
 
 // reader returns the function for one reading of the configuration.
 func (l *links) reader() config.Readlink {
-	mounts := readMounts()
+	mounts, patience := readMounts(), newLinkPatience
+	if !l.started.Swap(true) {
+		patience = startPatience
+	}
 	return func(path string) (string, error) {
-		found := l.read(path, mounts.pointOf(path))
+		found := l.read(path, mounts.pointOf(path), patience)
 		return found.target, found.err
 	}
 }
 
-func (l *links) read(path, mount string) link {
+func (l *links) read(path, mount string, patience time.Duration) link {
 	l.mu.Lock()
 	last, known := l.known[path]
 	stalled := l.stalled[mount] > 0
 	l.mu.Unlock()
-	patience := knownLinkPatience
-	if !known {
-		last, patience = link{err: config.ErrNoAnswer}, newLinkPatience
+	if known {
+		patience = knownLinkPatience
+	} else {
+		last = link{err: config.ErrNoAnswer}
 	}
 	if stalled {
 		return last

@@ -23,12 +23,15 @@ const (
 	// since a host that logs in and finds its disk not ready may not look again.
 	reloadPatience = 3 * time.Second
 	startPatience  = 20 * time.Second
+	// applyPatience is how long the server gets to take up the stores that have been opened for it.
+	applyPatience = 5 * time.Second
 	// supersedeAfter is how long a reload waits for an earlier one before it cancels that.
 	supersedeAfter = 10 * time.Second
 )
 
 var (
 	errStopping   = errors.New("the server is stopping; start it again")
+	errNotTakenUp = errors.New("the server could not take it up in time")
 	errSuperseded = errors.New("a later reload took this one's place")
 )
 
@@ -125,7 +128,7 @@ func (m *Manager) Reload(ctx context.Context) (Report, error) {
 	if key := needsRestart(m.plan, plan); key != "" {
 		return Report{}, plan.Explain(config.Key{key}.Errorf("cannot change while the server runs; put it back, or restart"))
 	}
-	return m.apply(ctx, plan)
+	return m.apply(ctx, plan, nil)
 }
 
 func needsRestart(running, next *config.Plan) (key string) {
@@ -171,59 +174,18 @@ func (m *Manager) takeTurn(ctx context.Context, impatient <-chan time.Time) (_ c
 	return nil, nil, context.Cause(ctx)
 }
 
-func (m *Manager) apply(ctx context.Context, plan *config.Plan) (Report, error) {
+// apply touches only the storage of the named stores, or with nil that of all.
+func (m *Manager) apply(ctx context.Context, plan *config.Plan, only map[string]bool) (Report, error) {
 	c := m.newChange(plan, reloadPatience)
+	c.only = only
 	if err := c.prepare(ctx); err != nil {
 		return Report{}, c.abandon(err, nil)
 	}
-	applied, err := m.server.Apply(ctx, c.serverConfig())
+	applied, err := c.submit(ctx)
 	if err != nil {
 		return Report{}, c.abandon(err, applied.Draining)
 	}
 	return c.finish(applied), nil
-}
-
-// catchUp applies the current plan again once any of some overdue calls has succeeded, so that a
-// disk whose storage answers late needs no reload. Those that end together share one change.
-func (m *Manager) catchUp(overdue []*call) {
-	answered := make(chan bool, len(overdue))
-	for _, c := range overdue {
-		m.retries.Go(func() {
-			select {
-			case <-c.done:
-				if c.err != nil {
-					m.log.Error("storage has answered late, with an error; correct the cause, and reload", zap.String("disk", c.store.Name), zap.Error(c.err))
-				}
-				answered <- c.err == nil
-			case <-m.ctx.Done():
-				answered <- false
-			}
-		})
-	}
-	m.retries.Go(func() {
-		news := false
-		for range overdue {
-			news = <-answered || news
-			if news && len(answered) == 0 {
-				m.reapply()
-				news = false
-			}
-		}
-	})
-}
-
-func (m *Manager) reapply() {
-	ctx, release, err := m.takeTurn(m.ctx, nil)
-	if err != nil {
-		return
-	}
-	defer release()
-	switch report, err := m.apply(ctx, m.plan); {
-	case err != nil:
-		m.log.Error("storage has answered late, and cannot be served; correct the cause, and reload", zap.Error(err))
-	case len(report.Changes) > 0:
-		m.log.Info("storage has answered late, and is served now", zap.Strings("changes", report.Changes))
-	}
 }
 
 // Stop asks the initiators to log out, and waits for them until ctx ends. It then flushes and closes
@@ -243,5 +205,6 @@ func (m *Manager) Stop(ctx context.Context) error {
 		<-c.done
 		errs = append(errs, c.err)
 	}
+	await(context.Background(), reloadPatience, m.calls.unfinished()) // Such as the closing of a dropped store.
 	return errors.Join(errs...)
 }

@@ -13,11 +13,13 @@ import (
 
 // resizable returns a store if the plan may set its size, and otherwise nil.
 func (c *change) resizable(wanted config.Store) *store {
-	if s := c.ready[wanted.Name]; s != nil && s.regular && wanted.Size != 0 && !wanted.ReadOnly && !c.wanted.FilesAsFound {
+	if s := c.ready[wanted.Name]; s != nil && c.mayTouch(wanted) && s.regular && wanted.Size != 0 && !wanted.ReadOnly && !c.wanted.FilesAsFound {
 		return s
 	}
 	return nil
 }
+
+func (s *store) isResizing() bool { return s.resizing != nil && !s.resizing.ended() }
 
 // grow enlarges the files that are too small, and refuses a cut that the plan does not allow.
 func (c *change) grow(ctx context.Context) (refusal error) {
@@ -31,6 +33,10 @@ func (c *change) grow(ctx context.Context) (refusal error) {
 	for _, wanted := range c.wanted.Stores {
 		switch s := c.resizable(wanted); {
 		case s == nil:
+		case s.isResizing() && s.resizing.store.Size == wanted.Size:
+		case s.isResizing() && s.cutting:
+			refusal = cmp.Or(refusal, wanted.Errorf("size", "%q is being cut to %v, which cannot be called off; keep that size until its storage has answered",
+				wanted.Name, cli.Size(s.resizing.store.Size)))
 		case s.size < wanted.Size:
 			growths = append(growths, c.startGrowth(s, wanted))
 		case s.size > wanted.Size && !wanted.AllowShrink && c.stores[wanted.Name] == s && asked[wanted.Name] != wanted.Size:
@@ -56,7 +62,9 @@ func (c *change) startGrowth(s *store, wanted config.Store) *call {
 		}
 		return s.file().Resize(wanted.Size)
 	})
+	s.resizing, s.cutting = growth, false
 	c.undo = append(c.undo, func() *call {
+		s.resizing = nil
 		// A growth that ends late stays, since a later reload may have served it by then.
 		grown := growth.ended() && growth.err == nil && had < wanted.Size
 		return c.calls.start(wanted, nil, func() error {
@@ -74,8 +82,9 @@ func (c *change) startGrowth(s *store, wanted config.Store) *call {
 func (c *change) cut(ctx context.Context) bool {
 	var cuts []*call
 	for _, wanted := range c.wanted.Stores {
-		if s := c.resizable(wanted); s != nil && s.size > wanted.Size && wanted.AllowShrink {
-			cuts = append(cuts, c.calls.start(wanted, nil, func() error { return s.file().Resize(wanted.Size) }))
+		if s := c.resizable(wanted); s != nil && s.size > wanted.Size && wanted.AllowShrink && (!s.isResizing() || !s.cutting) {
+			s.resizing, s.cutting = c.calls.start(wanted, nil, func() error { return s.file().Resize(wanted.Size) }), true
+			cuts = append(cuts, s.resizing)
 		}
 	}
 	c.await(ctx, cuts)

@@ -12,8 +12,10 @@ import (
 
 // store is the storage behind a disk, open or being opened.
 type store struct {
-	opened  config.Store
-	opening *call
+	opened   config.Store
+	opening  *call
+	resizing *call // The latest, if there has been one.
+	cutting  bool  // Whether that makes it smaller.
 
 	// The opening sets these. Read them only once it has ended.
 	backend backend.Backend // Nil if it has failed.

@@ -13,8 +13,10 @@ import (
 
 // From linux/io_uring.h.
 const (
-	setupCoopTaskrun = 1 << 8
-	setupSQE128      = 1 << 10
+	setupCoopTaskrun  = 1 << 8
+	setupSQE128       = 1 << 10
+	setupSingleIssuer = 1 << 12
+	setupDeferTaskrun = 1 << 13
 
 	enterGetEvents = 1 << 0
 	enterExtArg    = 1 << 3
@@ -63,6 +65,8 @@ type Mode uint32
 const (
 	// LockedThread is for one locked thread that waits in Enter. Completions do not interrupt it.
 	LockedThread Mode = setupCoopTaskrun
+	// Deferred is LockedThread, but the kernel works on requests only inside Enter. It needs Linux 6.1.
+	Deferred Mode = setupSingleIssuer | setupDeferTaskrun
 	// AnyThread is for one goroutine at a time. Completions appear without a call.
 	AnyThread Mode = 0
 )

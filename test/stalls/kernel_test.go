@@ -5,6 +5,8 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"syscall"
 	"testing"
 
 	"github.com/goiser/goiser/internal/iscsi"
@@ -129,6 +131,8 @@ func TestBusyDeviceHoldsUpNoOtherDisk(t *testing.T) {
 	}
 }
 
+const onlyKept = "[[target.allow]]\ninitiator = 'iqn.2026-01.test:kept'\n"
+
 func TestReloadsGoOnBesideAStoppedFileServer(t *testing.T) {
 	t.Parallel()
 	served, late := rig.NewFileServer(t, mib), rig.NewFileServer(t, mib)
@@ -139,13 +143,12 @@ func TestReloadsGoOnBesideAStoppedFileServer(t *testing.T) {
 	resume, resumeLate := served.Stop(), late.Stop()
 	kept.Send(kept.Command(0, scsi.SynchronizeCache(), 0, 0), nil)
 
-	const rule = "[[target.allow]]\ninitiator = 'iqn.2026-01.test:kept'\n"
-	says(t, s.reload(nas, memory, rule), "changed access")
+	says(t, s.reload(nas, memory, onlyKept), "changed access")
 	revoked.ExpectClose()
 	added := disk(2, late.Path)
-	says(t, s.reload(nas, memory, added, rule), "added LUN 2", "has not answered")
-	says(t, s.reload(memory, added, rule), "removed LUN 0", "has not finished")
-	says(t, s.reload(nas, memory, added, rule), "added LUN 0", "has not answered")
+	says(t, s.reload(nas, memory, added, onlyKept), "added LUN 2", "has not answered")
+	says(t, s.reload(memory, added, onlyKept), "removed LUN 0", "has not finished")
+	says(t, s.reload(nas, memory, added, onlyKept), "added LUN 0", "has not answered")
 	works(t, kept, 1)
 
 	resume()
@@ -162,16 +165,55 @@ func TestFilesAreCreatedAndGrownOnceTheirFilesystemThaws(t *testing.T) {
 	frozen := rig.NewFilesystem(t, "xfs")
 	old, created := rig.FileIn(t, frozen.Dir, "old", mib), filepath.Join(frozen.Dir, "new")
 	s := startSite(t, disk(0, old))
-	thaw := frozen.Freeze()
-	says(t, s.reload(disk(0, old, "size = '2M'"), disk(1, created, "size = '1M'", "create = true"), disk(2, "memory:1M")),
+	writer, thaw := s.login("writer"), frozen.Freeze()
+	postWrite(writer, 0, 0, 1)
+	bystander := rig.FileIn(t, rig.MemoryDir(t), "bystander", mib)
+	says(t, s.reload(disk(0, old, "size = '2M'"), disk(1, created, "size = '1M'", "create = true"), disk(2, bystander, "size = '1M'", "allow_shrink = true")),
 		"added LUN 2", "keeps its size", "has not answered")
 	works(t, s.login("host"), 2)
+	rig.Check(t, os.Truncate(bystander, 3*mib)) // Its administrator has yet to edit the file.
 	thaw()
 	rig.Eventually(t, "both disks are as the file says", func() bool {
 		disks := s.status().Disks
 		return disks[0].Size == 2*mib && disks[1].Ready
 	})
 	works(t, s.login("host"), 1)
+	s.awaitLog("is served now")
+	if info, err := os.Stat(bystander); err != nil || info.Size() != 3*mib {
+		t.Errorf("catching up has cut another disk: %v", err)
+	}
+}
+
+func TestCutThatWaitsForItsStorageIsNotSilentlyKept(t *testing.T) {
+	t.Parallel()
+	frozen := rig.NewFilesystem(t, "xfs")
+	path := rig.FileIn(t, frozen.Dir, "disk", 2*mib)
+	s := startSite(t, disk(0, path))
+	thaw := frozen.Freeze()
+	says(t, s.reload(disk(0, path, "size = '1M'", "allow_shrink = true")), "keeps its size")
+	s.write(disk(0, path, "size = '2M'"))
+	says(t, rig.Try(t, rig.Command(t, "iser-target", "reload", "--config", s.file)).Stderr, "nothing changed", "cannot be called off")
+	thaw()
+	rig.Eventually(t, "the cut is served", func() bool { return s.status().Disks[0].Size == mib })
+}
+
+// The file opens, and its server stops while the reload waits for other storage.
+func TestDiskThatStallsJustAfterOpeningHoldsUpNoRevocation(t *testing.T) {
+	t.Parallel()
+	served, frozen := rig.NewFileServer(t, mib), rig.NewFilesystem(t, "xfs")
+	s := startSite(t, disk(0, "memory:1M"))
+	revoked, thaw := s.login("revoked"), frozen.Freeze()
+	s.write(disk(0, "memory:1M"), disk(1, served.Path), disk(2, frozen.Dir+"/new", "size = '1M'", "create = true"), onlyKept)
+	s.Signal(syscall.SIGHUP)
+	rig.Eventually(t, "the server has opened the file", func() bool {
+		descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", s.PID()))
+		return slices.ContainsFunc(descriptors, func(path string) bool { name, _ := os.Readlink(path); return name == served.Path })
+	})
+	resume := served.Stop()
+	revoked.ExpectClose()
+	resume()
+	thaw()
+	awaitHealth(t, s.status, 1, target.HealthReady, "")
 }
 
 func TestStopFlushesTheOtherDisksBesideAStalledOne(t *testing.T) {

@@ -216,6 +216,9 @@ func (op *Op) launch(run *inlineRun, durable bool) outcome {
 
 // push reports whether the owner's own ring has taken the transfer.
 func (run *inlineRun) push(op *Op) bool {
+	if !op.volume().Properties().Uncached {
+		return false
+	}
 	if run.loan == nil && run.mayBorrow {
 		run.loan = run.lender.borrow(op.Queue.domain)
 	}

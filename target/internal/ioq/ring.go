@@ -13,8 +13,11 @@ import (
 // thread must not block on other storage meanwhile. A ring therefore has one failure domain's
 // transfers, and is driven by a locked thread that touches no other domain:
 //
-//   - A channel's owner drives a ring that it has borrowed (ringloan.go), so no I/O changes thread.
-//   - A domain has a ring with a thread of its own (ringthread.go), for the owners that cannot borrow one.
+//   - For direct I/O, a channel's owner drives a ring that it has borrowed (ringloan.go), so no I/O
+//     changes thread.
+//   - A domain has a ring with a thread of its own (ringthread.go), for the owners that cannot borrow
+//     one, and for reads into the page cache. The kernel's work to finish those can block, and would
+//     run on an owner outside the watchdog's view.
 const (
 	// ringDepth bounds the transfers on one ring.
 	ringDepth = 256
@@ -54,8 +57,8 @@ type ring struct {
 }
 
 // newRing bounds the threads that the kernel adds to the process for requests that would block.
-func newRing(kernelWorkers int) (*ring, error) {
-	kernel, err := uring.New(2*ringDepth, uring.AnyThread)
+func newRing(mode uring.Mode, kernelWorkers int) (*ring, error) {
+	kernel, err := uring.New(2*ringDepth, mode)
 	if err != nil {
 		return nil, err
 	}

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/goiser/goiser/internal/uring"
 )
 
 const (
@@ -51,7 +53,7 @@ func (l *lender) borrow(d *domain) (borrowed *loan) {
 	case time.Now().Before(l.retryAt):
 		return nil
 	default:
-		r, err := newRing(loanKernelWorkers)
+		r, err := newRing(uring.AnyThread, loanKernelWorkers)
 		if err != nil {
 			l.retryAt = time.Now().Add(ringRetryTime)
 			return nil

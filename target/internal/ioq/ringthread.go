@@ -1,6 +1,7 @@
 package ioq
 
 import (
+	"errors"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -8,6 +9,8 @@ import (
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/uring"
 )
 
 // threadKernelWorkers is how many threads the kernel may add to a ringThread.
@@ -76,7 +79,10 @@ func (t *ringThread) stop() {
 
 func (t *ringThread) serve() {
 	runtime.LockOSThread() // The thread ends with the goroutine, and its kernel workers with it.
-	r, err := newRing(threadKernelWorkers)
+	r, err := newRing(uring.Deferred, threadKernelWorkers)
+	if errors.Is(err, unix.EINVAL) {
+		r, err = newRing(uring.AnyThread, threadKernelWorkers)
+	}
 	wakeup := -1
 	if err == nil {
 		defer r.kernel.Close()

@@ -71,6 +71,8 @@ type Command struct {
 
 	op   ioq.Op
 	lock volume.Lock // for a handler that locks a range itself
+	// copyingOn is the volume on which an EXTENDED COPY has a lock, or waits for one.
+	copyingOn atomic.Pointer[volume.Volume]
 }
 
 // A command's fate overrides what its epoch says.

@@ -77,6 +77,8 @@ type copyEnd struct {
 func (e copyEnd) Check() error { return e.command.mayUse(e.path, e.gates) }
 
 func (e copyEnd) locked(r volume.Range, use func() error) error {
+	e.command.copyingOn.Store(e.path.disk.volume)
+	defer e.command.copyingOn.Store(nil)
 	return withLock(e.path.disk.volume, &volume.Lock{Range: r, Exclusive: e.gates == writes, Owner: e}, use)
 }
 

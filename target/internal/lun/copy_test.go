@@ -93,6 +93,19 @@ func TestBadCopyListChangesNothing(t *testing.T) {
 	h.holds(0, 1, 0)
 }
 
+func TestAbortEndsACopyThatOnlyWaitsForAnotherDisk(t *testing.T) {
+	source := newDisk(t, Config{})
+	destination, s := stalledDisk(t, "write")
+	defer s.end()
+	h := connect(t, "a", source, destination)
+	connect(t, "b", destination).send(scsi.Write(0, 1, false), filled(1))
+	s.await(1)
+	c := h.sendCopy(copyParameters(append(copyTarget(source), copyTarget(destination)...), copySegment(0, 1, 1, 0, 0)))
+	h.pending(c)
+	h.Abort(c)
+	h.ends(c, silent)
+}
+
 func TestResetWaitsForACopyToAnotherDisk(t *testing.T) {
 	source := newDisk(t, Config{})
 	destination, s := stalledDisk(t, "write")

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"math/bits"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -192,6 +193,20 @@ func (d *Disk) Close() {
 			return nil
 		})
 	}
+}
+
+// queues returns the disk's queue, and those of the logical unit's former volumes that still have
+// commands.
+func (d *Disk) queues() []*ioq.Queue {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	all := []*ioq.Queue{d.queue}
+	for p := range d.paths {
+		if !slices.Contains(all, p.disk.queue) {
+			all = append(all, p.disk.queue)
+		}
+	}
+	return all
 }
 
 func (d *Disk) hasPaths() bool {

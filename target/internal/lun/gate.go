@@ -84,13 +84,20 @@ func (d *Disk) setGatesOf(p *path) {
 // It runs on a worker, and apply may block.
 func (c *Command) change(apply func() error) error {
 	d := c.disk()
+	// A new volume is held until the former one's commands are back, and one of those may need changing.
+	if err := c.fenceable(func() error { return nil }); err != nil {
+		return err
+	}
 	d.changing.Lock()
 	err := c.fenceable(apply)
 	d.changing.Unlock()
-	if err == nil {
-		d.volume.Fence()
+	if err != nil {
+		return err
 	}
-	return err
+	for _, q := range d.queues() {
+		q.Volume().Fence()
+	}
+	return nil
 }
 
 // commit is the step of a change that others see. A reset comes either before

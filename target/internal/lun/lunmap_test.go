@@ -115,6 +115,21 @@ func TestRemovedDiskWaitsForACopyToIt(t *testing.T) {
 	<-closed
 }
 
+func TestResetWaitsForTheFormerVolumeOfADisk(t *testing.T) {
+	former, s := stalledDisk(t, "write")
+	defer s.end()
+	current := newDisk(t, Config{Replaces: former})
+	writer, other := connect(t, "a", former), connect(t, "b", current)
+	write := writer.send(scsi.Write(0, 1, false), filled(1))
+	s.await(1)
+	writer.SetDisks(map[uint16]*Disk{0: current})
+	reset := other.manage(ResetLUN)
+	other.pending(reset)
+	s.end()
+	other.wait(reset)
+	writer.ends(write, aborted)
+}
+
 func TestReservationSummary(t *testing.T) {
 	d := newDisk(t, Config{})
 	registered(t, d, 2)[1].prout(good, scsi.ActionReserve, scsi.WriteExclusive, 2, 0)

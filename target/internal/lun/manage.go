@@ -1,5 +1,7 @@
 package lun
 
+import "github.com/goiser/goiser/target/internal/ioq"
+
 // Function is a task management function that affects whole task sets.
 type Function int
 
@@ -33,7 +35,7 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 		}
 		paths = []*path{p}
 	}
-	var busy []*Disk
+	var busy []*ioq.Queue
 	for _, p := range paths {
 		p.drop()
 		switch f {
@@ -42,8 +44,10 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 		case ResetTarget:
 			p.disk.reset(attentionTargetReset)
 		}
-		if p.disk.queue.Interrupt() {
-			busy = append(busy, p.disk)
+		for _, q := range p.disk.queues() {
+			if q.Interrupt() {
+				busy = append(busy, q)
+			}
 		}
 	}
 	n.noteAborts()
@@ -51,8 +55,8 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 		return true, true
 	}
 	n.channel.Go(&c.op, func() { // not on a worker: they may all be stalled
-		for _, d := range busy {
-			d.volume.Fence()
+		for _, q := range busy {
+			q.Volume().Fence()
 		}
 	})
 	return false, true

@@ -135,9 +135,9 @@ func modeSelect(c *Command) error {
 	if at < len(list) && c.CDB[1]&pageFormat == 0 {
 		return badCDB(1, 4)
 	}
-	var before, after setting
+	var after setting
 	err = c.change(func() (err error) {
-		before = setting(d.settings.Load())
+		before := setting(d.settings.Load())
 		if after, err = selectPages(before, list, at); err != nil || after == before {
 			return err
 		}
@@ -146,8 +146,8 @@ func modeSelect(c *Command) error {
 			d.raiseAll(attentionModeChanged, c.nexus)
 		})
 	})
-	if err == nil && after&^before&(writeThrough|softwareProtect) != 0 {
-		return d.volume.Flush() // from now on the initiator expects the cache to be clean
+	if err == nil && after&(writeThrough|softwareProtect) != 0 {
+		return d.volume.Flush() // the initiator expects a clean cache, even if an earlier command made the change
 	}
 	return err
 }

@@ -127,6 +127,11 @@ func (n *Nexus) recallAborted() {
 			p.advance()
 			p.disk.queue.Interrupt()
 		}
+		for c := p.oldest; c != nil; c = c.newer {
+			if v := c.copyingOn.Load(); v != nil {
+				v.Interrupt()
+			}
+		}
 	}
 }
 

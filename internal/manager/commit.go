@@ -1,0 +1,158 @@
+package manager
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"go.uber.org/zap"
+
+	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/target"
+)
+
+// serverConfig returns the plan's configuration, with its backends.
+func (c *change) serverConfig() target.Config {
+	server := c.wanted.Server
+	server.Logger, server.Targets = c.log, slices.Clone(server.Targets)
+	for i := range server.Targets {
+		t := &server.Targets[i]
+		t.Disks = slices.Clone(t.Disks)
+		for j := range t.Disks {
+			if s := c.ready[t.Disks[j].Name]; s != nil {
+				t.Disks[j].Backend = s.backend
+			}
+		}
+	}
+	return server
+}
+
+// submit has the server apply the plan. A store that has opened, and stalls before the server has
+// taken it up, is left out until it answers.
+func (c *change) submit(ctx context.Context) (target.Change, error) {
+	draining := map[string]<-chan struct{}{}
+	for patience := applyPatience; ; {
+		bounded, cancel := context.WithTimeoutCause(ctx, patience, errNotTakenUp)
+		applied, err := c.server.Apply(bounded, c.serverConfig())
+		cancel()
+		maps.Copy(draining, applied.Draining)
+		if !errors.Is(err, errNotTakenUp) {
+			applied.Draining = draining
+			return applied, err
+		}
+		if s := c.blamed(err); s == nil {
+			patience *= 2
+		} else {
+			delete(c.ready, s.opened.Name)
+			s.opening = &call{store: s.opened, done: draining[s.opened.Name], overdue: true}
+			c.overdue = append(c.overdue, s.opening)
+			c.warnUnanswered(s.opened)
+		}
+	}
+}
+
+// blamed returns the open store that an error of the server's is about, or nil.
+func (c *change) blamed(err error) *store {
+	if fault, ok := errors.AsType[*target.ConfigError](err); ok && len(fault.Path) == 4 {
+		t, d := fault.Path[1].(int), fault.Path[3].(int)
+		return c.ready[c.wanted.Server.Targets[t].Disks[d].Name]
+	}
+	return nil
+}
+
+func (c *change) warnUnanswered(wanted config.Store) {
+	c.warn(wanted.Errorf("path", "the storage of %q has not answered, so its LUN is not ready until it does", wanted.Name))
+}
+
+// abandon undoes the change, and returns its cause. The server may still have some of the backends.
+func (c *change) abandon(cause error, draining map[string]<-chan struct{}) error {
+	var calls []*call
+	for _, undo := range c.undo {
+		calls = append(calls, undo())
+	}
+	calls = append(calls, c.closeExcept(c.next, c.stores, draining)...)
+	await(context.Background(), reloadPatience, calls)
+	errs := []error{c.wanted.Blame(cause)}
+	for _, call := range calls {
+		if call.ended() {
+			errs = append(errs, call.err)
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// closeExcept starts to close the stores that kept does not have, each once the server has let go of it.
+func (c *change) closeExcept(all, kept stores, draining map[string]<-chan struct{}) (closings []*call) {
+	for name, s := range all {
+		if kept[name] != s {
+			closings = append(closings, c.calls.start(s.opened, draining[name], s.close))
+		}
+	}
+	return closings
+}
+
+// finish does what had to wait until the server had accepted the plan. Only Stop cuts it short.
+func (c *change) finish(applied target.Change) Report {
+	ctx := c.ctx
+	c.awaitDropped(ctx, applied.Draining)
+	report := Report{Changes: applied.Lines}
+	c.noteSizes()
+	if c.cut(ctx) {
+		again, err := c.server.Apply(ctx, c.serverConfig())
+		if err != nil {
+			c.warn(err)
+		}
+		report.Changes = append(report.Changes, again.Lines...)
+	}
+	c.review()
+	c.plan, c.stores = c.wanted, c.next
+	c.catchUp(c.overdue)
+	for _, warning := range c.warnings {
+		c.log.Warn("check the configuration", zap.Error(warning))
+		report.Warnings = append(report.Warnings, warning.Error())
+	}
+	return report
+}
+
+// awaitDropped closes the stores that the plan has dropped, and waits for the commands that were
+// running on the disks that it has changed.
+func (c *change) awaitDropped(ctx context.Context, draining map[string]<-chan struct{}) {
+	calls := c.closeExcept(c.stores, c.next, draining)
+	for name, drained := range draining {
+		if s := c.ready[name]; s != nil {
+			calls = append(calls, &call{store: s.opened, done: drained})
+		}
+	}
+	await(ctx, reloadPatience, calls)
+	for _, call := range calls {
+		switch {
+		case !call.ended():
+			c.warn(fmt.Errorf("the storage of %q has not finished what it was given before the change; that ends when it answers", call.store.Name))
+		case call.err != nil:
+			c.warn(call.err)
+		}
+	}
+}
+
+// review warns of the disks that are not as the plan wants them.
+func (c *change) review() {
+	served, stalled := c.noteSizes(), 0
+	for _, wanted := range c.wanted.Stores {
+		if c.ready[wanted.Name] == nil {
+			continue
+		}
+		disk := served[wanted.Name]
+		if disk.Health == target.HealthFailed {
+			c.warn(wanted.Errorf("path", "the disk has failed: %s", disk.Reason))
+		}
+		if disk.Health == target.HealthStalled {
+			stalled++
+		}
+		c.reviewSize(wanted, disk)
+	}
+	if stalled > 0 {
+		c.warn(fmt.Errorf("disks that are stalled keep their sizes, and there are %d; `iser-target status` lists them", stalled))
+	}
+}
