@@ -4,6 +4,7 @@ package ceph
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -12,6 +13,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/target/backend/rbd"
@@ -151,6 +153,28 @@ func TestHandingOverBackAndForth(t *testing.T) {
 		rig.Eventually(t, "a takeover", func() bool { return standby.TakeOver() == nil }) // it may be rejoining
 		active, standby = standby, active
 		holds(t, active, 0, data)
+	}
+}
+
+// A gateway whose lock is broken is not asked to hand over, as one without a watch is not.
+func TestTakeOverOutlastsTheOldLease(t *testing.T) {
+	t.Parallel()
+	image := newImage(t, "16M")
+	old, successor := join(t, image, "a"), join(t, image, "b")
+	var locks []struct{ ID, Locker string }
+	rig.Check(t, json.Unmarshal([]byte(rig.Run(t, "rbd", "lock", "ls", "--format=json", image)), &locks))
+	rig.Run(t, "rbd", "lock", "rm", image, locks[0].ID, locks[0].Locker)
+	const lease = time.Second
+	began := time.Now()
+	rig.Check(t, successor.TakeOver())
+	if time.Since(began) < lease { // A busy machine can only make it longer.
+		t.Error("the successor is active while the old gateway may still trust its reads")
+	}
+	written, got := rig.Random(1, 512), make([]byte, 512)
+	_, err := successor.WriteAt(written, 0)
+	rig.Check(t, err)
+	if _, err := old.ReadAt(got, 0); err == nil {
+		rig.Same(t, "what the old gateway reads", got, written)
 	}
 }
 
