@@ -47,6 +47,7 @@ func (c *Channel) RunInline() (ran, relieved bool) {
 	}
 	run := inlineRun{lender: &c.scheduler.lender, loan: c.loan}
 	c.inlineReads, c.loan = 0, nil
+	c.watch.runs.Add(1)
 	owner := c.runEach(&run) && c.submitLoan(&run)
 	run.entered.leaveInline()
 	if owner {

@@ -20,6 +20,7 @@ type stallable struct {
 	backend.Backend
 	domain         string
 	inline         bool
+	latency        time.Duration
 	thawed         chan struct{}
 	waiting, tries atomic.Int32
 }
@@ -31,6 +32,7 @@ func (s *stallable) Properties() backend.Properties {
 func (s *stallable) ReadAt(p []byte, _ int64) (int, error) {
 	s.waiting.Add(1)
 	<-s.thawed
+	time.Sleep(s.latency)
 	s.waiting.Add(-1)
 	return len(p), nil
 }
@@ -147,6 +149,25 @@ func TestBlockedOwnerIsRelievedUntilItsVolumeProvesQuick(t *testing.T) {
 			if s.tries.Load() != tries {
 				t.Errorf("%d calls were inline, want %d", s.tries.Load(), tries)
 			}
+		}
+	})
+}
+
+func TestRunOfSlowCallsIsRelieved(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const reads = 100
+		b := newBench(t)
+		q, s := b.open("", false)
+		s.inline, s.latency = true, watchInterval/3
+		relieved := make(chan struct{})
+		c := b.NewChannel(func() {}, func() { close(relieved) })
+		b.read(c, q, reads)
+		<-relieved
+		b.read(c, q, 0)
+		time.Sleep(reads * s.latency)
+		b.collects(c, reads)
+		if s.tries.Load() > 7 {
+			t.Errorf("%d calls were inline", s.tries.Load())
 		}
 	})
 }

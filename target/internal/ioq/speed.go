@@ -12,8 +12,10 @@ const (
 	// maxSlowWrites bounds the lead of slow writes over quick ones. From half of it, writes are
 	// expected to block.
 	maxSlowWrites = 8
-	// proofCalls is how many quick calls in a row let a volume that has tripped the watchdog run inline again.
+	// proofCalls is how many calls in a row, each under proofTime, let a volume that has tripped the
+	// watchdog run inline again.
 	proofCalls = 16
+	proofTime  = 5 * time.Millisecond
 )
 
 // speed is what a volume's blocking calls have shown of it. An update may lose a race with that of
@@ -41,7 +43,7 @@ func (q *Queue) noteSpeed(took time.Duration, bytes int, cachedWrite bool) {
 	s := &q.speed
 	if unproved := s.unproved.Load(); unproved > 0 {
 		// Uncached storage only starts its transfers inline, so it is enough that it answers.
-		if took < watchInterval || q.volume.Properties().Uncached {
+		if took < proofTime || q.volume.Properties().Uncached {
 			s.unproved.Store(unproved - 1)
 		} else {
 			s.unproved.Store(proofCalls)

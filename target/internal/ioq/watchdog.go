@@ -10,11 +10,12 @@ import (
 )
 
 const (
-	// watchInterval is the time between the watchdog's looks. An inline call that it sees twice has
-	// blocked, so a stall holds its session up for 5 to 10 ms.
-	watchInterval = 5 * time.Millisecond
+	// watchInterval is the time between the watchdog's looks. A RunInline that it sees twice is
+	// waiting for storage, so a stall holds its session up for 20 to 40 ms. Each look wakes threads:
+	// at 5 ms, that cost a tenth of the speed at depth 1 on two cores.
+	watchInterval = 20 * time.Millisecond
 	// idleLooks is how long the watchdog keeps watching a channel that makes no calls.
-	idleLooks = 20
+	idleLooks = 5
 )
 
 // watchdog relieves the owners of channels that have blocked in an inline call. It sleeps while no
@@ -37,12 +38,13 @@ type inlineWatch struct {
 	// calls is odd during an inline call. Whichever of the owner and the watchdog makes it even
 	// again decides who owns the channel afterwards.
 	calls   atomic.Uint64
-	queue   *Queue // That of the latest call.
+	runs    atomic.Uint64 // Counts the calls of RunInline.
+	queue   *Queue        // That of the latest call.
 	watched atomic.Bool
 
 	// The watchdog's lock guards these.
-	seen      uint64
-	unchanged int
+	seen, seenRun uint64
+	unchanged     int
 }
 
 func (c *Channel) beginCall(q *Queue) (call uint64) {
@@ -97,14 +99,12 @@ func (w *watchdog) look() {
 func (w *watchdog) lookAt(c *Channel) (idle bool) {
 	watch := &c.watch
 	call := watch.calls.Load()
-	if call != watch.seen {
-		watch.seen, watch.unchanged = call, 0
-		return false
+	run := watch.runs.Load()
+	if call%2 == 1 && run == watch.seenRun && watch.calls.CompareAndSwap(call, call+1) {
+		w.relieve(c, call)
 	}
-	if call%2 == 1 {
-		if watch.calls.CompareAndSwap(call, call+1) {
-			w.relieve(c, call)
-		}
+	if call%2 == 1 || call != watch.seen {
+		watch.seen, watch.seenRun, watch.unchanged = call, run, 0
 		return false
 	}
 	watch.unchanged++
