@@ -1,6 +1,7 @@
 package initiator
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -13,7 +14,7 @@ func (q *Queue) Abort() { q.post(q.abort) }
 
 func (q *Queue) abort() {
 	q.refuse()
-	q.eachSession(func(*session) (bool, error) { return false, ErrClosed })
+	q.dropFailed(func(*session) error { return ErrClosed })
 	q.reroute()
 }
 
@@ -40,6 +41,7 @@ func (q *Queue) disconnect() {
 			p.session.leaving = true
 		}
 	}
+	q.now = q.clock.Now()
 	q.soon(0)
 	ctx, cancel := context.WithTimeout(context.Background(), logoutTimeout)
 	defer cancel()
@@ -49,16 +51,27 @@ func (q *Queue) disconnect() {
 	q.abort()
 	q.closeMailbox()
 	q.helpers.Wait()
-	q.unwatch()
-	q.waiter.Close()
-	if q.spinner != nil {
-		q.spinner.Leave()
+	q.member.Leave()
+	q.leave()
+}
+
+// disownFinished takes the buffers from those of the queue's requests that a sibling has yet to return.
+func (q *Queue) disownFinished() {
+	for _, r := range q.finished {
+		for _, buffer := range []*[]byte{&r.Data, &r.Command.In, &r.Command.Out} {
+			if _, ours := arena.Offset(q.mapping, *buffer); ours {
+				*buffer, r.Err = nil, cmp.Or(r.Err, ErrClosed)
+			}
+		}
 	}
 }
 
 func (q *Queue) unmap() error {
 	for _, p := range q.paths {
 		<-p.scratch // Its user may still be reading an answer.
+	}
+	if q.queues > 0 {
+		q.disownFinished()
 	}
 	mapping := q.mapping
 	q.mapping = nil

@@ -71,7 +71,7 @@ func (s *session) send(slot iscsi.Slot, t task) int64 {
 	cdb, data, direction := s.encode(slot, &t)
 	s.uses++
 	s.inFlight++
-	s.used = true
+	s.used, s.unflushed = true, true
 	s.flights[slot] = flight{task: t, tag: slot.Tag(s.uses), cmdSN: s.cmdSN, opcode: cdb.Opcode(), expected: len(data), sent: q.now}
 	if s.options.Timestamps && t.request.Sent == 0 {
 		t.request.Sent = q.clock.Now()

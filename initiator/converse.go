@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/iscsi"
-	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/verbs"
 )
 
@@ -55,34 +55,37 @@ func (s *session) logOut(ctx context.Context) {
 }
 
 func (s *session) driveUntil(ctx context.Context, done func() bool) error {
-	waiter, err := wait.New()
-	if err != nil {
+	defer context.AfterFunc(ctx, s.member.Wake)()
+	h := &loneSession{session: s, ctx: ctx, done: done}
+	if err := reactor.RunAlone(s.member, h); err != nil {
 		return err
 	}
-	defer waiter.Close()
-	defer context.AfterFunc(ctx, waiter.Wake)()
-	for armed := false; ctx.Err() == nil; {
-		sent := s.sendControls()
-		progress, err := s.exchange()
-		switch {
-		case err != nil || done():
-			return err
-		case sent || progress:
-			armed = false
-		case armed:
-			if err := waiter.Watch(s.interest); err != nil {
-				return err
-			}
-			waiter.Park(time.Time{})
-			armed = false
-		default:
-			if err := s.arm(); err != nil {
-				return err
-			}
-			armed = true
-		}
+	return h.err
+}
+
+// loneSession is the handler of a session that has a loop to itself.
+type loneSession struct {
+	*session
+	ctx  context.Context
+	done func() bool
+	err  error
+}
+
+// Turn implements [reactor.Handler].
+func (h *loneSession) Turn(time.Time) reactor.Outcome {
+	var progress bool
+	if h.err = h.ctx.Err(); h.err == nil {
+		h.sendControls()
+		progress, h.err = h.exchange()
 	}
-	return ctx.Err()
+	if h.err != nil || h.done() {
+		h.member.Leave()
+	}
+	if progress || h.unflushed {
+		h.unflushed = false
+		return reactor.Served
+	}
+	return reactor.Idle
 }
 
 func closedByPeer(err error) bool {

@@ -1,9 +1,13 @@
 package initiator
 
-import "sync"
+import (
+	"sync"
+	"sync/atomic"
+)
 
 // mailbox is how other goroutines reach the owner. It keeps their order.
 type mailbox struct {
+	pending atomic.Bool // Whether there are letters.
 	mu      sync.Mutex
 	letters []letter
 	closed  bool
@@ -23,18 +27,24 @@ func (q *Queue) mail(l letter) bool {
 	open := !m.closed
 	if open {
 		m.letters = append(m.letters, l)
+		m.pending.Store(true)
 	}
 	m.mu.Unlock()
-	q.waiter.Wake()
+	q.member.Wake()
 	return open
 }
 
 // post has the owner run f, and reports whether it will.
 func (q *Queue) post(f func()) bool { return q.mail(letter{run: f}) }
 
-func (q *Queue) readMail() {
+// readMail reports whether there was any.
+func (q *Queue) readMail() bool {
 	m := &q.mailbox
+	if !m.pending.Load() {
+		return false
+	}
 	m.mu.Lock()
+	m.pending.Store(false)
 	m.letters, m.reading = m.reading[:0], m.letters
 	m.mu.Unlock()
 	for _, l := range m.reading {
@@ -45,6 +55,7 @@ func (q *Queue) readMail() {
 		}
 	}
 	clear(m.reading)
+	return true
 }
 
 func (q *Queue) closeMailbox() {

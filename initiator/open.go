@@ -11,8 +11,8 @@ import (
 	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/monotonic"
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/internal/scsi"
-	"github.com/goiser/goiser/internal/wait"
 	"github.com/goiser/goiser/verbs"
 	"github.com/goiser/goiser/verbs/ibv"
 )
@@ -36,25 +36,44 @@ const (
 // session pins them. With several paths it needs one to work, and none to be plainly mistaken; the
 // others keep trying. The context bounds only the opening.
 func OpenQueue(ctx context.Context, url string, memory int, options Options) (*Queue, error) {
+	return openQueue(ctx, url, memory, options, &driver{})
+}
+
+// OpenSibling is [OpenQueue] for a queue with the same owner as q, so that one thread drives many
+// disks or sessions, and sleeps only when all are idle. Poll, Wait, Arm and Wake on any sibling act
+// for all of them, and return the requests of all. Each has its own Memory, and is closed by itself.
+// A request that is returned after its queue was closed has lost its buffer, and then has an error.
+func (q *Queue) OpenSibling(ctx context.Context, url string, memory int, options Options) (*Queue, error) {
+	if q.mapping == nil {
+		return nil, ErrClosed
+	}
+	return openQueue(ctx, url, memory, options, q.driver)
+}
+
+func openQueue(ctx context.Context, url string, memory int, options Options, d *driver) (*Queue, error) {
 	if err := options.complete(); err != nil {
 		return nil, err
 	}
 	if memory < 0 || memory > maxMemory {
 		return nil, fmt.Errorf("%d bytes of buffers are out of range; use at most %d", memory, maxMemory)
 	}
-	q := &Queue{options: options, clock: monotonic.New()}
+	q := &Queue{options: options, clock: monotonic.New(), driver: d, member: reactor.NewMember()}
 	q.now, q.outage = q.clock.Now(), q.clock.Now()
 	if err := q.addPaths(append([]string{url}, options.Paths...)); err != nil {
 		return nil, err
 	}
-	var err error
-	if q.waiter, err = wait.New(); err != nil {
-		return nil, err
-	}
 	if err := q.mapMemory(cmp.Or(memory, defaultMemory)); err != nil {
-		q.waiter.Close()
 		return nil, err
 	}
+	if d.loop == nil {
+		var err error
+		if d.loop, err = reactor.NewLoop(crowd()); err != nil {
+			return nil, errors.Join(err, arena.Unmap(q.mapping))
+		}
+	}
+	d.queues++
+	d.timed = d.timed || options.Timestamps
+	d.loop.Add(q.member, (*queueHandler)(q))
 	q.background, q.stop = context.WithCancel(context.Background())
 	for _, p := range q.paths {
 		q.helpers.Go(func() { p.supervise(q.background) })

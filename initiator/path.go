@@ -100,6 +100,15 @@ func (p *path) redial(ctx context.Context) (*session, error) {
 	return d.dial(ctx)
 }
 
+// pause sleeps, and reports whether ctx has outlasted that.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
+
 // knock reports whether the portal answers the start of a discovery login, which disturbs no session.
 func (p *path) knock(ctx context.Context) (answered bool) {
 	ctx, cancel := context.WithTimeout(ctx, knockTimeout)

@@ -11,8 +11,8 @@ import (
 	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/monotonic"
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/internal/scsi"
-	"github.com/goiser/goiser/internal/wait"
 )
 
 // A request passes through these stages, all in the owner's goroutine:
@@ -20,13 +20,13 @@ import (
 //	Submit   checks it, and makes it one waiting task.
 //	dispatch cuts waiting tasks into commands on the sessions of the route (command.go).
 //	settle   ends an answered task, or has it wait again (outcome.go).
-//	Poll     hands back the requests whose tasks have all ended.
+//	Poll     hands back the requests whose tasks have all ended (driver.go).
 //
 // Whatever blocks (logins, inspections, fences) runs in other goroutines, which reach the owner
 // through its mailbox (mailbox.go).
 
-// Queue is a remote disk with one owner: one goroutine at a time may call Submit, Poll, Wait, Arm
-// and Close. Its other methods are safe for any goroutine.
+// Queue is a remote disk with one owner: one goroutine at a time may call Submit, Poll, Wait, Arm,
+// OpenSibling and Close. Its other methods are safe for any goroutine.
 //
 // The sessions move only inside Poll, Wait and Arm, so the owner keeps calling them even when it has
 // nothing to submit. Otherwise a target may drop the session, which costs the next request a login.
@@ -36,11 +36,10 @@ type Queue struct {
 	route   []*session   // Those that take I/O.
 	disk    *description // Nil until the disk is open.
 
-	waiting            fifo.Queue[task]
-	delayed            []task
-	strays             int // Abandoned writes in flight, which later writes must not overtake.
-	finished, returned []*Request
-	lostWrite          error // A write failed after its GOOD; the next flush says so.
+	waiting   fifo.Queue[task]
+	delayed   []task
+	strays    int   // Abandoned writes in flight, which later writes must not overtake.
+	lostWrite error // A write failed after its GOOD; the next flush says so.
 
 	clock    monotonic.Clock
 	now, due time.Duration // This turn's time, and the next tick's.
@@ -48,13 +47,8 @@ type Queue struct {
 
 	mapping, memory, zeros []byte
 
-	waiter    *wait.Waiter
-	spinner   *wait.Spinner
-	interests []wait.Interest // Scratch.
-	watched   <-chan struct{} // The context whose end wakes the owner.
-	unwatch   func() bool
-	woken     atomic.Bool
-	signalled bool // Whether a caller in another goroutine has just been given its result.
+	*driver
+	member *reactor.Member
 
 	mailbox      mailbox
 	status       status
@@ -65,9 +59,6 @@ type Queue struct {
 	stop       context.CancelFunc
 	helpers    sync.WaitGroup
 }
-
-// crowd is shared because the processors are: queues may spin only while one is left over.
-var crowd = sync.OnceValue(wait.NewCrowd)
 
 // Memory returns the buffers that requests' data must lie in. They are mapped until Close.
 func (q *Queue) Memory() []byte { return q.memory }
@@ -147,6 +138,7 @@ func (c *Command) check(maxTransfer int) error {
 }
 
 func (q *Queue) enqueue(t task) {
+	q.member.Schedule()
 	switch s := t.request.pinned; {
 	case s == nil:
 		q.waiting.Push(t)
@@ -157,65 +149,26 @@ func (q *Queue) enqueue(t task) {
 	}
 }
 
-// Poll sends what was submitted and returns the requests that have finished, without blocking. The
-// slice is valid until the next Poll or Wait.
-func (q *Queue) Poll() []*Request {
-	q.turn()
-	return q.take()
-}
-
-func (q *Queue) take() []*Request {
-	q.finished, q.returned = q.returned[:0], q.finished
-	if q.options.Timestamps && len(q.returned) > 0 {
-		now := q.clock.Now()
-		for _, r := range q.returned {
-			r.Polled = now
-		}
-	}
-	return q.returned
-}
-
-// turn does all that can be done now, and reports whether there was anything.
-func (q *Queue) turn() (progress bool) {
-	q.now = q.clock.Now()
-	if q.waiter.Woken() {
-		q.readMail()
-		progress = true
-	}
-	progress = q.dispatch() || progress
-	progress = q.eachSession((*session).exchange) || progress
-	if q.now >= q.due {
-		q.tick()
-		progress = true
-	}
-	if progress && q.dispatch() {
-		q.eachSession((*session).flush)
-	}
-	return progress
-}
-
-// eachSession takes a step on every session, and drops those on which it fails.
-func (q *Queue) eachSession(step func(*session) (bool, error)) (progress bool) {
-	for _, p := range q.paths {
-		if p.session == nil {
-			continue
-		}
-		worked, err := step(p.session)
-		if err != nil {
-			q.drop(p.session, err)
-		}
-		progress = progress || worked || err != nil
-	}
-	return progress
-}
-
-// dispatch hands the datamovers what they have room for, and reports whether that was anything.
-func (q *Queue) dispatch() (sent bool) {
+// dropFailed runs a check on every session, and drops those on which it fails.
+func (q *Queue) dropFailed(check func(*session) error) {
 	for _, p := range q.paths {
 		if s := p.session; s != nil {
-			sent = s.sendControls() || sent
-			for s.pinned.Len() > 0 && !s.resetting() && s.sendFirst(&s.pinned) {
-				sent = true
+			if err := check(s); err != nil {
+				q.drop(s, err)
+			}
+		}
+	}
+}
+
+// dispatch hands the datamovers what they have room for.
+func (q *Queue) dispatch() {
+	for _, p := range q.paths {
+		if s := p.session; s != nil {
+			s.sendControls()
+			for s.pinned.Len() > 0 && !s.resetting() {
+				if !s.sendFirst(&s.pinned) {
+					break
+				}
 			}
 		}
 	}
@@ -227,9 +180,7 @@ func (q *Queue) dispatch() (sent bool) {
 		if s == nil || !s.sendFirst(&q.waiting) {
 			break
 		}
-		sent = true
 	}
-	return sent
 }
 
 func (q *Queue) leastBusy() (best *session) {

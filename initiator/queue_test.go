@@ -140,3 +140,87 @@ func BenchmarkDiskReadAt(b *testing.B) {
 		}
 	}
 }
+
+func TestOwnerThatOnlyPollsGetsItsAnswers(t *testing.T) {
+	eachTransport(t, func(t *testing.T, scheme initiator.Transport) {
+		const depth = 128
+		queue := open(t, serveMemory(t).url(scheme), initiator.Options{Depth: depth})
+		for inFlight := 1; ; inFlight++ {
+			queue.Submit(&initiator.Request{Data: queue.Memory()[:512]})
+			if len(queue.Poll()) > 0 {
+				return
+			}
+			if inFlight == depth {
+				t.Fatal("nothing comes back until the window is full")
+			}
+			time.Sleep(time.Duration(inFlight) * time.Millisecond)
+		}
+	})
+}
+
+func TestOwnerThatWasAwayKeepsItsSession(t *testing.T) {
+	eachTransport(t, func(t *testing.T, scheme initiator.Transport) {
+		const interval = 200 * time.Millisecond
+		s := serveMemory(t)
+		queue := open(t, s.url(scheme), initiator.Options{PingInterval: interval})
+		for range 6 { // Each Poll sends a ping, or finds that one was sent long ago.
+			time.Sleep(2 * interval)
+			queue.Poll()
+		}
+		check(t, run(t, queue, &initiator.Request{Op: initiator.OpFlush}))
+		if n := queue.Stats().Reconnects; n > 0 {
+			t.Errorf("the session was lost %d times", n)
+		}
+	})
+}
+
+func TestSiblingsShareOneOwner(t *testing.T) {
+	eachTransport(t, func(t *testing.T, scheme initiator.Transport) {
+		const count, size = 5, 8192
+		queues := []*initiator.Queue{open(t, serveMemory(t).url(scheme), initiator.Options{})}
+		for i := range count - 1 {
+			sibling, err := queues[i].OpenSibling(t.Context(), serveMemory(t).url(scheme), 0, initiator.Options{InitiatorName: "iqn.2026-01.test.lab:sibling"})
+			check(t, err)
+			defer sibling.Close()
+			queues = append(queues, sibling)
+		}
+		// each submits a request to every queue, and waits on only the last.
+		each := func(op initiator.Op) {
+			for _, q := range queues {
+				q.Submit(&initiator.Request{Op: op, Data: q.Memory()[:size]})
+			}
+			for left := len(queues); left > 0; {
+				finished, err := queues[len(queues)-1].Wait(t.Context())
+				check(t, err)
+				for _, r := range finished {
+					check(t, r.Err)
+					left--
+				}
+			}
+		}
+		for i, q := range queues {
+			copy(q.Memory(), random(byte(i), size))
+		}
+		each(initiator.OpWrite)
+
+		first := queues[0]
+		orphan := &initiator.Request{Data: first.Memory()[:size]}
+		first.Submit(orphan)
+		check(t, first.Close())
+		if finished := queues[1].Poll(); len(finished) != 1 || orphan.Data != nil || !errors.Is(orphan.Err, initiator.ErrClosed) {
+			t.Errorf("a closed queue's request has %d bytes of unmapped memory, and the error %v", len(orphan.Data), orphan.Err)
+		}
+		_, err := first.OpenSibling(t.Context(), serveMemory(t).url(scheme), 0, initiator.Options{})
+		wantError(t, err, initiator.ErrClosed, "closed")
+		queues = queues[1:]
+		for _, q := range queues {
+			clear(q.Memory())
+		}
+		each(initiator.OpRead)
+		for i, q := range queues {
+			if !bytes.Equal(q.Memory()[:size], random(byte(i+1), size)) {
+				t.Errorf("queue %d reads another disk's data", i+1)
+			}
+		}
+	})
+}

@@ -32,6 +32,7 @@ func (q *Queue) adopt(s *session) {
 	s.flights = make([]flight, maxSlots(q.options.Depth))
 	s.lastHeard, s.lastUsed = q.now, q.now
 	s.path.session = s
+	q.loop.Add(s.member, s)
 }
 
 // inspected takes the outcome of an inspection that began after the given number of doubts.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/iscsi"
-	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/iser"
 	"github.com/goiser/goiser/verbs/ibv"
 )
@@ -49,8 +49,9 @@ type session struct {
 	controls                   fifo.Queue[control]
 	conversation               conversation
 	managing                   []management
-	failure                    error         // From a call that cannot return one; the next exchange does.
-	interest                   wait.Interest // What arm has asked for.
+	failure                    error // From a call that cannot return one; the next exchange does.
+	member                     *reactor.Member
+	unflushed                  bool // Whether requests have been queued since the last flush.
 
 	heard, used     bool // Whether a PDU came, and a command went, since the last tick.
 	leaving, logout bool // Whether it takes no new commands, and has asked to log out.
@@ -87,7 +88,7 @@ type control struct {
 }
 
 func newSession(options *Options) *session {
-	return &session{options: options, cmdSN: 1, recheck: make(chan struct{}, 1), lost: make(chan struct{})}
+	return &session{options: options, member: reactor.NewMember(), cmdSN: 1, recheck: make(chan struct{}, 1), lost: make(chan struct{})}
 }
 
 // number gives a request its sequence numbers.
@@ -101,7 +102,7 @@ func (s *session) number(h *iscsi.Header) {
 
 func (s *session) windowOpen() bool { return !iscsi.Before(s.maxCmdSN, s.cmdSN) }
 
-func (s *session) sendControls() (sent bool) {
+func (s *session) sendControls() {
 	for s.controls.Len() > 0 {
 		c := s.controls.Front()
 		slot, ok := s.mover.Reserve(c.header.Opcode())
@@ -109,11 +110,10 @@ func (s *session) sendControls() (sent bool) {
 			break
 		}
 		s.controls.Pop()
-		s.header, sent = c.header, true
+		s.header, s.unflushed = c.header, true
 		s.number(&s.header)
 		s.mover.SendControl(slot, &s.header, c.data)
 	}
-	return sent
 }
 
 func immediate(op iscsi.Opcode, flags iscsi.Flags, tag uint32) iscsi.Header {
@@ -152,11 +152,6 @@ func (s *session) flush() (released bool, err error) {
 		return false, s.failure
 	}
 	return s.mover.Flush()
-}
-
-func (s *session) arm() (err error) {
-	s.interest, err = s.mover.Arm()
-	return err
 }
 
 // Received implements [iscsi.Events].
@@ -239,6 +234,7 @@ func (s *session) discardOutput() {
 
 // close ends the connection. Afterwards the target cannot reach any buffer.
 func (s *session) close() {
+	s.member.Leave()
 	_ = s.mover.Close() // There is nothing more to try.
 	close(s.lost)
 }

@@ -19,18 +19,31 @@ const (
 )
 
 // soon brings the next tick forward.
-func (q *Queue) soon(in time.Duration) { q.due = min(q.due, q.now+in) }
+func (q *Queue) soon(in time.Duration) { q.tickAt(min(q.due, q.now+in)) }
+
+func (q *Queue) tickAt(due time.Duration) {
+	q.due = due
+	q.member.SetDeadline(q.clock.Time(due))
+}
 
 // tick does all that depends on time, so that no I/O needs a timer of its own.
 func (q *Queue) tick() {
 	o := &q.options
-	q.due = q.now + min(max(min(o.PingInterval, o.CommandTimeout, o.FailAfter)/ticksPerLimit, minTick), maxTick)
+	q.tickAt(q.now + min(max(min(o.PingInterval, o.CommandTimeout, o.FailAfter)/ticksPerLimit, minTick), maxTick))
 	q.resumeDelayed()
-	q.eachSession(func(s *session) (bool, error) {
-		if s.leaving {
-			return false, s.leave(q.now)
+	q.dropFailed(func(s *session) error {
+		// The owner may have been away while the answers waited, so they are read before any is missed.
+		progress, err := s.exchange()
+		if err != nil {
+			return err
 		}
-		return false, cmp.Or(s.checkSilence(q.now), s.checkCommands(q.now))
+		if progress {
+			s.member.Schedule()
+		}
+		if s.leaving {
+			return s.leave(q.now)
+		}
+		return cmp.Or(s.checkSilence(q.now), s.checkCommands(q.now))
 	})
 	if len(q.route) == 0 {
 		q.reroute()

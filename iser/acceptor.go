@@ -54,7 +54,7 @@ func (a *Acceptor) Accept(ctx context.Context, endpoint verbs.Endpoint) (Target,
 		_ = t.Close() // The cause is the better error.
 		return nil, Terms{}, err
 	}
-	return t, Terms{Plan: t.plan, RemoteInvalidation: t.invalidates}, nil
+	return t, Terms{Plan: t.plan, RemoteInvalidation: t.invalidates, NUMANode: t.node}, nil
 }
 
 func (a *Acceptor) accept(ctx context.Context, t *target) error {

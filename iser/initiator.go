@@ -34,6 +34,8 @@ type Terms struct {
 	// Arrival returns when the PDU that is being delivered arrived, by Clock.
 	Arrival func() time.Duration
 	Clock   verbs.Clock
+	// NUMANode is the device's, or -1 if it has none.
+	NUMANode int
 }
 
 // receiveShare is the part of the locked memory limit that an initiator's receives may take.
@@ -62,7 +64,7 @@ func Dial(ctx context.Context, endpoint verbs.Endpoint, options DialOptions) (In
 	}
 	invalidation := i.plan.RemoteInvalidation && offersInvalidation(endpoint.Peer().PrivateData)
 	arrival := func() time.Duration { return i.arrival }
-	return i, Terms{Plan: i.plan, RemoteInvalidation: invalidation, Arrival: arrival, Clock: i.qp.Clock()}, nil
+	return i, Terms{Plan: i.plan, RemoteInvalidation: invalidation, Arrival: arrival, Clock: i.qp.Clock(), NUMANode: i.node}, nil
 }
 
 func (i *initiator) connect(ctx context.Context, options DialOptions) error {

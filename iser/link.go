@@ -11,7 +11,7 @@ import (
 
 	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/iscsi"
-	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/regpool"
 	"github.com/goiser/goiser/verbs"
 )
@@ -49,6 +49,7 @@ func (l *link) open(endpoint verbs.Endpoint, domain verbs.Domain, plan regpool.P
 	l.domain, l.plan, l.node = domain, plan, endpoint.Device().Limits().NUMANode
 	config := plan.QueueConfig()
 	config.Timestamps = l.timed
+	config.AnyReceive, config.PollsOnWake, config.GrowQueues = true, true, true
 	qp, err := endpoint.NewQueuePair(domain, config)
 	if err != nil {
 		return err
@@ -171,9 +172,9 @@ func (l *link) release() bool {
 	return released
 }
 
-func (l *link) Arm() (wait.Interest, error) {
+func (l *link) Arm() (reactor.Interest, error) {
 	wakeup, err := l.qp.Arm()
-	return wait.Interest{FD: wakeup.FD, Readable: true, Writable: wakeup.Writable}, err
+	return reactor.Interest{FD: wakeup.FD, Readable: true, Writable: wakeup.Writable, Polled: !wakeup.Socket}, err
 }
 
 func (l *link) Trim() {}

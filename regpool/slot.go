@@ -19,10 +19,12 @@ type Slot struct {
 
 	bind       verbs.Bind
 	invalidate verbs.Invalidate // Closes a type 2 window.
-	unbind     verbs.Bind       // Closes a type 1 window.
 	write      verbs.Write
 	read       verbs.Read
-	send, more verbs.Send
+	send       verbs.Send
+	// Only an initiator has these.
+	more   *verbs.Send
+	unbind *verbs.Bind // Closes a type 1 window.
 
 	sendAlone, moreAlone, closeAlone, writeAlone chain
 	bindSend, invalidateSend, writeSend, fetch   chain
@@ -30,9 +32,9 @@ type Slot struct {
 
 // chain is a prepared list of a slot's requests.
 type chain struct {
-	prepared verbs.Chain
 	// last is the Send or Write that the chain ends with, or nil. The pool decides its signal.
-	last *verbs.Work
+	last     *verbs.Work
+	prepared verbs.Chain
 	// reportsItself says that the chain has a request which is always signalled.
 	reportsItself bool
 }
@@ -40,13 +42,13 @@ type chain struct {
 func (s *Slot) build(p *Pool, index int, header verbs.Span, buffers *Memory) (err error) {
 	s.pool, s.index, s.header = p, index, header
 	own := verbs.Work{ID: firstSlotID + uint64(index), Signal: true}
-	s.read.Work, s.invalidate.Work, s.unbind.Work = own, own, own
+	s.read.Work, s.invalidate.Work = own, own
 	link := func(requests ...verbs.Request) (c chain) {
 		for _, request := range requests {
 			switch request {
-			case &s.read, &s.invalidate, &s.unbind:
+			case &s.read, &s.invalidate, s.unbind:
 				c.reportsItself = true
-			case &s.send, &s.more, &s.write:
+			case &s.send, s.more, &s.write:
 				c.last = request.Common()
 			}
 		}
@@ -72,11 +74,12 @@ func (s *Slot) build(p *Pool, index int, header verbs.Span, buffers *Memory) (er
 		s.closeAlone = link(&s.invalidate)
 	case Type1Window:
 		// An empty Bind must still name a region: the drivers of irdma and mlx4 crash without one.
-		s.unbind.Window, s.unbind.Region, s.unbind.Bytes = s.bind.Window, buffers.region, buffers.bytes[:0]
-		s.closeAlone = link(&s.unbind)
+		s.unbind = &verbs.Bind{Work: own, Window: s.bind.Window, Region: buffers.region, Bytes: buffers.bytes[:0]}
+		s.closeAlone = link(s.unbind)
 	}
 	if p.plan.Role == Initiator {
-		s.moreAlone = link(&s.more)
+		s.more = new(verbs.Send)
+		s.moreAlone = link(s.more)
 		if windows {
 			s.bindSend = link(&s.bind, &s.send)
 		}
@@ -182,7 +185,7 @@ func (s *Slot) Send(n int, data []byte, invalidate verbs.Key) {
 
 // SendMore queues an initiator's second message: another part of the header, followed by data.
 func (s *Slot) SendMore(header, data []byte) {
-	s.patch(&s.more, header, data)
+	s.patch(s.more, header, data)
 	s.pool.queue(s, s.moreAlone, len(data))
 }
 

@@ -47,7 +47,7 @@ func (s *session) newUnit(number uint16) *unit {
 	u := &unit{number: int(number), storage: s.diskAt(number).storage}
 	var owner arena.Owner
 	owner.Disk, owner.Domain = u.storage.queue.IDs()
-	u.account = s.buffers.Open(owner, s.quota, s.waiter.Wake)
+	u.account = s.buffers.Open(owner, s.quota, s.member.Wake)
 	s.metersMu.Lock()
 	defer s.metersMu.Unlock()
 	u.meters = s.meters.of(meterKey{s.targetName, number, s.transport})

@@ -28,7 +28,7 @@ func describeChanges(old, next *catalog, sizes map[*disk]int64) (c changeLog) {
 		c.note(was != nil && (was.Advertise != p.Advertise || was.rdma != p.rdma || !slices.Equal(was.transports, p.transports)), "changed portal %v", p.addr)
 	}
 	c.note(!reflect.DeepEqual(old.discovery, next.discovery) && old.discovery != nil, "changed the credentials for discovery")
-	c.note(!slices.Equal(old.config.CPUs, next.config.CPUs), "changed the CPUs for new connections")
+	c.note(!slices.Equal(old.config.CPUs, next.config.CPUs), "changed the CPUs")
 	for _, t := range old.targets {
 		c.note(next.byName[iscsi.FoldName(t.Name)] == nil, "removed target %s", t.Name)
 	}

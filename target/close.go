@@ -9,13 +9,13 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 )
 
-// close ends a connection. Its transport is freed at once, and each buffer as soon as its disk has
+// close ends a connection that is in no loop. Its transport is freed at once, and each buffer as soon as its disk has
 // let go of it, so a stalled disk keeps only its own.
 func (c *connection) close() {
+	defer c.server.running.Done()
 	if c.lastWord != iscsi.NoSlot {
 		c.cause = c.parting // The peer may be the quicker to hang up.
 	}
-	c.spinner.Leave()
 	s := c.session
 	if s != nil {
 		s.nexus.Close()
@@ -34,7 +34,6 @@ func (c *connection) close() {
 		s.awaitDisks(time.Time{})
 		s.closeAccounts()
 	}
-	c.waiter.Close()
 }
 
 // dropUnstarted frees the tasks that no disk has, once the datamover is closed.
@@ -57,7 +56,6 @@ func (s *session) dropUnstarted() {
 // passes. The zero deadline never does.
 func (s *session) awaitDisks(deadline time.Time) {
 	for {
-		s.waiter.Woken()
 		done, _ := s.nexus.Collect()
 		for _, c := range done {
 			s.dropTask(s.tasks[c.Slot])
@@ -68,12 +66,13 @@ func (s *session) awaitDisks(deadline time.Time) {
 		if !waiting || !deadline.IsZero() && time.Now().After(deadline) {
 			return
 		}
-		s.waiter.Park(deadline)
+		s.member.Await(deadline)
 	}
 }
 
 func (s *session) dropTask(t *task) {
 	t.enter(idle)
+	t.EndView()
 	if s.exposed && t.Data != nil {
 		t.unit.account.Forfeit(t.Data)
 		t.Data = nil

@@ -50,7 +50,7 @@ type Config struct {
 	// queues or drops its entries.
 	Logger *zap.Logger
 
-	// CPUs, if set, pins each new connection to the next of these processors.
+	// CPUs, if set, are the processors that serve sessions. Each gets one reactor, as the load needs it.
 	CPUs []int
 	// HugePages asks for transparent huge pages under the data buffers.
 	HugePages bool

@@ -12,7 +12,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/goiser/goiser/internal/iscsi"
-	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/iser"
 )
 
@@ -23,7 +23,7 @@ var (
 )
 
 // connection is one initiator's link to the server. One goroutine at a time owns it; others may
-// only call end, wake the waiter, and read session under the server's lock.
+// only call end, wake the member, and read session under the server's lock.
 type connection struct {
 	server        *Server
 	transport     Transport
@@ -33,11 +33,7 @@ type connection struct {
 	ctx    context.Context
 	end    context.CancelCauseFunc
 	gone   chan struct{} // Closed once it has left the registry.
-	waiter *wait.Waiter
-
-	spinner   wait.Spinner
-	interests []wait.Interest // What arm has asked for.
-	seat      uint32          // Its place among the pinned connections, from 1.
+	member *reactor.Member
 
 	mover    iscsi.TargetMover
 	terms    iser.Terms
@@ -66,25 +62,37 @@ type connection struct {
 	cause error // Why it has ended, once it has.
 }
 
-// serve runs a connection from its handshake to its end. The caller has taken a login place for it.
+// serve takes a connection through its handshake and its login, and gives its session to a reactor.
+// The caller has taken a login place for it, and counted it as running.
 func (s *Server) serve(a arrival) {
-	c := &connection{server: s, remote: a.RemoteAddr(), since: time.Now(), gone: make(chan struct{}), lastWord: iscsi.NoSlot}
+	c := &connection{
+		server: s, remote: a.RemoteAddr(), since: time.Now(),
+		gone: make(chan struct{}), member: reactor.NewMember(), lastWord: iscsi.NoSlot,
+	}
 	c.ctx, c.end = context.WithCancelCause(s.ctx)
-	var err error
-	if c.waiter, err = wait.New(); err != nil {
-		_ = a.Close()
-		s.remove(c, err)
-		return
-	}
-	context.AfterFunc(c.ctx, c.waiter.Wake)
+	context.AfterFunc(c.ctx, c.member.Wake)
 	s.add(c)
-	if err = c.open(a); err != nil {
-		c.waiter.Close()
+	if err := c.open(a); err != nil {
 		s.remove(c, err)
+		s.running.Done()
 		return
 	}
-	c.spinner = s.crowd.Join()
-	c.own()
+	err := reactor.RunAlone(c.member, c)
+	if err == nil && c.cause == nil {
+		if err = s.reactors.Add(c.member, c.session, c.node()); err == nil {
+			return
+		}
+	}
+	c.cause = cmp.Or(c.cause, err)
+	c.close()
+}
+
+// node returns the NUMA node of the connection's RDMA device.
+func (c *connection) node() int {
+	if c.transport != ISER {
+		return reactor.AnyNode
+	}
+	return c.terms.NUMANode
 }
 
 func (c *connection) open(a arrival) error {
@@ -98,7 +106,6 @@ func (c *connection) open(a arrival) error {
 	c.capacity, c.params, c.catalog = c.mover.Capacity(), iscsi.LoginParams(), c.server.catalog.Load()
 	c.login = &login{connection: c, negotiation: iscsi.NewNegotiation(iscsi.BaseWishes())}
 	c.mover.Attach(c, &c.sequence)
-	c.waiter.Wake() // The server may have begun to drain before it knew of this connection.
 	return nil
 }
 

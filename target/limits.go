@@ -6,7 +6,7 @@ import "time"
 const (
 	loginTimeout = 15 * time.Second
 	// maxLogins bounds the connections that have not logged in to a target. While a newcomer waits
-	// for a place, those older than crowdedLoginTimeout are ended.
+	// for a place, those older than crowdedLoginTimeout are ended, unless a login has succeeded since.
 	maxLogins           = 256
 	crowdedLoginTimeout = 2 * time.Second
 	// discoveryTimeout is the whole life of a discovery session.

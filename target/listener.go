@@ -104,7 +104,8 @@ func (s *Server) startAccepting(l *listener) {
 				s.peerLog.Error("cannot accept connections", zap.Stringer("portal", l.addr), zap.Error(err))
 				time.Sleep(acceptPause)
 			case s.awaitLoginPlace():
-				s.running.Go(func() { s.serve(a) })
+				s.running.Add(1)
+				go s.serve(a)
 			default:
 				_ = a.Close()
 			}

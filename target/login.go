@@ -260,7 +260,6 @@ func (l *login) finish() error {
 	}
 	l.sequence.MaxCmdSN += uint32(l.capacity.Commands - 1)
 	l.login, l.deadline = nil, l.now.Add(tick)
-	l.pin()
 	l.log(zap.InfoLevel, "session started")
 	return nil
 }

@@ -131,6 +131,7 @@ func (s *session) answerManagers() bool {
 		}
 		if m.parting != nil {
 			s.partWith(m.slot(), m.parting)
+			s.nexus.Close() // Once it has the response, the initiator expects its RESERVE(6) to be gone.
 		}
 		m.enter(ending)
 		s.finished(m.immediate)

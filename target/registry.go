@@ -28,14 +28,18 @@ type sessionKey struct {
 }
 
 // awaitLoginPlace takes a place for a new connection, unless the server stops first. Connections that
-// linger before login make room, so they cannot keep others out.
+// linger before login make room, so they cannot keep others out. They are spared for as long as logins
+// succeed, since in a storm of those it is the machines that are slow.
 func (s *Server) awaitLoginPlace() bool {
 	for !s.draining.Load() {
 		select {
 		case s.logins <- struct{}{}:
 			return true
 		case now := <-time.After(acceptPause):
-			s.endEach(errCrowded, func(c *connection) bool { return c.session == nil && now.Sub(c.since) > crowdedLoginTimeout })
+			limit := now.Add(-crowdedLoginTimeout)
+			s.endEach(errCrowded, func(c *connection) bool {
+				return c.session == nil && c.since.Before(limit) && s.lastLogin.Before(limit)
+			})
 		}
 	}
 	return false
@@ -91,7 +95,7 @@ func (s *Server) tryRegister(c *connection) (old *connection, err error) {
 		return nil, refuse(iscsi.LoginNoResources, "the limit of %d sessions is reached", maxSessions)
 	}
 	c.catalog, c.session = current, newSession(c, target.Name, granted)
-	s.sessions[c.key] = c
+	s.sessions[c.key], s.lastLogin = c, time.Now()
 	<-s.logins
 	return nil, nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -240,6 +241,9 @@ func (r *reload) commit() {
 	r.catalog.Store(r.next)
 	r.mu.Unlock()
 	r.wakeAll()
+	if !slices.Equal(r.old.config.CPUs, r.next.config.CPUs) {
+		r.reactors.Place(r.next.config.CPUs)
+	}
 	for _, l := range r.next.listeners() {
 		r.startAccepting(l)
 	}

@@ -19,7 +19,7 @@ import (
 
 	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/logqueue"
-	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/iser"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/target/internal/ioq"
@@ -37,7 +37,7 @@ type Server struct {
 	buffers  *arena.Arena
 	acceptor *iser.Acceptor
 	polling  ibv.Polling
-	crowd    *wait.Crowd
+	reactors *reactor.Pool
 
 	ctx     context.Context // Its end is that of every connection.
 	cancel  context.CancelCauseFunc
@@ -47,7 +47,6 @@ type Server struct {
 	catalog  atomic.Pointer[catalog] // Replaced under mu, so that no session starts on a dropped disk.
 	draining atomic.Bool
 	spilled  atomic.Int64
-	pinned   atomic.Uint32 // Connections so far.
 
 	storage    storageTable
 	drains     drains
@@ -64,6 +63,7 @@ type Server struct {
 	connections   map[*connection]struct{}
 	sessions      map[sessionKey]*connection
 	lastTSIH      uint16
+	lastLogin     time.Time
 	pastTraffic   meters // Of sessions that have ended.
 	loginFailures map[string]uint64
 	rdmaErrors    uint64
@@ -81,7 +81,7 @@ func Start(config Config) (*Server, error) {
 	s := &Server{
 		log: logqueue.Wrap(cmp.Or(config.Logger, zap.NewNop())), buffers: arena.New(memory, arena.UnpinnedReserve),
 		acceptor: iser.NewAcceptor(commandWindow),
-		crowd:    wait.NewCrowd(), logins: make(chan struct{}, maxLogins), changing: make(chan struct{}, 1),
+		logins:   make(chan struct{}, maxLogins), changing: make(chan struct{}, 1),
 		drains:      drains{last: map[any]chan struct{}{}},
 		connections: map[*connection]struct{}{}, sessions: map[sessionKey]*connection{},
 		pastTraffic: meters{}, loginFailures: map[string]uint64{}, polling: config.polling(),
@@ -92,6 +92,7 @@ func Start(config Config) (*Server, error) {
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	s.changeable, s.stopChanges = context.WithCancel(s.ctx)
 	s.storage = storageTable{scheduler: ioq.NewScheduler(s.log), log: s.log, byBackend: map[backend.Backend]*storage{}}
+	s.reactors = reactor.NewPool(s.peerLog, func(relieve func()) reactor.Companion { return s.storage.scheduler.NewRunner(relieve) })
 	s.catalog.Store(&catalog{config: Config{StateDir: config.StateDir, HugePages: config.HugePages}})
 	if s.acceptor.HugePages = config.HugePages; config.HugePages {
 		arena.UseHugePages(memory)
@@ -163,6 +164,7 @@ func (s *Server) Close() error {
 	s.stopListening()
 	err := s.closeDisks()
 	s.running.Wait()
+	s.reactors.Wait()
 	s.storage.scheduler.Close()
 	if s.stateDir != nil {
 		err = errors.Join(err, s.stateDir.Close())
@@ -202,6 +204,6 @@ func (s *Server) wakeAll() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for c := range s.connections {
-		c.waiter.Wake()
+		c.member.Wake()
 	}
 }

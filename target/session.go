@@ -31,6 +31,9 @@ type session struct {
 	caching []*unit // Those that may keep buffers for reuse.
 	exposed bool    // Whether the device may still reach its buffers, because closing the datamover failed.
 
+	relocator iscsi.Relocator // The datamover, if it is one.
+	viewer    *task           // The read that may have a view of its disk.
+
 	units    map[uint16]*unit // By the target's numbers, made as they are needed.
 	former   []*unit          // Those whose LUN has lost their volume, until their buffers are back.
 	lastLUN  uint64
@@ -55,11 +58,12 @@ func newSession(c *connection, targetName string, granted *grant) *session {
 		connection: c, targetName: targetName, grant: granted, lastUsed: c.now, lastHeard: c.now, buffers: buffers,
 		quota: min(unitQuota, max(buffers.Common()/2, lun.MaxTransfer)), units: map[uint16]*unit{}, meters: meters{},
 	}
-	s.noUnit.account = buffers.Open(arena.Owner{}, s.quota, c.waiter.Wake)
+	s.noUnit.account = buffers.Open(arena.Owner{}, s.quota, c.member.Wake)
 	s.noUnit.number = noNumber
+	s.relocator, _ = c.mover.(iscsi.Relocator)
 	s.nexus = lun.NewNexus(lun.NexusConfig{
 		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks,
-		Scheduler: c.server.storage.scheduler, Wake: c.waiter.Wake, Relieve: c.relieve,
+		Wake: c.member.Wake,
 	})
 	return s
 }
@@ -102,9 +106,6 @@ func (s *session) advance() (worked bool) {
 	}
 	s.nexus.Channel().Submit()
 	s.timed = false
-	if int(s.shownInFlight.Load()) != s.inFlight {
-		s.shownInFlight.Store(int32(s.inFlight))
-	}
 	return worked || aborts || len(done) > 0
 }
 

@@ -162,6 +162,7 @@ func (s *session) fetch(t *task) {
 }
 
 func (s *session) start(t *task) {
+	s.offerView(t)
 	if t.enter(running); s.nexus.Start(&t.Command) {
 		s.finish(t)
 	}
@@ -193,7 +194,10 @@ func (s *session) finish(t *task) {
 	switch t.Direction {
 	case scsi.DataIn:
 		offered = t.OfferedIn
-		data = t.Data[:min(t.Length, offered)]
+		if data = t.View(); data == nil {
+			data = t.Data
+		}
+		data = data[:min(t.Length, offered)]
 	case scsi.DataOut:
 		offered = t.OfferedOut
 	case scsi.NoData:

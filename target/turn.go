@@ -1,131 +1,94 @@
 package target
 
 import (
-	"runtime"
 	"time"
 
-	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
+	"github.com/goiser/goiser/internal/reactor"
+	"github.com/goiser/goiser/target/internal/ioq"
 )
 
-// own makes the calling goroutine the connection's owner. It takes turns until the connection ends,
-// or it is relieved. With no work it spins a little, arms, looks once more, and sleeps.
-func (c *connection) own() {
-	for armed := false; ; {
-		worked, relieved, err := c.turn()
-		switch {
-		case relieved:
-			return
-		case err != nil:
-		case worked:
-			armed = false
-			c.spinner.Worked(c.now)
-		case armed:
-			armed, err = false, c.sleep()
-		case !c.mayLinger() || !c.spinner.Spin(c.now):
-			armed, err = true, c.arm()
-		}
-		if err != nil {
-			c.cause = err
-			if c.session == nil || !c.session.nexus.Channel().Detach() {
-				c.close()
-			}
-			return
-		}
+// A connection is the handler of its own member until it has a session with a target. It then leaves
+// its private loop, and the session becomes the handler in a reactor.
+
+// Turn implements [reactor.Handler] for a login or a discovery session. It may block.
+func (c *connection) Turn(now time.Time) reactor.Outcome {
+	worked, err := c.receive(now)
+	if err == nil {
+		worked, err = c.send(worked)
 	}
+	c.cause = err
+	if err != nil || c.session != nil {
+		c.member.Leave()
+	}
+	if worked {
+		return reactor.Worked
+	}
+	return reactor.Idle
 }
 
-// relieve starts a new owner, while the last waits for storage.
-func (c *connection) relieve() {
-	c.server.running.Go(func() {
-		if c.cause != nil {
-			c.close()
-			return
+// Turn implements [reactor.Handler]. It takes a batch of requests, runs what is not expected to block,
+// collects what has finished elsewhere, and sends all the replies at once.
+func (s *session) Turn(now time.Time) reactor.Outcome {
+	worked, err := s.receive(now)
+	if err == nil {
+		ran, relieved := s.member.Companion().(*ioq.Runner).Run(s.nexus.Channel())
+		if relieved {
+			return reactor.Relieved
 		}
-		c.pin()
-		c.own()
-	})
+		worked, err = s.send(s.advance() || ran || worked)
+		s.endView()
+		if int(s.shownInFlight.Load()) != s.inFlight {
+			s.shownInFlight.Store(int32(s.inFlight))
+		}
+	}
+	switch {
+	case err != nil:
+		s.cause = err
+		s.member.Leave()
+		go s.close()
+		return reactor.Served
+	case !worked:
+		return reactor.Idle
+	case s.resting || s.nexus.Channel().AwaitsWorkers():
+		return reactor.Served
+	}
+	return reactor.Worked
 }
 
-// turn does all that can be done without waiting, and reports whether there was anything. Once
-// relieved, the caller is no longer the owner, and must leave the connection alone.
-func (c *connection) turn() (worked, relieved bool, err error) {
-	c.now = time.Now()
-	if c.waiter.Woken() {
-		err = c.heed()
-	}
-	if err == nil && !c.now.Before(c.deadline) {
+// receive begins a turn, and reports whether anything has come.
+func (c *connection) receive(now time.Time) (bool, error) {
+	c.now = now
+	err := c.heed()
+	if err == nil && !now.Before(c.deadline) {
 		err = c.chores()
 	}
+	if err != nil {
+		return false, err
+	}
+	return c.mover.Poll()
+}
+
+// send ends a turn, and reports whether that has done anything.
+func (c *connection) send(worked bool) (bool, error) {
+	c.member.SetDeadline(c.deadline)
+	released, err := c.mover.Flush()
+	return worked || released, err
+}
+
+// Arm implements [reactor.Handler]. The turn that follows finds a failure.
+func (c *connection) Arm() {
+	interest, err := c.mover.Arm()
 	if err == nil {
-		worked, err = c.mover.Poll()
+		err = c.member.Watch(interest)
 	}
 	if err != nil {
-		return false, false, err
+		c.end(err)
 	}
-	if s := c.session; s != nil {
-		ran, relieved := s.nexus.Channel().RunInline()
-		if relieved {
-			return true, true, nil
-		}
-		worked = s.advance() || ran || worked
-	}
-	released, err := c.mover.Flush()
-	return worked || released, false, err
 }
 
-// mayLinger reports whether the owner may keep its processor while it waits. A resting session expects
-// no work, and workers that have its commands need the processor more.
-func (c *connection) mayLinger() bool {
-	s := c.session
-	return s == nil || !s.resting && !s.nexus.Channel().AwaitsWorkers()
-}
-
-// arm asks to be woken by the initiator, and by the transfers on the owner's ring.
-func (c *connection) arm() error {
-	interest, err := c.mover.Arm()
-	c.interests = append(c.interests[:0], interest)
-	if c.session != nil {
-		if ring, exists := c.session.nexus.Channel().Interest(); exists {
-			c.interests = append(c.interests, ring)
-		}
-	}
-	return err
-}
-
-func (c *connection) sleep() error {
+// Rest implements [reactor.Handler].
+func (c *connection) Rest() {
 	if c.session != nil {
 		c.session.trimBuffers()
-	}
-	if c.mayLinger() && c.spinner.Doze(c.waiter, c.interests, c.deadline.Sub(c.now)) {
-		return nil
-	}
-	for _, interest := range c.interests {
-		if err := c.waiter.Watch(interest); err != nil {
-			return err
-		}
-	}
-	c.spinner.Park(c.waiter, c.deadline)
-	for _, ring := range c.interests[1:] {
-		c.waiter.Forget(ring)
-	}
-	return nil
-}
-
-// pin moves the owner to its own among the configured processors, if there are any. Its thread stays
-// locked, and so ends with it.
-func (c *connection) pin() {
-	cpus := c.catalog.config.CPUs
-	if len(cpus) == 0 {
-		return
-	}
-	if c.seat == 0 {
-		c.seat = c.server.pinned.Add(1)
-	}
-	cpu := cpus[int(c.seat-1)%len(cpus)]
-	set := cpuSet(cpu)
-	runtime.LockOSThread()
-	if err := unix.SchedSetaffinity(0, &set); err != nil {
-		c.log(zap.WarnLevel, "cannot pin a connection; choose a CPU that this process may use", zap.Int("cpu", cpu), zap.Error(err))
 	}
 }

@@ -18,6 +18,15 @@ type QueueConfig struct {
 	Timestamps bool
 	// Type1Windows makes [QueuePair.NewWindow] allocate windows of type 1 instead of type 2.
 	Type1Windows bool
+	// AnyReceive lets a message land in any posted receive, and not only the oldest. A provider in
+	// software then uses the newest, whose memory is still in the cache.
+	AnyReceive bool
+	// PollsOnWake promises that the owner, once woken, calls Poll before it next calls Arm. A provider
+	// on a socket then leaves input for the descriptor to show, which saves a system call in each Arm.
+	PollsOnWake bool
+	// GrowQueues lets a provider in software take memory for its queues as they fill. Post and Poll
+	// then allocate when a queue is longer than it has ever been.
+	GrowQueues bool
 }
 
 // Chain names requests that [QueuePair.Prepare] has linked.
@@ -56,6 +65,9 @@ type Wakeup struct {
 	FD int
 	// Writable asks to wake when FD is writable, too.
 	Writable bool
+	// Socket says that Poll costs a system call, where on a device only Arm does. An owner of many
+	// queue pairs then does better to arm at once than to keep polling.
+	Socket bool
 }
 
 // Completion reports a request or receive that succeeded. Each queue completes in order.

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"runtime"
 	"strings"
 	"sync"
 	"time"
@@ -24,7 +26,7 @@ type benchmark struct {
 	pattern                                   string
 	size, offset, length                      cli.Size
 	duration                                  time.Duration
-	jobs, readPercent                         int
+	jobs, threads, readPercent                int
 	destroy, fua, verify, breakdown, wantJSON bool
 }
 
@@ -59,7 +61,8 @@ Latency runs from submitting a request to getting it back.`,
 	flags.IntVar(&b.readPercent, "read-percent", 50, "the share of reads in randrw and rw")
 	flags.Var(&b.size, "bs", "the size of each I/O")
 	flags.IntVar(&b.depth, "depth", 32, "requests in flight in each job")
-	flags.IntVar(&b.jobs, "jobs", 1, "sessions, each with its own goroutine")
+	flags.IntVar(&b.jobs, "jobs", 1, "sessions")
+	flags.IntVar(&b.threads, "threads", 0, "threads that share the sessions (default: one for every two cores)")
 	flags.DurationVar(&b.duration, "time", 3*time.Second, "how long to run")
 	flags.Var(&b.offset, "offset", "use the disk from this byte on")
 	flags.Var(&b.length, "length", "use this many bytes of the disk (default: to its end)")
@@ -97,6 +100,8 @@ func (b *benchmark) workload(mixGiven bool) (workload, error) {
 		err = cli.Usagef("--bs and --depth must be above zero")
 	case b.jobs < 1 || b.jobs > maxJobs:
 		err = cli.Usagef("--jobs is %d; use 1 to %d", b.jobs, maxJobs)
+	case b.threads < 0:
+		err = cli.Usagef("--threads is %d; use 1 or more", b.threads)
 	case b.jobs > 1 && b.isid != isid{}:
 		err = cli.Usagef("sessions with the same --isid evict each other; drop it, or use one job")
 	case int64(b.size) > maxBenchMemory/int64(b.jobs)/int64(b.depth):
@@ -135,10 +140,15 @@ func (b *benchmark) run(ctx context.Context, url string, w workload) (*benchRepo
 		return nil, err
 	}
 	options.Timestamps = b.breakdown
-	jobs := make([]*job, b.jobs)
+	// The other cores are for the kernel's networking, and for a target on the same machine.
+	threads := make([]*thread, min(b.jobs, cmp.Or(b.threads, max(runtime.GOMAXPROCS(0)/2, 1))))
+	for i := range threads {
+		threads[i] = &thread{tally: newTally(b.breakdown), depth: b.depth}
+	}
 	var info initiator.Info
-	for i := range jobs {
-		queue, err := initiator.OpenQueue(ctx, url, int(b.size)*b.depth, options)
+	for i := range b.jobs {
+		t := threads[i%len(threads)]
+		queue, err := t.open(ctx, url, int(b.size)*b.depth, options)
 		if err != nil {
 			return nil, err
 		}
@@ -148,18 +158,18 @@ func (b *benchmark) run(ctx context.Context, url string, w workload) (*benchRepo
 			return nil, err
 		}
 		w.offset = int64(b.offset) + int64(i)*w.blocks*w.size
-		jobs[i] = newJob(queue, w, b.breakdown, b.verify)
+		t.jobs = append(t.jobs, newJob(queue, w, &t.tally, len(t.jobs)*b.depth, b.verify))
 	}
 
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	var running sync.WaitGroup
 	start := time.Now()
-	for _, j := range jobs {
+	for _, t := range threads {
 		running.Go(func() {
-			err := j.run(ctx, start, b.duration)
+			err := t.run(ctx, start, b.duration)
 			if err == nil && b.verify {
-				err = j.readBack(ctx)
+				err = t.readBack(ctx)
 			}
 			if err != nil {
 				fail(err)
@@ -170,10 +180,10 @@ func (b *benchmark) run(ctx context.Context, url string, w workload) (*benchRepo
 	if err := context.Cause(ctx); err != nil {
 		return nil, err
 	}
-	for _, j := range jobs[1:] {
-		jobs[0].add(&j.tally)
+	for _, t := range threads[1:] {
+		threads[0].add(&t.tally)
 	}
-	return b.report(info, &jobs[0].tally), nil
+	return b.report(info, &threads[0].tally), nil
 }
 
 func (b *benchmark) report(info initiator.Info, t *tally) *benchReport {

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"math/rand/v2"
 	"time"
@@ -64,74 +63,33 @@ func record(h *hdrhistogram.Histogram, d time.Duration) {
 // job keeps one session's queue full.
 type job struct {
 	workload
-	tally
+	*tally   // Its thread's.
 	queue    *initiator.Queue
 	requests []initiator.Request
-	issued   []time.Duration // When each request was submitted, from the start of the run.
 	dice     rand.PCG
 	next     int64
+	unread   int64   // The first block that has not been read back.
 	ledger   *ledger // Nil without --verify.
 }
 
-func newJob(queue *initiator.Queue, w workload, breakdown, verify bool) *job {
+// newJob gives the requests consecutive tags.
+func newJob(queue *initiator.Queue, w workload, t *tally, firstTag int, verify bool) *job {
 	j := &job{
 		workload: w,
-		tally:    newTally(breakdown),
+		tally:    t,
 		queue:    queue,
 		requests: make([]initiator.Request, w.depth),
-		issued:   make([]time.Duration, w.depth),
 	}
 	j.dice.Seed(rand.Uint64(), rand.Uint64())
 	for i := range j.requests {
 		data := queue.Memory()[int64(i)*w.size:][:w.size]
 		fill(data, rand.Uint64()) // Zeros would flatter a disk that compresses.
-		j.requests[i] = initiator.Request{Tag: i, Data: data}
+		j.requests[i] = initiator.Request{Tag: firstTag + i, Data: data}
 	}
 	if verify {
 		j.ledger = newLedger(w.blocks)
 	}
 	return j
-}
-
-// run is the measured loop. It reads the clock once for each batch of completions. All jobs count
-// from the same start, or one that is scheduled late would inflate the total.
-func (j *job) run(ctx context.Context, start time.Time, duration time.Duration) error {
-	for i := range j.requests {
-		j.issued[i] = time.Since(start)
-		j.issue(&j.requests[i])
-	}
-	for inFlight := j.depth; inFlight > 0; {
-		done, err := j.queue.Wait(ctx)
-		if err != nil {
-			return err
-		}
-		now := time.Since(start)
-		for _, r := range done {
-			if r.Err != nil || j.ledger != nil {
-				if err := j.check(r); err != nil {
-					return err
-				}
-			}
-			record(j.latency, now-j.issued[r.Tag])
-			if j.phases != nil {
-				record(j.phases.queued, r.Sent-r.Submitted)
-				record(j.phases.remote, r.Completed-r.Sent)
-				record(j.phases.unpolled, r.Polled-r.Completed)
-			}
-			if now < duration {
-				j.issued[r.Tag] = now
-				j.issue(r)
-			} else {
-				inFlight--
-			}
-		}
-		j.elapsed = now
-		// A busy queue never sleeps, and so need not look at the context.
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func (j *job) issue(r *initiator.Request) {
@@ -169,36 +127,16 @@ func (j *job) check(r *initiator.Request) error {
 	return nil
 }
 
-// readBack checks every block that the run wrote.
-func (j *job) readBack(ctx context.Context) error {
-	var block int64
-	var inFlight int
-	issue := func(r *initiator.Request) {
-		for block < j.blocks && j.ledger.blocks[block] == 0 {
-			block++
-		}
-		if block < j.blocks {
-			r.Op, r.Offset = initiator.OpRead, j.offset+block*j.size
-			j.queue.Submit(r)
-			block++
-			inFlight++
-		}
+// issueReadBack reads the next block that the run wrote, and reports whether there is one.
+func (j *job) issueReadBack(r *initiator.Request) bool {
+	for j.unread < j.blocks && j.ledger.blocks[j.unread] == 0 {
+		j.unread++
 	}
-	for i := range j.requests {
-		issue(&j.requests[i])
+	if j.unread == j.blocks {
+		return false
 	}
-	for inFlight > 0 && ctx.Err() == nil {
-		done, err := j.queue.Wait(ctx)
-		if err != nil {
-			return err
-		}
-		for _, r := range done {
-			if err := j.check(r); err != nil {
-				return err
-			}
-			inFlight--
-			issue(r)
-		}
-	}
-	return ctx.Err()
+	r.Op, r.Offset = initiator.OpRead, j.offset+j.unread*j.size
+	j.queue.Submit(r)
+	j.unread++
+	return true
 }

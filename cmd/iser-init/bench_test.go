@@ -54,7 +54,8 @@ func TestLoopsAllocateNothingPerIO(t *testing.T) {
 	}
 	defer disk.Close()
 
-	j := newJob(disk.Queue, workload{random: true, readPercent: 50, size: 4096, depth: 32, blocks: 1024}, true, false)
+	j := &thread{tally: newTally(true), depth: 32}
+	j.jobs = append(j.jobs, newJob(disk.Queue, workload{random: true, readPercent: 50, size: 4096, depth: j.depth, blocks: 1024}, &j.tally, 0, false))
 	g := grid{length: ios * cellSize}
 	for name, loop := range map[string]func() error{
 		"bench": func() (err error) {

@@ -50,7 +50,7 @@ func (f *serveFlags) flagSet() *pflag.FlagSet {
 	set.StringVar(&f.server.StateDir, "state-dir", "", "keep identities, reservations and the control socket in this `folder`")
 	set.StringVar(&f.server.Metrics, "metrics", "", "serve /metrics and /healthz on this `host:port`")
 	set.BoolVar(&f.server.Pprof, "pprof", false, "serve /debug/pprof/ beside the metrics")
-	set.IntSliceVar(&f.server.CPUs, "cpus", nil, "run connections on this `list` of CPUs")
+	set.IntSliceVar(&f.server.CPUs, "cpus", nil, "serve sessions on this `list` of CPUs")
 	set.BoolVar(&f.server.HugePages, "huge-pages", false, "put data buffers in huge pages")
 	set.StringVar(&f.server.Polling, "polling", "", "the `way` to read an RDMA device's completions: auto, extended or legacy (default auto)")
 	return set

@@ -2,7 +2,7 @@ package iscsi
 
 import (
 	"github.com/goiser/goiser/internal/arena"
-	"github.com/goiser/goiser/internal/wait"
+	"github.com/goiser/goiser/internal/reactor"
 )
 
 // Slot names the datamover's resources for one exchange. Slots are small numbers, fit to index a
@@ -60,7 +60,7 @@ type Mover interface {
 	// Flush starts sending what is queued, and reports whether that released any slot.
 	Flush() (bool, error)
 	// Arm returns what to sleep on. Poll once more before sleeping.
-	Arm() (wait.Interest, error)
+	Arm() (reactor.Interest, error)
 	// Trim frees what an idle connection does not need.
 	Trim()
 	// Close ends the connection. When it returns no buffer is in use, and no more events come.
@@ -89,6 +89,13 @@ type TargetMover interface {
 	// PutData sends a command's data, if any, then its response with a copy of the sense segment,
 	// and ends its slot.
 	PutData(slot Slot, data []byte, response *Header, sense []byte)
+}
+
+// Relocator is a [TargetMover] whose PutData takes data from outside its arena too.
+type Relocator interface {
+	// Relocate copies what is unsent of such data to buffer, and sends it from there. Only one
+	// command's data may be outside the arena at a time.
+	Relocate(data, buffer []byte)
 }
 
 // TargetEvents is the layer above a TargetMover.

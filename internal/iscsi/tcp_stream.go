@@ -5,8 +5,8 @@ import (
 	"hash/crc32"
 
 	"github.com/goiser/goiser/internal/fifo"
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/internal/socket"
-	"github.com/goiser/goiser/internal/wait"
 )
 
 const (
@@ -44,6 +44,7 @@ type tcpStream struct {
 	made     Slot // Slots from here on have never been used.
 	ending   fifo.Queue[endingSlot]
 	stalled  bool // Whether input waits for a slot.
+	armed    bool // Whether the next Poll may leave the socket unread, since its descriptor will show input.
 
 	incoming incomingData
 }
@@ -144,7 +145,8 @@ func (s *tcpStream) Flush() (released bool, err error) {
 
 func (s *tcpStream) Poll() (progress bool, err error) {
 	limit := s.socket.Unsent() + turnBytes
-	mayRead := true
+	mayRead := !s.armed
+	s.armed = false
 	for range turnPDUs {
 		// What is already here is answered before more is read.
 		stepped, err := s.step(mayRead && !progress)
@@ -207,6 +209,7 @@ func (s *tcpStream) step(mayRead bool) (bool, error) {
 	dataEnd := dataStart + length
 	end := dataEnd + s.trailerSize(length)
 	if len(input) < end {
+		s.socket.Expect(end)
 		return false, nil
 	}
 	if err := s.checkTrailer(input[dataStart:dataEnd], input[dataEnd:end]); err != nil {
@@ -273,8 +276,9 @@ func (s *tcpStream) checkTrailer(payload, trailer []byte) error {
 	return nil
 }
 
-func (s *tcpStream) Arm() (wait.Interest, error) {
-	return wait.Interest{FD: s.socket.FD(), Readable: !s.stalled, Writable: s.socket.Unsent() > 0}, nil
+func (s *tcpStream) Arm() (reactor.Interest, error) {
+	s.armed = true
+	return reactor.Interest{FD: s.socket.FD(), Readable: !s.stalled, Writable: s.socket.Unsent() > 0}, nil
 }
 
 func (s *tcpStream) Trim() { s.socket.Trim() }

@@ -116,6 +116,8 @@ func (t *tcpTarget) PutData(slot Slot, data []byte, response *Header, sense []by
 	t.SendControl(slot, response, sense)
 }
 
+func (t *tcpTarget) Relocate(data, buffer []byte) { t.socket.MoveLoan(data, buffer) }
+
 func (t *tcpTarget) GetData(slot Slot, data []byte, have int) {
 	t.tasks[slot].data, t.tasks[slot].have = data, have
 	t.solicit(slot)

@@ -6,6 +6,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/arena"
 )
 
 const (
@@ -67,6 +69,16 @@ func (o *output) ReturnLoans() {
 	if o.Unsent() > 0 {
 		unsent := bytes.Join(o.pieces[o.next:], nil)
 		o.pieces, o.next, o.growing = append(o.pieces[:0], unsent), 0, false
+	}
+}
+
+// MoveLoan copies what is unsent of lent to the same place in spare, and sends it from there. The
+// lender may then change its bytes. No other unsent loan may overlap them.
+func (o *output) MoveLoan(lent, spare []byte) {
+	for i := o.next; i < len(o.pieces); i++ {
+		if offset, inside := arena.Offset(lent, o.pieces[i]); inside {
+			o.pieces[i] = spare[offset:][:copy(spare[offset:], o.pieces[i])]
+		}
 	}
 }
 

@@ -31,7 +31,9 @@ type Conn struct {
 	input      []byte // Mapped, so that pages an idle connection never touched cost nothing.
 	start, end int    // The unread part of input.
 	touched    int    // How much of input may be resident.
-	bulk       bool   // Whether the last read went straight to a payload's place.
+	bulk       bool   // Whether the last read was for a long payload,
+	unfinished bool   // and whether some of that is still to come.
+	expected   int    // The length of a long message that Peek has the start of, or zero.
 
 	output
 }
@@ -84,14 +86,23 @@ func (c *Conn) RemoteAddr() netip.AddrPort { return c.remote }
 func (c *Conn) Peek() []byte { return c.input[c.start:c.end] }
 
 // Consume drops the first n bytes of what Peek returns.
-func (c *Conn) Consume(n int) { c.start += n }
+func (c *Conn) Consume(n int) { c.start, c.expected = c.start+n, 0 }
+
+// Expect says that Peek has the start of a message of the given length. If that is long, Fill stops soon
+// after its end, since what follows is likely to be a payload that can go straight to its place.
+func (c *Conn) Expect(length int) {
+	if length >= bulkPayload {
+		c.expected = length
+	}
+}
 
 // Fill reads once, and reports whether any bytes came. At the end of input it returns io.EOF.
 func (c *Conn) Fill() (bool, error) {
 	c.compact()
 	room := c.input[c.end:]
-	if c.bulk {
-		room = room[:min(len(room), lookahead)]
+	missing := c.expected - c.end
+	if c.bulk || missing > 0 {
+		room = room[:min(len(room), max(missing, 0)+lookahead)]
 	}
 	if len(room) == 0 {
 		return false, nil
@@ -103,7 +114,7 @@ func (c *Conn) Fill() (bool, error) {
 	if got > 0 {
 		c.end += got
 		c.touched = max(c.touched, c.end)
-		c.bulk = false
+		c.bulk = missing > 0
 	}
 	return got > 0, err
 }
@@ -117,7 +128,7 @@ func (c *Conn) ReadInto(place []byte) (int, error) {
 		return n, nil
 	}
 	c.start, c.end = 0, 0
-	c.bulk = len(place) >= bulkPayload
+	c.bulk = len(place) >= bulkPayload || c.bulk && c.unfinished
 	vectors := [2]unix.Iovec{{Base: &place[0]}, {Base: &c.input[0]}}
 	vectors[0].SetLen(len(place))
 	vectors[1].SetLen(len(c.input))
@@ -126,7 +137,7 @@ func (c *Conn) ReadInto(place []byte) (int, error) {
 	}
 	n, _, errno := unix.RawSyscall(unix.SYS_READV, uintptr(c.fd), uintptr(unsafe.Pointer(&vectors)), uintptr(len(vectors)))
 	got, err := received(n, errno)
-	c.end = max(got-len(place), 0)
+	c.end, c.unfinished = max(got-len(place), 0), got < len(place)
 	c.touched = max(c.touched, c.end)
 	return got - c.end, err
 }

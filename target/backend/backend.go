@@ -37,7 +37,7 @@ type Backend interface {
 // spares the command a trip to another goroutine.
 type TryReader interface {
 	// TryReadAt fills p and returns true, or returns false, for whatever reason,
-	// and ReadAt is called instead. It should not block: a connection waits on
+	// and ReadAt is called instead. It should not block: many sessions wait on
 	// it, and after a few milliseconds the disk's reads go to workers instead.
 	TryReadAt(p []byte, off int64) bool
 }

@@ -23,8 +23,7 @@ type File struct {
 	place      place
 	direct     *direct // nil if I/O goes through the page cache
 
-	inMemory                  bool    // on tmpfs, where no call waits for a device
-	tryFlags                  uintptr // RWF_NOWAIT, which tmpfs refuses
+	inMemory                  bool // on tmpfs, where no call waits for a device and RWF_NOWAIT is refused
 	refusesRead, refusesWrite atomic.Bool
 }
 
@@ -66,15 +65,27 @@ func (f *File) checkChange(off, length int64) error {
 
 // TryReadAt implements TryReader. It succeeds for what the page cache holds.
 func (f *File) TryReadAt(p []byte, off int64) bool {
-	return !f.refusesRead.Load() && within(off, int64(len(p)), math.MaxInt64) &&
-		f.try(unix.SYS_PREADV2, &f.refusesRead, p, off)
+	switch {
+	case f.refusesRead.Load() || !within(off, int64(len(p)), math.MaxInt64):
+		return false
+	case f.inMemory:
+		n, _ := unix.Pread(int(f.fd), p, off)
+		return n == len(p)
+	}
+	return f.try(unix.SYS_PREADV2, &f.refusesRead, p, off)
 }
 
 // TryWriteAt implements TryWriter. It succeeds on tmpfs, and on the few
 // filesystems that can promise not to wait.
 func (f *File) TryWriteAt(p []byte, off int64) bool {
-	return !f.refusesWrite.Load() && within(off, int64(len(p)), f.knownSize()) &&
-		f.try(unix.SYS_PWRITEV2, &f.refusesWrite, p, off)
+	switch {
+	case f.refusesWrite.Load() || !within(off, int64(len(p)), f.knownSize()):
+		return false
+	case f.inMemory:
+		n, _ := unix.Pwrite(int(f.fd), p, off)
+		return n == len(p)
+	}
+	return f.try(unix.SYS_PWRITEV2, &f.refusesWrite, p, off)
 }
 
 // try makes a call that asks not to wait. It still may: a write does on a frozen XFS, and a read
@@ -82,7 +93,7 @@ func (f *File) TryWriteAt(p []byte, off int64) bool {
 func (f *File) try(call uintptr, refused *atomic.Bool, p []byte, off int64) bool {
 	vector := unix.Iovec{Base: unsafe.SliceData(p)}
 	vector.SetLen(len(p))
-	n, _, errno := unix.Syscall6(call, f.fd, uintptr(unsafe.Pointer(&vector)), 1, uintptr(off), uintptr(off>>32), f.tryFlags)
+	n, _, errno := unix.Syscall6(call, f.fd, uintptr(unsafe.Pointer(&vector)), 1, uintptr(off), uintptr(off>>32), unix.RWF_NOWAIT)
 	if errno == unix.EOPNOTSUPP || errno == unix.EINVAL || errno == unix.ENOSYS {
 		refused.Store(true)
 	}

@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+const hugePage = 2 << 20
+
 // Memory is a Backend that lasts until it is closed. It takes memory as it is
 // written, outside the Go heap, and Discard gives memory back.
 type Memory struct {
@@ -57,6 +59,15 @@ func (m *Memory) TryReadAt(p []byte, off int64) bool {
 	return true
 }
 
+// View returns the disk's own bytes, or nil if the range is not all within it. They change with each
+// write, and last until Close.
+func (m *Memory) View(off int64, length int) []byte {
+	if !within(off, int64(length), m.Size()) {
+		return nil
+	}
+	return m.bytes[off:][:length:length]
+}
+
 // TryWriteAt implements TryWriter.
 func (m *Memory) TryWriteAt(p []byte, off int64) bool {
 	if !within(off, int64(len(p)), m.Size()) {
@@ -65,10 +76,29 @@ func (m *Memory) TryWriteAt(p []byte, off int64) bool {
 	copy(m.bytes[off:], p)
 	for page, end := off>>m.pageShift, off+int64(len(p)); page<<m.pageShift < end; page++ {
 		if !m.isWritten(page) {
-			m.written[page/64].Or(1 << (page % 64))
+			m.markWritten(page)
 		}
 	}
 	return true
+}
+
+// markWritten also asks for a huge page once all of one has been written. That takes no more memory,
+// and spares a copy most of its TLB misses.
+func (m *Memory) markWritten(page int64) {
+	bit := uint64(1) << (page % 64)
+	if m.written[page/64].Or(bit)|bit != math.MaxUint64 {
+		return
+	}
+	start := page << m.pageShift &^ (hugePage - 1)
+	if start+hugePage > m.Size() {
+		return
+	}
+	for word := start >> m.pageShift / 64; word*64 < (start+hugePage)>>m.pageShift; word++ {
+		if m.written[word].Load() != math.MaxUint64 {
+			return
+		}
+	}
+	_ = unix.Madvise(m.bytes[start:][:hugePage], unix.MADV_COLLAPSE) // The small pages stay if it fails, as before Linux 6.1.
 }
 
 func (m *Memory) isWritten(page int64) bool {

@@ -100,7 +100,7 @@ func openFile(path string, options FileOptions) (*File, error) {
 	case err != nil:
 		return nil, err
 	}
-	f := &File{file: file, fd: file.Fd(), tryFlags: unix.RWF_NOWAIT}
+	f := &File{file: file, fd: file.Fd()}
 	f.properties = Properties{ReadOnly: options.ReadOnly, Uncached: options.Direct, PhysicalBlockSize: cacheBlockSize}
 	// A direct call waits for the device even with RWF_NOWAIT.
 	f.refusesRead.Store(options.Direct)
@@ -182,7 +182,7 @@ func (f *File) prepareRegular() error {
 		return err
 	}
 	if kind := uint32(filesystem.Type); kind == unix.TMPFS_MAGIC || kind == unix.RAMFS_MAGIC {
-		f.inMemory, f.tryFlags, f.properties.SolidState = true, 0, true
+		f.inMemory, f.properties.SolidState = true, true
 	}
 	f.properties.AllocationUnit = int(filesystem.Bsize)
 	if !f.properties.ReadOnly {

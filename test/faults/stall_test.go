@@ -122,7 +122,7 @@ func TestStallOutlastsTheInitiatorsTimeouts(t *testing.T) {
 	})
 }
 
-// A session runs buffered writes on its own goroutine for as long as they are quick.
+// A reactor runs buffered writes itself for as long as they are quick.
 func TestWriteThatStallsWithoutWarningHoldsUpNothing(t *testing.T) {
 	disk := &rig.Stallable{Backend: rig.Memory(t, loadSize)}
 	config := rig.Disks(disk, rig.Memory(t, loadSize))

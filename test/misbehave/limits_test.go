@@ -87,6 +87,32 @@ func TestIdlersCannotKeepOthersOut(t *testing.T) {
 	login(rig.Connect(t, s.Address), rig.TargetName)
 }
 
+func TestSlowLoginsAreSparedWhileOthersSucceed(t *testing.T) {
+	t.Parallel()
+	const crowdedLoginTimeout = 2 * time.Second
+	s := rig.Serve(t, rig.Disks(rig.Memory(t, diskSize)))
+	var slow []*rig.Peer
+	for range logins {
+		slow = append(slow, rig.Connect(t, s.Address))
+	}
+	// Each place that a login frees is taken at once, and more newcomers wait.
+	longest, last := time.Duration(0), time.Now()
+	for _, p := range slow[:12] {
+		rig.Connect(t, s.Address)
+		rig.Connect(t, s.Address)
+		time.Sleep(crowdedLoginTimeout / 8)
+		if strings.Contains(s.Log.String(), "connections were waiting") {
+			if max(longest, time.Since(last)) < crowdedLoginTimeout { // Or else this machine made too long a pause.
+				t.Error("a login was ended as slow")
+			}
+			return
+		}
+		began := time.Now()
+		login(p, rig.TargetName)
+		longest, last = max(longest, time.Since(last)), began
+	}
+}
+
 func TestLogRate(t *testing.T) {
 	s, began := rig.Serve(t, rig.Disks(rig.Memory(t, diskSize))), time.Now()
 	const attempts = 500

@@ -35,9 +35,10 @@ type work struct {
 	waits   bool        // It is a Read that holds up completions until its response has come.
 }
 
+// chain is a run of the queue pair's links.
 type chain struct {
-	links    []link
-	lastPost uint64
+	start, end uint32
+	lastPost   uint64
 }
 
 // link is a prepared request, with the parts of a Bind that are fixed.
@@ -48,13 +49,14 @@ type link struct {
 }
 
 func (q *queuePair) Prepare(requests ...verbs.Request) (verbs.Chain, error) {
-	if len(requests) == 0 || q.prepared+len(requests) > q.config.Prepared {
-		return 0, fmt.Errorf("prepare %d requests: a chain needs at least one, and there is room for %d", len(requests), q.config.Prepared-q.prepared)
+	if len(requests) == 0 || len(q.links)+len(requests) > q.config.Prepared {
+		return 0, fmt.Errorf("prepare %d requests: a chain needs at least one, and there is room for %d", len(requests), q.config.Prepared-len(q.links))
 	}
-	links := make([]link, len(requests))
+	start := len(q.links)
+	links := q.links[start : start+len(requests)]
 	for i, request := range requests {
 		l := &links[i]
-		l.request = request
+		*l = link{request: request}
 		switch request := request.(type) {
 		case *verbs.Send, *verbs.Write, *verbs.Read, *verbs.Invalidate:
 		case *verbs.Bind:
@@ -67,8 +69,8 @@ func (q *queuePair) Prepare(requests ...verbs.Request) (verbs.Chain, error) {
 			return 0, fmt.Errorf("prepare a request: %T is not one of package verbs", request)
 		}
 	}
-	q.prepared += len(requests)
-	q.chains = append(q.chains, chain{links: links})
+	q.links = q.links[:start+len(requests)]
+	q.chains = append(q.chains, chain{start: uint32(start), end: uint32(len(q.links))})
 	return verbs.Chain(len(q.chains) - 1), nil
 }
 
@@ -100,24 +102,34 @@ func (q *queuePair) enqueue(receives []verbs.Receive, chains []verbs.Chain) erro
 		return fmt.Errorf("%w: it holds %d receives", verbs.ErrQueueFull, q.config.Receives)
 	}
 	for i := range receives {
-		*in.receives.at(in.posted) = receives[i]
+		place := in.posted
+		if q.config.AnyReceive {
+			place -= in.opened
+		}
+		*in.receives.at(place) = receives[i]
 		in.posted++
 	}
 	if len(chains) > 0 && q.conn == nil {
 		return errNotEstablished
 	}
 	q.posts++
+	if out.freed == out.posted && out.reads.Len() == 0 {
+		// An empty ring starts over, so that a shallow queue stays in a few cache lines.
+		out.posted, out.started, out.done, out.signalled, out.freed = 0, 0, 0, 0, 0
+	}
 	for _, name := range chains {
 		if int(name) >= len(q.chains) || q.chains[name].lastPost == q.posts {
 			return fmt.Errorf("chain %d is unknown or given twice", name)
 		}
 		c := &q.chains[name]
 		c.lastPost = q.posts
-		if int(out.posted-out.freed)+len(c.links) > q.config.Sends {
+		links := q.links[c.start:c.end]
+		if int(out.posted-out.freed)+len(links) > q.config.Sends {
 			return fmt.Errorf("%w: it holds %d requests, each until a signalled completion is polled", verbs.ErrQueueFull, q.config.Sends)
 		}
-		for i := range c.links {
-			out.requests.at(out.posted).load(&c.links[i])
+		out.makeRoom(len(links))
+		for i := range links {
+			out.requests.at(out.posted).load(&links[i])
 			out.posted++
 		}
 	}

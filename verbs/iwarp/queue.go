@@ -52,12 +52,12 @@ type queuePair struct {
 
 	regions [regionCacheSize]*region
 	blocks  []windowBlock
+	links   []link
 	chains  []chain
 	posts   uint64 // Counts calls of Post.
 
 	domain                *domain
 	config                verbs.QueueConfig
-	prepared              int
 	maxTransfer, maxSpans int
 	quirks                Quirks
 	remoteInvalidation    bool
@@ -76,9 +76,13 @@ func newQueuePair(d *domain, config verbs.QueueConfig) (*queuePair, error) {
 	q := &queuePair{
 		domain: d, config: config, maxTransfer: limits.MaxTransfer, maxSpans: limits.MaxSpans,
 		quirks: d.device.quirks, remoteInvalidation: !limits.NoRemoteInvalidation,
-		ready: make([]verbs.Completion, 0, total), taken: make([]verbs.Completion, 0, total),
+		links: make([]link, 0, config.Prepared), chains: make([]chain, 0, config.Prepared),
 	}
-	q.out.requests = newRing[work](config.Sends)
+	q.out.requests = newRing[work](1)
+	if !config.GrowQueues {
+		q.out.requests = newRing[work](config.Sends)
+		q.ready, q.taken = make([]verbs.Completion, 0, total), make([]verbs.Completion, 0, total)
+	}
 	q.in.receives = newRing[verbs.Receive](config.Receives)
 	if config.Timestamps {
 		q.clock = monotonic.New()
@@ -144,9 +148,14 @@ func (q *queuePair) Arm() (verbs.Wakeup, error) {
 	case q.conn == nil:
 		return verbs.Wakeup{}, errNotEstablished
 	}
-	q.progress()
+	if q.config.PollsOnWake {
+		q.transmit()
+	} else {
+		q.progress()
+	}
 	q.armed = true
-	return verbs.Wakeup{FD: q.conn.FD(), Writable: q.conn.Unsent() > 0 || q.err != nil}, nil
+	broken := q.err != nil || q.out.err != nil
+	return verbs.Wakeup{FD: q.conn.FD(), Writable: q.conn.Unsent() > 0 || broken, Socket: true}, nil
 }
 
 // progress leaves no input that could be parsed, and no output unless the socket is full.

@@ -13,9 +13,11 @@ const maxReads = 16
 // receiver is the receiving half of a queue pair. Without CRC a payload is placed as it comes;
 // with it, once the whole FPDU is there and checked.
 type receiver struct {
-	// Positions in receives, each at or behind the one before it.
-	posted, filled, freed uint32
-	receives              ring[verbs.Receive]
+	// Counts of receives, each at or behind the one before it.
+	posted, opened, filled, freed uint32
+	// receives has those that are not yet opened: in a queue, or with AnyReceive in a stack.
+	receives ring[verbs.Receive]
+	current  verbs.Receive // The last one opened.
 
 	// The segment in hand.
 	header
@@ -185,7 +187,15 @@ func (q *queuePair) awaitsResponse() bool {
 func (q *queuePair) openSend(size int) {
 	in := &q.in
 	in.awaitsReadySend = in.awaitsReadySend && size == 0 && in.last
-	receive := in.receives.at(in.filled)
+	if in.opened == in.filled && in.opened != in.posted && !in.awaitsReadySend {
+		next := in.opened
+		if q.config.AnyReceive {
+			next = in.posted - in.opened - 1
+		}
+		in.current = *in.receives.at(next)
+		in.opened++
+	}
+	receive := &in.current
 	switch total := in.sendBytes + size; {
 	case in.offset != uint64(in.sendBytes):
 		q.refuse(untaggedOffset, "byte %d of a Send in place of byte %d", in.offset, in.sendBytes)
@@ -253,7 +263,7 @@ func (q *queuePair) endSend() {
 		in.awaitsReadySend = false
 		return
 	}
-	c := verbs.Completion{ID: in.receives.at(in.filled).ID, Length: uint32(in.sendBytes)}
+	c := verbs.Completion{ID: in.current.ID, Length: uint32(in.sendBytes)}
 	if in.op.invalidates() {
 		if !q.remoteInvalidation {
 			q.refuse(protectionInvalidate, "a Send with Invalidate, which this device does not have")

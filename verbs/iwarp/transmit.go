@@ -56,6 +56,21 @@ func (t *transmitter) unfinished(position uint32) *work {
 	return t.requests.at(position)
 }
 
+// makeRoom grows the ring of requests, unless it has room for count more.
+func (t *transmitter) makeRoom(count int) {
+	old, needed := t.requests, int(t.posted-t.freed)+count
+	if needed <= len(old) {
+		return
+	}
+	t.requests = newRing[work](needed)
+	for i := t.freed; i != t.posted; i++ {
+		*t.requests.at(i) = *old.at(i)
+		if t.message.end == &old.at(i).end {
+			t.message.end = &t.requests.at(i).end
+		}
+	}
+}
+
 // read is one of our Reads, from its start to the end of its response.
 type read struct {
 	sink     verbs.Span

@@ -6,23 +6,15 @@ import (
 )
 
 // Channel starts one session's operations, and gives them back. One goroutine at a time owns it and
-// calls its methods, of which only RunInline and Detach may block.
+// calls its methods, none of which blocks.
 type Channel struct {
-	scheduler *Scheduler
-	relieve   func()
-
-	inline      list // For RunInline.
+	inline      list // For Runner.Run.
 	inlineReads int  // The bytes that those will read.
 	batch       list // For Submit.
 	done        list // For Collect, which needs no lock to take these.
 	out         int  // Operations that Collect has yet to return.
-	launched    int  // Those of them that a Starter or the owner's ring has.
+	launched    int  // Those of them that a Starter or a runner's ring has.
 	collected   []*Op
-
-	watch      inlineWatch
-	loan       *loan  // The ring that the owner drives, while that has transfers.
-	lastDomain uint64 // That of the latest inline call.
-	unsettled  int    // How many more calls it must keep to that domain before it borrows a ring.
 
 	news     atomic.Bool // Whether there is anything in finished.
 	mu       sync.Mutex
@@ -30,14 +22,11 @@ type Channel struct {
 	finished list
 }
 
-// NewChannel returns a channel. Any goroutine may call either function, and neither may block.
-// The function wake tells the owner to call Collect. The function relieve starts a new owner, in
-// place of one that has blocked in RunInline, or must stay there with its ring.
-func (s *Scheduler) NewChannel(wake, relieve func()) *Channel {
-	return &Channel{scheduler: s, wake: wake, relieve: relieve}
-}
+// NewChannel returns a channel. The function wake tells the owner to call Collect. Any goroutine may
+// call it, and it must not block.
+func NewChannel(wake func()) *Channel { return &Channel{wake: wake} }
 
-// Start takes an operation, which comes back from Collect. It runs at the next RunInline or Submit.
+// Start takes an operation, which comes back from Collect. It runs at a later Runner.Run or Submit.
 func (c *Channel) Start(op *Op) {
 	op.channel = c
 	c.out++
@@ -67,7 +56,7 @@ func (c *Channel) Go(op *Op, wait func()) {
 	}()
 }
 
-// Backlog returns the number of bytes that the next RunInline is expected to read.
+// Backlog returns the number of bytes that the inline operations are expected to read.
 func (c *Channel) Backlog() int { return c.inlineReads }
 
 // Busy reports whether Collect has yet to return any operation.
@@ -89,7 +78,7 @@ func (c *Channel) Submit() {
 	}
 }
 
-// SubmitAll is Submit for the operations that wait for RunInline too, so that Interrupt finds them.
+// SubmitAll is Submit for the operations that wait for a runner too, so that Interrupt finds them.
 func (c *Channel) SubmitAll() {
 	c.batch.join(c.inline.take())
 	c.inlineReads = 0
@@ -98,7 +87,6 @@ func (c *Channel) SubmitAll() {
 
 // Collect returns the operations that have finished, in a slice that is valid until the next call.
 func (c *Channel) Collect() []*Op {
-	c.reapLoan()
 	if c.news.Load() {
 		c.mu.Lock()
 		c.done.join(c.finished.take())

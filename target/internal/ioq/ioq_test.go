@@ -67,29 +67,43 @@ func (b *bench) open(domain string, stalled bool) (*Queue, *stallable) {
 		s.thawed = make(chan struct{})
 		close(s.thawed)
 	}
-	v, err := volume.Open(s, zap.NewNop())
+	return b.serve(s), s
+}
+
+func (b *bench) serve(storage backend.Backend) *Queue {
+	v, err := volume.Open(storage, zap.NewNop())
 	if err != nil {
 		b.t.Fatal(err)
 	}
 	q := b.Open(v)
 	b.t.Cleanup(func() { q.Close() })
-	return q, s
+	return q
+}
+
+// session is a channel with a reactor to itself.
+type session struct {
+	*Channel
+	runner *Runner
+}
+
+func (b *bench) session(relieve func()) session {
+	return session{NewChannel(func() {}), b.NewRunner(relieve)}
 }
 
 // read takes one turn with some reads, and returns when nothing more can happen without time passing.
-func (b *bench) read(c *Channel, q *Queue, count int) {
+func (b *bench) read(c session, q *Queue, count int) {
 	for range count {
 		c.Start(&Op{Kind: Read, Queue: q, Client: reader{}, Data: make([]byte, 512)})
 	}
 	go func() {
-		if _, relieved := c.RunInline(); !relieved {
+		if _, relieved := c.runner.Run(c.Channel); !relieved {
 			c.Submit()
 		}
 	}()
 	synctest.Wait()
 }
 
-func (b *bench) collects(c *Channel, want int) {
+func (b *bench) collects(c session, want int) {
 	b.t.Helper()
 	synctest.Wait()
 	if got := len(c.Collect()); got != want {
@@ -101,7 +115,7 @@ func TestStalledVolumesLeaveWorkersAtEveryLevel(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const domains, volumes, reads = 40, 3, 2 * VolumeWorkers
 		b := newBench(t)
-		stuck, other := b.NewChannel(func() {}, nil), b.NewChannel(func() {}, nil)
+		stuck, other := b.session(nil), b.session(nil)
 		total := 0
 		for d := range domains {
 			for v := range volumes {
@@ -130,7 +144,7 @@ func TestBlockedOwnerIsRelievedUntilItsVolumeProvesQuick(t *testing.T) {
 		q, s := b.open("", true)
 		s.inline = true
 		relieved := make(chan time.Time, 1)
-		c, began := b.NewChannel(func() {}, func() { relieved <- time.Now() }), time.Now()
+		c, began := b.session(func() { relieved <- time.Now() }), time.Now()
 		b.read(c, q, 3)
 		if waited := (<-relieved).Sub(began); waited > 2*watchInterval {
 			t.Errorf("the owner was relieved after %v", waited)
@@ -160,7 +174,7 @@ func TestRunOfSlowCallsIsRelieved(t *testing.T) {
 		q, s := b.open("", false)
 		s.inline, s.latency = true, watchInterval/3
 		relieved := make(chan struct{})
-		c := b.NewChannel(func() {}, func() { close(relieved) })
+		c := b.session(func() { close(relieved) })
 		b.read(c, q, reads)
 		<-relieved
 		b.read(c, q, 0)
@@ -180,7 +194,7 @@ func TestHeldVolumeKeepsItsOperationsQueued(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		c := b.NewChannel(func() {}, nil)
+		c := b.session(nil)
 		b.read(c, q, 5)
 		b.collects(c, 0)
 		if n := b.running.Load(); n != 0 {
@@ -188,5 +202,74 @@ func TestHeldVolumeKeepsItsOperationsQueued(t *testing.T) {
 		}
 		release()
 		b.collects(c, 5)
+	})
+}
+
+func TestVolumeThatIsAlwaysALittleSlowGoesToWorkers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t)
+		q, s := b.open("", false)
+		s.inline, s.latency = true, 2*proofTime
+		c := b.session(func() { t.Error("the watchdog saw so short a call") })
+		for range 5 * maxSlowRuns {
+			b.read(c, q, 1)
+			time.Sleep(watchInterval + s.latency)
+			b.collects(c, 1)
+		}
+		if s.tries.Load() != maxSlowRuns {
+			t.Errorf("%d calls were inline, want %d", s.tries.Load(), maxSlowRuns)
+		}
+	})
+}
+
+func TestRunEndsAfterItsShareOfBytes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t)
+		q, _ := b.open("", false)
+		c := b.session(nil)
+		for range 3 {
+			c.Start(&Op{Kind: Write, Queue: q, Client: reader{}, Data: make([]byte, runBytes)})
+		}
+		for range 3 {
+			c.runner.Run(c.Channel)
+			b.collects(c, 1)
+		}
+	})
+}
+
+// waiter is a client whose function waits for the thaw.
+type waiter struct {
+	housekeeping
+	thawed chan struct{}
+}
+
+func (w waiter) Run() error {
+	<-w.thawed
+	return nil
+}
+
+func TestBulkOperationsHoldUpNoOthers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const count = 2 * VolumeWorkers
+		b := newBench(t)
+		memory, err := backend.NewMemory(1 << 20)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer memory.Close()
+		q := b.serve(memory)
+		heavy, light := b.session(nil), b.session(nil)
+		for range count {
+			heavy.Start(&Op{Kind: Bulk, Queue: q, Client: waiter{thawed: b.thawed}})
+		}
+		heavy.Submit()
+		light.Start(&Op{Kind: Call, Queue: q, Client: reader{}})
+		light.Submit()
+		b.collects(light, 1)
+		if n := b.running.Load(); n != 1 {
+			t.Errorf("on a cache they have %d workers", n)
+		}
+		close(b.thawed)
+		b.collects(heavy, count)
 	})
 }

@@ -2,7 +2,7 @@
 //
 // A read or a write takes the quickest of three ways that is open to it:
 //
-//   - Inline (inline.go), on the goroutine that serves the connection, under a watchdog.
+//   - Inline (inline.go), on the reactor that serves the connection, under a watchdog.
 //   - Asynchronously, on io_uring (ring.go) or on a backend.Starter.
 //   - On a worker (workers.go), which blocks in the backend. Everything else runs there too.
 //
@@ -11,7 +11,7 @@
 // whether a flush must follow. The first two ways may give up at any step, and a worker then starts
 // the operation afresh.
 //
-// A server has one Scheduler, each volume has a Queue, and each session has a Channel.
+// A server has one Scheduler, each volume has a Queue, each reactor a Runner, and each session a Channel.
 package ioq
 
 import (
@@ -32,6 +32,9 @@ const (
 	Write
 	// Call runs the client's function, which works on the volume.
 	Call
+	// Bulk is a Call that may cover far more bytes than it carries. It waits in a queue of its own, so
+	// that many of them do not hold up a flush.
+	Bulk
 	// Control runs a function that changes the disk's state. It has workers of its own, so that a
 	// host can fence another whose writes fill the queue.
 	Control
@@ -49,11 +52,11 @@ type Client interface {
 	Aborted() bool
 	// WriteThrough reports whether every write must be durable now.
 	WriteThrough() bool
-	// Run does the work of a Call, a Control or a Copy.
+	// Run does the work of any kind but a Read or a Write.
 	Run() error
 }
 
-// Op is an operation. Its client sets the exported fields but Err, and leaves them and the bytes of
+// Op is an operation. Its client sets the exported fields but Err and View, and leaves them and the bytes of
 // Data alone from Start until Collect returns it. It can then be used again.
 type Op struct {
 	Kind   Kind
@@ -65,8 +68,14 @@ type Op struct {
 	Data    []byte
 	Durable bool
 
+	// MayView lets a Read that runs inline set View, in place of filling Data.
+	MayView bool
+
 	// Err is the outcome.
 	Err error
+	// View is the backend's own bytes. The operation keeps its range lock until EndView, which its
+	// client must call in the same turn as it collects the operation, so that no writer waits for a peer.
+	View []byte
 
 	channel  *Channel // Nil for the scheduler's own operations.
 	next     *Op      // In whichever list has it.
@@ -87,6 +96,14 @@ func (op *Op) mustBeDurable() bool { return op.writes() && (op.Durable || op.Cli
 func (op *Op) rangeLock() *volume.Lock {
 	op.lock = volume.Lock{Range: volume.Range{Offset: op.Offset, Length: int64(len(op.Data))}, Exclusive: op.writes(), Owner: op.Client}
 	return &op.lock
+}
+
+// EndView gives up the View, if there is one.
+func (op *Op) EndView() {
+	if op.View != nil {
+		op.View = nil
+		op.volume().Unlock(&op.lock)
+	}
 }
 
 // settle ends a transfer that has touched the backend, and reports whether the operation is done.

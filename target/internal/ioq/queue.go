@@ -14,6 +14,7 @@ type Queue struct {
 	volume    *volume.Volume
 	domain    *domain
 	lanes     [classes]lane
+	bulk      lane // A second lane of the data class.
 	speed     speed
 	checker   checker
 	starved   atomic.Int32
@@ -24,6 +25,7 @@ func newQueue(s *Scheduler, id uint64, v *volume.Volume, d *domain) *Queue {
 	for c := range classes {
 		q.lanes[c] = lane{queue: q, pool: &d.pools[c]}
 	}
+	q.bulk = lane{queue: q, pool: &d.pools[dataClass]}
 	q.checker.op = Op{Kind: Control, Queue: q, Client: &q.checker}
 	v.OnRelease(func() { q.lanes[dataClass].submit(list{}) })
 	return q
@@ -50,6 +52,7 @@ func (q *Queue) Interrupt() (running bool) {
 	for c := range classes {
 		q.lanes[c].sweep()
 	}
+	q.bulk.sweep()
 	return q.volume.Interrupt()
 }
 

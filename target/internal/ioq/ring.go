@@ -13,11 +13,11 @@ import (
 // thread must not block on other storage meanwhile. A ring therefore has one failure domain's
 // transfers, and is driven by a locked thread that touches no other domain:
 //
-//   - For direct I/O, a channel's owner drives a ring that it has borrowed (ringloan.go), so no I/O
+//   - For direct I/O, a runner drives a ring that it has borrowed (ringloan.go), so no I/O
 //     changes thread.
-//   - A domain has a ring with a thread of its own (ringthread.go), for the owners that cannot borrow
+//   - A domain has a ring with a thread of its own (ringthread.go), for the runners that cannot borrow
 //     one, and for reads into the page cache. The kernel's work to finish those can block, and would
-//     run on an owner outside the watchdog's view.
+//     run on a reactor outside the watchdog's view.
 const (
 	// ringDepth bounds the transfers on one ring.
 	ringDepth = 256

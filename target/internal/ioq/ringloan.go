@@ -11,18 +11,10 @@ import (
 
 const (
 	// A loan keeps a thread for as long as a stall lasts, and the kernel may add loanKernelWorkers to it.
-	maxLoans          = 32
+	// So a domain has at most one for each processor, and the server spareLoans more than that.
+	spareLoans        = 32
 	loanKernelWorkers = 8
 )
-
-// loanRoom returns how many loans a domain may have. A locked goroutine is dear to wake, so a loan
-// pays only while its owner has a processor to wait on. The ring's thread needs one too.
-func (d *domain) loanRoom() int {
-	if d.thread.shared.Load() {
-		return d.maxLoans - 1
-	}
-	return d.maxLoans
-}
 
 // loan is a ring that a goroutine has borrowed for one domain's transfers. The goroutine is locked to
 // its thread, and calls no other domain's storage until it has given the ring back.
@@ -35,6 +27,8 @@ type loan struct {
 
 // lender has the rings that are not on loan.
 type lender struct {
+	processors int
+
 	mu      sync.Mutex
 	spare   []*loan
 	lent    int
@@ -46,7 +40,7 @@ func (l *lender) borrow(d *domain) (borrowed *loan) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch last := len(l.spare) - 1; {
-	case l.lent == maxLoans || d.loans >= d.loanRoom():
+	case l.lent == l.processors+spareLoans || d.loans == l.processors:
 		return nil
 	case last >= 0:
 		borrowed, l.spare = l.spare[last], l.spare[:last]

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"runtime"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -19,8 +18,7 @@ const threadKernelWorkers = 32
 // ringThread drives one domain's ring for any number of channels. It runs only while there are
 // transfers. If it blocks, that delays only the domain that has stalled.
 type ringThread struct {
-	log    *zap.Logger
-	shared atomic.Bool // Whether its last settledCalls transfers have come from several channels.
+	log *zap.Logger
 
 	mu       sync.Mutex
 	waiting  list
@@ -29,8 +27,6 @@ type ringThread struct {
 	asleep   bool      // Whether it must be woken to see a new transfer.
 	wakeup   int       // Its eventfd.
 	retryAt  time.Time // Zero unless the last ring has failed.
-	latest   *Channel  // That of the last transfer,
-	streak   int       // and how many in a row it has had.
 	stopping bool
 	exited   sync.WaitGroup
 
@@ -43,14 +39,6 @@ func (t *ringThread) start(op *Op) bool {
 	defer t.mu.Unlock()
 	if t.count == ringDepth || !t.running && time.Now().Before(t.retryAt) {
 		return false
-	}
-	if t.latest != op.channel {
-		t.shared.Store(t.latest != nil)
-		t.latest, t.streak = op.channel, 0
-	}
-	t.streak++
-	if t.streak == settledCalls {
-		t.shared.Store(false)
 	}
 	t.count++
 	t.waiting.push(op)
@@ -105,8 +93,7 @@ func (t *ringThread) serve() {
 
 // markEnded makes the next transfer start a new thread. The caller holds mu.
 func (t *ringThread) markEnded() {
-	t.count, t.running, t.asleep, t.latest = 0, false, false, nil
-	t.shared.Store(false)
+	t.count, t.running, t.asleep = 0, false, false
 }
 
 // giveUp ends the thread's part, and sends the transfers that it has not taken to the workers.

@@ -5,20 +5,17 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/target/internal/volume"
 )
 
-const (
-	// spareInline is how many goroutines may be in one domain's inline calls, beyond one for each processor.
-	spareInline = 16
-)
-
 // Scheduler has a server's workers and rings, its watchdog, and the goroutine that reviews health.
 type Scheduler struct {
 	log      *zap.Logger
+	epoch    time.Time // Time since it is cheaper to read than the time of day.
 	watchdog watchdog
 	lender   lender
 	running  atomic.Int32 // Workers that have an operation.
@@ -40,17 +37,16 @@ type domain struct {
 	pools  [classes]pool
 	thread ringThread
 
-	maxLoans int
-	loans    int // The lender's lock guards this.
-
-	inline    atomic.Int32 // Goroutines that are making inline calls,
-	blocked   atomic.Int32 // and those of them that the watchdog has relieved.
-	maxInline int32
+	loans   int          // The lender's lock guards this.
+	blocked atomic.Int32 // Inline calls whose goroutines the watchdog has relieved.
 }
 
 // NewScheduler returns a scheduler, which the caller closes.
 func NewScheduler(log *zap.Logger) *Scheduler {
-	s := &Scheduler{log: log, domains: map[string]*domain{}, stop: make(chan struct{}), stopped: make(chan struct{})}
+	s := &Scheduler{
+		log: log, epoch: time.Now(), lender: lender{processors: runtime.GOMAXPROCS(0)},
+		domains: map[string]*domain{}, stop: make(chan struct{}), stopped: make(chan struct{}),
+	}
 	go s.review()
 	return s
 }
@@ -70,8 +66,7 @@ func (s *Scheduler) Open(v *volume.Volume) *Queue {
 	name := v.Properties().FailureDomain
 	d := s.domains[name]
 	if d == nil {
-		processors := runtime.GOMAXPROCS(0)
-		d = &domain{id: s.lastID, name: name, thread: ringThread{log: s.log}, maxLoans: max(1, processors/2), maxInline: int32(processors + spareInline)}
+		d = &domain{id: s.lastID, name: name, thread: ringThread{log: s.log}}
 		for c := range classes {
 			d.pools[c].init(c, &s.running)
 		}
@@ -102,25 +97,5 @@ func (s *Scheduler) forget(q *Queue) {
 		for c := range classes {
 			d.pools[c].stop()
 		}
-	}
-}
-
-// enterInline returns d if the caller may make inline calls on its volumes, and otherwise nil. Each
-// such call may turn into a blocked thread, so a domain that has one gets no more.
-func (d *domain) enterInline() *domain {
-	if d.blocked.Load() > 0 {
-		return nil
-	}
-	if d.inline.Add(1) > d.maxInline {
-		d.inline.Add(-1)
-		return nil
-	}
-	return d
-}
-
-// leaveInline takes what enterInline returned.
-func (d *domain) leaveInline() {
-	if d != nil {
-		d.inline.Add(-1)
 	}
 }

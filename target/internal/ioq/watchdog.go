@@ -10,35 +10,35 @@ import (
 )
 
 const (
-	// watchInterval is the time between the watchdog's looks. A RunInline that it sees twice is
-	// waiting for storage, so a stall holds its session up for 20 to 40 ms. Each look wakes threads:
+	// watchInterval is the time between the watchdog's looks. A run that it sees twice is
+	// waiting for storage, so a stall holds its reactor up for 20 to 40 ms. Each look wakes threads:
 	// at 5 ms, that cost a tenth of the speed at depth 1 on two cores.
 	watchInterval = 20 * time.Millisecond
-	// idleLooks is how long the watchdog keeps watching a channel that makes no calls.
+	// idleLooks is how long the watchdog keeps watching a runner that makes no calls.
 	idleLooks = 5
 )
 
-// watchdog relieves the owners of channels that have blocked in an inline call. It sleeps while no
-// channel makes any.
+// watchdog relieves the goroutines of runners that have blocked in an inline call. It sleeps while no
+// runner makes any.
 type watchdog struct {
-	mu       sync.Mutex
-	channels []*Channel
-	timer    *time.Timer
-	blocked  map[blockedCall]volume.Ticket
+	mu      sync.Mutex
+	runners []*Runner
+	timer   *time.Timer
+	blocked map[blockedCall]volume.Ticket
 }
 
 // blockedCall is an inline call whose goroutine has been relieved.
 type blockedCall struct {
-	channel *Channel
-	call    uint64
+	runner *Runner
+	call   uint64
 }
 
-// inlineWatch is what the watchdog knows of one channel.
+// inlineWatch is what the watchdog knows of one runner.
 type inlineWatch struct {
 	// calls is odd during an inline call. Whichever of the owner and the watchdog makes it even
-	// again decides who owns the channel afterwards.
+	// again decides who owns the runner afterwards.
 	calls   atomic.Uint64
-	runs    atomic.Uint64 // Counts the calls of RunInline.
+	runs    atomic.Uint64 // Counts the runs of calls.
 	queue   *Queue        // That of the latest call.
 	watched atomic.Bool
 
@@ -47,41 +47,41 @@ type inlineWatch struct {
 	unchanged     int
 }
 
-func (c *Channel) beginCall(q *Queue) (call uint64) {
-	c.watch.queue = q
-	call = c.watch.calls.Add(1)
-	if !c.watch.watched.Load() {
-		c.scheduler.watchdog.add(c)
+func (r *Runner) beginCall(q *Queue) (call uint64) {
+	r.watch.queue = q
+	call = r.watch.calls.Add(1)
+	if !r.watch.watched.Load() {
+		r.scheduler.watchdog.add(r)
 	}
 	return call
 }
 
-// endCall reports whether the caller still owns the channel.
-func (c *Channel) endCall(call uint64, q *Queue) (owner bool) {
-	if c.watch.calls.CompareAndSwap(call, call+1) {
+// endCall reports whether the caller still owns the runner.
+func (r *Runner) endCall(call uint64, q *Queue) (owner bool) {
+	if r.watch.calls.CompareAndSwap(call, call+1) {
 		return true
 	}
-	w := &c.scheduler.watchdog
+	w := &r.scheduler.watchdog
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	key := blockedCall{c, call}
+	key := blockedCall{r, call}
 	q.domain.blocked.Add(-1)
 	q.volume.End(w.blocked[key])
 	delete(w.blocked, key)
 	return false
 }
 
-func (w *watchdog) add(c *Channel) {
+func (w *watchdog) add(r *Runner) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if c.watch.watched.Swap(true) {
+	if r.watch.watched.Swap(true) {
 		return
 	}
-	w.channels = append(w.channels, c)
+	w.runners = append(w.runners, r)
 	switch {
 	case w.timer == nil:
 		w.timer, w.blocked = time.AfterFunc(watchInterval, w.look), map[blockedCall]volume.Ticket{}
-	case len(w.channels) == 1:
+	case len(w.runners) == 1:
 		w.timer.Reset(watchInterval)
 	}
 }
@@ -89,19 +89,19 @@ func (w *watchdog) add(c *Channel) {
 func (w *watchdog) look() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.channels = slices.DeleteFunc(w.channels, w.lookAt)
-	if len(w.channels) > 0 {
+	w.runners = slices.DeleteFunc(w.runners, w.lookAt)
+	if len(w.runners) > 0 {
 		w.timer.Reset(watchInterval)
 	}
 }
 
-// lookAt reports whether the channel needs no more watching.
-func (w *watchdog) lookAt(c *Channel) (idle bool) {
-	watch := &c.watch
+// lookAt reports whether the runner needs no more watching.
+func (w *watchdog) lookAt(r *Runner) (idle bool) {
+	watch := &r.watch
 	call := watch.calls.Load()
 	run := watch.runs.Load()
 	if call%2 == 1 && run == watch.seenRun && watch.calls.CompareAndSwap(call, call+1) {
-		w.relieve(c, call)
+		w.relieve(r, call)
 	}
 	if call%2 == 1 || call != watch.seen {
 		watch.seen, watch.seenRun, watch.unchanged = call, run, 0
@@ -118,10 +118,10 @@ func (w *watchdog) lookAt(c *Channel) (idle bool) {
 	return idle
 }
 
-func (w *watchdog) relieve(c *Channel, call uint64) {
-	q := c.watch.queue
+func (w *watchdog) relieve(r *Runner, call uint64) {
+	q := r.watch.queue
 	q.trip()
 	q.domain.blocked.Add(1)
-	w.blocked[blockedCall{c, call}] = q.volume.Begin()
-	c.relieve()
+	w.blocked[blockedCall{r, call}] = q.volume.Begin()
+	r.relieve()
 }

@@ -35,6 +35,8 @@ const (
 
 func (op *Op) lane() *lane {
 	switch op.Kind {
+	case Bulk:
+		return &op.Queue.bulk
 	case Control:
 		return &op.Queue.lanes[controlClass]
 	case Copy:
@@ -133,7 +135,23 @@ func (p *pool) hasRoom() bool {
 
 // mayRun leaves the data of a held volume in its queue, where it keeps no worker from other volumes.
 func (l *lane) mayRun() bool {
-	return l.running < l.pool.limit-l.pool.running && (l.pool.class != dataClass || !l.queue.volume.Held())
+	q, running := l.queue, l.running
+	if l.pool.class == dataClass {
+		if q.volume.Held() || l == &q.bulk && l.running >= q.bulkWorkers() {
+			return false
+		}
+		running = q.lanes[dataClass].running + q.bulk.running
+	}
+	return running < l.pool.limit-l.pool.running
+}
+
+// bulkWorkers returns how many Bulk operations may run at once. On a cache they use the processor or
+// wait for the file's lock, so a second would only take time from the reactors, and lock more against readers.
+func (q *Queue) bulkWorkers() int {
+	if q.volume.Cached() {
+		return 1
+	}
+	return VolumeWorkers / 2
 }
 
 // next moves a lane that may run to the front of the ready queue, and reports whether there is one.
@@ -209,11 +227,12 @@ func (p *pool) runNext() {
 	p.total.Add(-1)
 }
 
-// trim ends the idle workers that the pool has not needed since the last call.
+// trim ends idle workers, down to twice as many as have run at once since the last call. A steady load
+// then starts no new ones, though each worker calls another before it runs.
 func (p *pool) trim() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for ; p.idle > p.peak-p.running; p.idle-- {
+	for ; p.idle > 2*p.peak-p.running; p.idle-- {
 		p.surplus++
 		p.called.Signal()
 	}

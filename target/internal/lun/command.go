@@ -90,6 +90,16 @@ func (c *Command) Aborted() bool {
 	return c.path != nil && c.epoch != c.path.epoch.Load()
 }
 
+// AllowView lets a READ leave its data in the disk's own memory and not in Data. It comes before Start.
+func (c *Command) AllowView() { c.op.MayView = true }
+
+// View returns the data of a command that is done, if it is not in Data. Writes to those blocks wait
+// until EndView, which must follow without any wait for the initiator.
+func (c *Command) View() []byte { return c.op.View }
+
+// EndView gives up the View, if there is one.
+func (c *Command) EndView() { c.op.EndView() }
+
 // Fail ends the command with CHECK CONDITION. One that was admitted must still
 // be withdrawn.
 func (c *Command) Fail(sense scsi.Sense) {
@@ -116,7 +126,7 @@ func (c *Command) AppendSense(b []byte) []byte {
 }
 
 func (c *Command) reset(n *Nexus, p *path) {
-	c.nexus, c.path, c.operation, c.op.Client, c.op.Err = n, p, nil, (*client)(c), nil
+	c.nexus, c.path, c.operation, c.op.Client, c.op.Err, c.op.MayView = n, p, nil, (*client)(c), nil, false
 	c.Direction, c.Length, c.Status, c.Silent = scsi.NoData, 0, scsi.StatusGood, false
 	if c.fate.Load() != fateOpen { // a load is far cheaper than a store
 		c.fate.Store(fateOpen)

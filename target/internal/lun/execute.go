@@ -52,6 +52,8 @@ func (n *Nexus) dispatch(c *Command) (done bool) {
 		c.describeTransfer(ioq.Write, c.blocks())
 	case traits&changesState != 0:
 		c.op.Kind = ioq.Control
+	case traits&bulk != 0:
+		c.op.Kind = ioq.Bulk
 	case traits&thirdParty != 0:
 		c.op.Kind = ioq.Copy
 	default:

@@ -13,6 +13,7 @@ import (
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
 
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/target/internal/ioq"
@@ -82,6 +83,7 @@ type host struct {
 	admitted map[*Command]bool // and not started
 	// A goroutine takes a token from inline, runs the inline operations, and puts one in ran.
 	inline, ran chan struct{}
+	runner      *ioq.Runner
 	lun         uint16
 	// sawAborts says that Collect has reported aborts.
 	sawAborts bool
@@ -100,19 +102,18 @@ func connectMap(t testing.TB, name string, luns map[uint16]*Disk) *host {
 	h := &host{t: t, woken: make(chan struct{}, 1), done: map[*Command]bool{}, admitted: map[*Command]bool{}, inline: make(chan struct{}), ran: make(chan struct{})}
 	h.Nexus = NewNexus(NexusConfig{
 		InitiatorName: "iqn.2026-01.test:" + name, ISID: [6]byte{0x80, 5: 1}, TargetName: targetName, Disks: luns,
-		Scheduler: newScheduler(t),
-		Relieve: func() {
-			go func() {
-				h.ran <- struct{}{}
-				h.runInline()
-			}()
-		},
 		Wake: func() {
 			select {
 			case h.woken <- struct{}{}:
 			default:
 			}
 		},
+	})
+	h.runner = newScheduler(t).NewRunner(func() {
+		go func() {
+			h.ran <- struct{}{}
+			h.runInline()
+		}()
 	})
 	go h.runInline()
 	t.Cleanup(func() {
@@ -124,8 +125,11 @@ func connectMap(t testing.TB, name string, luns map[uint16]*Disk) *host {
 
 func (h *host) runInline() {
 	for range h.inline {
-		if _, relieved := h.Channel().RunInline(); relieved {
-			return
+		for ran := true; ran; {
+			var relieved bool
+			if ran, relieved = h.runner.Run(h.Channel()); relieved || h.runner.Turn() == reactor.Relieved {
+				return
+			}
 		}
 		h.ran <- struct{}{}
 	}
@@ -140,7 +144,7 @@ func (h *host) turn() {
 
 // sleep returns true when there may be something to collect, and false at the timeout.
 func (h *host) sleep(timeout <-chan time.Time) bool {
-	if _, polled := h.Channel().Interest(); polled {
+	if _, polled := h.runner.Interest(); polled {
 		runtime.Gosched()
 		return true
 	}

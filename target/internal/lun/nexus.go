@@ -17,13 +17,10 @@ type NexusConfig struct {
 	ISID          [6]byte
 	TargetName    string
 	// Disks is this initiator's LUN map. No number is above scsi.MaxLUN.
-	Disks     map[uint16]*Disk
-	Scheduler *ioq.Scheduler
+	Disks map[uint16]*Disk
 	// Wake tells the owner to call Collect. Any goroutine may call it, at any time. It must not
 	// block, or call the nexus.
 	Wake func()
-	// Relieve starts a new owner in place of one that has blocked in an inline call, on the terms of Wake.
-	Relieve func()
 }
 
 // Nexus is an I_T nexus: one session's view of its disks. One goroutine at a time owns it
@@ -42,7 +39,7 @@ type Nexus struct {
 
 // NewNexus returns a nexus with no unit attention pending.
 func NewNexus(config NexusConfig) *Nexus {
-	n := &Nexus{channel: config.Scheduler.NewChannel(config.Wake, config.Relieve), wake: config.Wake, port: port{
+	n := &Nexus{channel: ioq.NewChannel(config.Wake), wake: config.Wake, port: port{
 		Initiator: strings.ToLower(config.InitiatorName),
 		ISID:      hex.EncodeToString(config.ISID[:]),
 		Target:    strings.ToLower(config.TargetName),
@@ -97,8 +94,8 @@ func (c *Command) retire() {
 	}
 }
 
-// Channel returns the nexus's channel. In each turn the owner calls its RunInline, then the nexus's
-// Collect, and last its Submit, since Collect and Withdraw can start dormant commands.
+// Channel returns the nexus's channel. In each turn the owner has a runner run it, then calls the nexus's
+// Collect, and last the channel's Submit, since Collect and Withdraw can start dormant commands.
 func (n *Nexus) Channel() *ioq.Channel { return n.channel }
 
 // Collect returns the commands that have finished, in a slice that is valid

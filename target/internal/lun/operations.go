@@ -31,6 +31,8 @@ const (
 	plainWrite
 	changesState
 	thirdParty
+	// bulk marks what may change far more bytes than it carries.
+	bulk
 )
 
 // operations is every command that a disk has. It drives dispatch, the check for
@@ -59,9 +61,9 @@ var operations = []operation{
 	{op(scsi.OpCompareAndWrite, "1a ffffffffffffffff 000000ff 3f"), writes, 0, decodeCompareAndWrite, nil, compareAndWrite},
 	{op(scsi.OpORWrite16, "1a ffffffffffffffff ffffffff 3f"), writes, 0, decodeWrite, nil, orWrite},
 
-	{op(scsi.OpWriteSame10, "08 ffffffff 3f ffff"), writes, 0, decodeWriteSame, nil, writeSame},
-	{op(scsi.OpWriteSame16, "09 ffffffffffffffff ffffffff 3f"), writes, 0, decodeWriteSame, nil, writeSame},
-	{op(scsi.OpUnmap, "00 00000000 3f ffff"), writes, thinOnly, takes(7, 2, 1<<16), nil, unmap},
+	{op(scsi.OpWriteSame10, "08 ffffffff 3f ffff"), writes, bulk, decodeWriteSame, nil, writeSame},
+	{op(scsi.OpWriteSame16, "09 ffffffffffffffff ffffffff 3f"), writes, bulk, decodeWriteSame, nil, writeSame},
+	{op(scsi.OpUnmap, "00 00000000 3f ffff"), writes, thinOnly | bulk, takes(7, 2, 1<<16), nil, unmap},
 	{action(scsi.OpServiceActionIn16, scsi.ActionGetLBAStatus, "ffffffffffffffff ffffffff 00"), reads, 0, decodeLBAStatus, nil, getLBAStatus},
 	{action(scsi.OpServiceActionIn16, scsi.ActionReadCapacity16, "ffffffffffffffff ffffffff 01"), gateNoMedium, 0, returns(10, 4, smallReply), readCapacity16, nil},
 	{op(scsi.OpReadCapacity10, "00 ffffffff 0000 01"), gateNoMedium, 0, decodeReadCapacity10, readCapacity10, nil},

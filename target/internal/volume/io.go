@@ -41,6 +41,15 @@ func (v *Volume) Try(write bool, p []byte, offset int64) (done bool) {
 	return done
 }
 
+// View returns the backend's own bytes in place of a copy, or nil if it has none in memory. They are
+// good for as long as the caller holds its lock.
+func (v *Volume) View(offset int64, length int) []byte {
+	if v.memory == nil {
+		return nil
+	}
+	return v.memory.View(offset, length)
+}
+
 // CanStart reports whether the backend has asynchronous transfers.
 func (v *Volume) CanStart() bool { return v.starter != nil }
 

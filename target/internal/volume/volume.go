@@ -36,7 +36,8 @@ type Volume struct {
 // abilities are a backend and the optional interfaces that it has.
 type abilities struct {
 	backend   backend.Backend
-	file      *backend.File // Nil for a file that is wrapped, since io_uring would bypass the wrapper.
+	file      *backend.File   // Nil for a file that is wrapped, since io_uring would bypass the wrapper.
+	memory    *backend.Memory // Likewise.
 	starter   backend.Starter
 	tryReader backend.TryReader
 	tryWriter backend.TryWriter
@@ -82,6 +83,7 @@ func Open(b backend.Backend, log *zap.Logger) (*Volume, error) {
 func abilitiesOf(b backend.Backend, properties backend.Properties) (a abilities) {
 	a.backend = b
 	a.file, _ = b.(*backend.File)
+	a.memory, _ = b.(*backend.Memory)
 	a.starter, _ = b.(backend.Starter)
 	a.tryReader, _ = b.(backend.TryReader)
 	a.tryWriter, _ = b.(backend.TryWriter)
@@ -117,6 +119,9 @@ func (v *Volume) Shared() backend.Shared { return v.shared }
 // File returns the backend if it is a plain file or device, and otherwise nil.
 func (v *Volume) File() *backend.File { return v.file }
 
+// Cached reports whether the backend is memory, or a file or device behind the page cache.
+func (v *Volume) Cached() bool { return v.memory != nil || v.file != nil && !v.properties.Uncached }
+
 // Size returns the number of bytes that operations may touch.
 func (v *Volume) Size() int64 { return v.size.Load() }
 
@@ -139,5 +144,6 @@ func (v *Volume) StorageSize() (bytes int64) {
 func (v *Volume) Close() error {
 	err := v.Flush()
 	v.health.awaitIdle()
+	v.locks.await(func(*Lock) bool { return true }) // That of a View outlasts its command.
 	return err
 }

@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/internal/uring"
-	"github.com/goiser/goiser/internal/wait"
 )
 
 // diskReady marks the completion of the poll on the initiator's descriptor. All others carry a tag.
@@ -35,7 +35,7 @@ type queue struct {
 	descriptors []descriptor
 	liveTags    int
 	polling     bool
-	slice       wait.Slice
+	slice       reactor.Slice
 }
 
 // serve returns when the driver has taken back every tag, or after abandon.
