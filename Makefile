@@ -9,6 +9,8 @@ TAGS ?=
 FUZZTIME ?= 10s
 # Flags for `make soak`, such as -seed 2 or, with TAGS=rdma, -rdma ADDRESS.
 SOAKFLAGS ?=
+# A built copy of SPDK, for `make bench` to measure too.
+SPDK ?=
 
 # Each word is a set of tags under which the code must be clean.
 tag_sets := none rdma rdma,ceph
@@ -51,8 +53,10 @@ lint: deps ## Compile, vet and lint all code and tests, under every build tag an
 		go build -tags $$tags ./...; go vet -tags $$tags ./...; '$(linter)' run --build-tags $$tags; \
 	done
 
-bench: build deps ## Measure beside tgt, gotgt, LIO, fio and the floor, and draw docs/speed.svg (root; a quiet machine)
-	go test ./test/bench -run '^$$' -bench 'Peers|Sessions|Idle' -benchtime 1x -timeout 30m -chart ../../docs/speed.svg
+bench: build deps ## Measure beside tgt, gotgt, LIO, fio, the floor and SPDK=FOLDER, and draw docs/speed.svg (root; a quiet machine)
+	go test ./test/bench -run '^$$' -bench 'Peers|Sessions|Idle|Trickle|LoginStorm|Neighbours' -benchtime 1x -timeout 30m -chart ../../docs/speed.svg
+	unshare -n sh -c 'ip link set lo up && sysctl -qw net.ipv4.tcp_congestion_control=reno && "$$@"' - \
+		go test ./test/bench -run '^$$' -bench OneCore -benchtime 1x -timeout 30m -rounds 5 -time 2s -spdk '$(abspath $(SPDK))'
 	go test ./test/bench -run '^$$' -bench Peers -benchtime 1x -dir /var/tmp
 	go test ./test/engine -run '^$$' -bench . -count 5
 	go test -tags rdma ./verbs/ibv -run '^$$' -bench Pairs

@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
@@ -61,16 +63,16 @@ func number(b *testing.B, text string) float64 {
 // cpuTime returns the user and system time of a process.
 func cpuTime(b *testing.B, pid int) time.Duration {
 	b.Helper()
-	const clockTick, userField = 10 * time.Millisecond, 11
-	stat := procFile(b, pid, "stat")
-	fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])
-	return time.Duration(number(b, fields[userField])+number(b, fields[userField+1])) * clockTick
+	const schedulerTime = 2 // With a process's identifier, this names the clock of clock_getcpuclockid(3).
+	var reading unix.Timespec
+	rig.Check(b, unix.ClockGettime(int32(^pid<<3|schedulerTime), &reading))
+	return time.Duration(reading.Nano())
 }
 
-// residentKiB returns the memory of a process that is not backed by a file.
-func residentKiB(b *testing.B, pid int) float64 {
+// statusKiB returns one of the sizes in a process's status, such as RssAnon.
+func statusKiB(b *testing.B, pid int, name string) float64 {
 	b.Helper()
-	_, rest, _ := strings.Cut(procFile(b, pid, "status"), "RssAnon:")
+	_, rest, _ := strings.Cut(procFile(b, pid, "status"), name+":")
 	return number(b, strings.Fields(rest)[0])
 }
 

@@ -1,107 +1,38 @@
 package bench
 
 import (
-	"context"
-	"errors"
 	"fmt"
-	"math/rand/v2"
 	"slices"
-	"sync"
+	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-const (
-	sessionDepth = 8
-	sessionBlock = 4096
-)
-
-func openSessions(b *testing.B, url string, count int) (queues []*initiator.Queue) {
-	b.Helper()
-	for range count {
-		q, err := initiator.OpenQueue(b.Context(), url, sessionDepth*sessionBlock, initiator.Options{InitiatorName: rig.InitiatorName, Depth: sessionDepth})
-		rig.Check(b, err)
-		b.Cleanup(func() { q.Close() })
-		queues = append(queues, q)
-	}
-	return queues
-}
-
-// readUntil keeps a session's queue full, and returns how many reads finished in time.
-func readUntil(ctx context.Context, q *initiator.Queue, start, end time.Time) (reads float64, err error) {
-	requests := make([]initiator.Request, sessionDepth)
-	submit := func(r *initiator.Request) {
-		r.Offset = rand.Int64N(imageSize/sessionBlock) * sessionBlock
-		q.Submit(r)
-	}
-	for i := range requests {
-		requests[i].Data = q.Memory()[i*sessionBlock:][:sessionBlock]
-		submit(&requests[i])
-	}
-	for inFlight := sessionDepth; inFlight > 0; {
-		done, err := q.Wait(ctx)
-		if err != nil {
-			return 0, err
-		}
-		now := time.Now()
-		for _, r := range done {
-			if r.Err != nil {
-				return 0, r.Err
-			}
-			if now.After(end) {
-				inFlight--
-				continue
-			}
-			if now.After(start) {
-				reads++
-			}
-			submit(r)
-		}
-	}
-	return reads, nil
-}
-
-// readAll loads every session at once. It returns the total rate, and the slowest session's share as
-// a part of an even one.
-func readAll(b *testing.B, queues []*initiator.Queue) (iops, leastShare float64) {
-	b.Helper()
-	const warmUp = 500 * time.Millisecond
-	start := time.Now().Add(warmUp)
-	reads, errs := make([]float64, len(queues)), make([]error, len(queues))
-	var running sync.WaitGroup
-	for i, q := range queues {
-		running.Go(func() { reads[i], errs[i] = readUntil(b.Context(), q, start, start.Add(*runTime)) })
-	}
-	running.Wait()
-	rig.Check(b, errors.Join(errs...))
-	var total float64
-	for _, n := range reads {
-		total += n
-	}
-	return total / runTime.Seconds(), slices.Min(reads) / total * float64(len(queues))
-}
+const sessionDepth = 8
 
 // BenchmarkSessions measures 4k random reads at depth 8 in each of many sessions. The counts take
 // turns, each with a target of its own, because a machine's speed drifts by more than they differ.
 func BenchmarkSessions(b *testing.B) {
 	counts := []int{10, 100, 1000}
-	for _, scheme := range []string{"iscsi", "iser+tcp"} {
+	for _, scheme := range schemes() {
 		b.Run(scheme, func(b *testing.B) {
 			type crowd struct {
-				queues       []*initiator.Queue
+				*sessions
 				iops, shares []float64
 			}
 			crowds := make([]crowd, len(counts))
 			for i, count := range counts {
-				crowds[i].queues = openSessions(b, serve(b, image(b)).URL(scheme), count)
+				crowds[i].sessions = openSessions(b, serve(b, image(b)).URL(scheme), count, sessionDepth, block)
 			}
 			for range *rounds {
 				for i := range crowds {
 					c := &crowds[i]
-					iops, share := readAll(b, c.queues)
+					iops, share := c.read(b, *runTime)
 					c.iops, c.shares = append(c.iops, iops), append(c.shares, share)
 				}
 			}
@@ -116,22 +47,80 @@ func BenchmarkSessions(b *testing.B) {
 	}
 }
 
+// percentOfCore returns how much of a core a process uses while a function runs.
+func percentOfCore(b *testing.B, pid int, during func()) float64 {
+	b.Helper()
+	cpu, start := cpuTime(b, pid), time.Now()
+	during()
+	return 100 * float64(cpuTime(b, pid)-cpu) / float64(time.Since(start))
+}
+
 // BenchmarkIdle measures what 1,000 sessions cost the target once they have worked and gone quiet.
-// The span includes a round of the target's pings.
+// Each initiator probes its disk every five seconds.
 func BenchmarkIdle(b *testing.B) {
-	const count, settle, span = 1000, 8 * time.Second, 15 * time.Second
+	const count, settle, span = 1000, 8 * time.Second, 5 * time.Second
 	disk := image(b)
-	for _, scheme := range []string{"iscsi", "iser+tcp"} {
+	for _, scheme := range schemes() {
 		b.Run(scheme, func(b *testing.B) {
 			target := serve(b, disk)
-			empty := residentKiB(b, target.PID())
-			readAll(b, openSessions(b, target.URL(scheme), count))
-			time.Sleep(settle)
-			cpu := cpuTime(b, target.PID())
-			time.Sleep(span)
+			empty := statusKiB(b, target.PID(), "RssAnon")
+			s := openSessions(b, target.URL(scheme), count, sessionDepth, block)
+			s.read(b, time.Second)
+			s.idle(b, settle)
 			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(100*float64(cpuTime(b, target.PID())-cpu)/float64(span), "%core")
-			b.ReportMetric((residentKiB(b, target.PID())-empty)/count, "KiB/session")
+			b.ReportMetric(median(func(int) float64 { return percentOfCore(b, target.PID(), func() { s.idle(b, span) }) }), "%core")
+			b.ReportMetric((statusKiB(b, target.PID(), "RssAnon")-empty)/count, "KiB/session")
+		})
+	}
+}
+
+// BenchmarkTrickle measures what one session costs the target at 1,000 reads a second.
+func BenchmarkTrickle(b *testing.B) {
+	disk := image(b)
+	for _, scheme := range schemes() {
+		b.Run(scheme, func(b *testing.B) {
+			target := serve(b, disk)
+			s := openSessions(b, target.URL(scheme), 1, 1, block)
+			trickle := func() {
+				next := time.Now()
+				rig.Check(b, s.run(b.Context(), *runTime, func(r *initiator.Request) {
+					next = next.Add(time.Millisecond)
+					pause := unix.NsecToTimespec(max(time.Until(next), 0).Nanoseconds())
+					_ = unix.Nanosleep(&pause, nil) // Go's own timers are too coarse. The next pause makes up for a short one.
+					randomRead(r)
+				}, func(int, time.Duration) {}))
+			}
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(median(func(int) float64 { return percentOfCore(b, target.PID(), trickle) }), "%core")
+		})
+	}
+}
+
+// BenchmarkLoginStorm restarts a target under 3,000 sessions, which all return at once and then work.
+func BenchmarkLoginStorm(b *testing.B) {
+	const count = 3000
+	disk := image(b)
+	for _, scheme := range schemes() {
+		b.Run(scheme, func(b *testing.B) {
+			target := rig.ServeProcess(b, "--listen", rig.FreeAddress(b), disk)
+			s := openSessions(b, target.URL(scheme), count, 1, block)
+			s.read(b, 0)
+			firstCPU := cpuTime(b, target.PID())
+			var seconds, cpu, peaks []float64
+			for range *rounds {
+				target.Restart()
+				start := time.Now()
+				s.read(b, 0)
+				seconds = append(seconds, time.Since(start).Seconds())
+				cpu = append(cpu, float64(cpuTime(b, target.PID()))/float64(firstCPU))
+				s.read(b, *runTime)
+				peaks = append(peaks, statusKiB(b, target.PID(), "VmHWM")/1024)
+			}
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(median(func(i int) float64 { return seconds[i] }), "s-to-return")
+			b.ReportMetric(median(func(i int) float64 { return cpu[i] }), "x-first-CPU")
+			b.ReportMetric(slices.Max(peaks), "peak-MiB")
+			b.ReportMetric(float64(strings.Count(target.Log(), "connection ended")), "logins-ended")
 		})
 	}
 }
