@@ -3,7 +3,6 @@ package soak
 import (
 	"slices"
 	"syscall"
-	"time"
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/target"
@@ -82,11 +81,15 @@ func (w *world) reset(scope initiator.ResetScope) {
 	disk, err := initiator.Dial(ctx, url("iscsi", w.server.Address, w.random.IntN(spareLUN)), initiator.Options{InitiatorName: rig.InitiatorName})
 	rig.Check(w.t, err)
 	defer disk.Close()
-	began := time.Now()
+	// A login that is under way may finish after the reset, so only these are sure to end.
+	before := w.server.Status().Sessions
+	wasThere := func(s target.SessionStatus) bool {
+		return slices.ContainsFunc(before, func(old target.SessionStatus) bool { return old.Remote == s.Remote && old.Since.Equal(s.Since) })
+	}
 	rig.Check(w.t, disk.Reset(ctx, scope))
 	if scope == initiator.ResetTargetCold { // The fencing hosts do not log in again.
 		w.await("the reset has ended the sessions", func() bool {
-			return !slices.ContainsFunc(w.server.Status().Sessions, func(s target.SessionStatus) bool { return s.Since.Before(began) })
+			return !slices.ContainsFunc(w.server.Status().Sessions, wasThere)
 		})
 	}
 }
