@@ -48,19 +48,21 @@ type Target struct {
 
 // Disk is a logical unit.
 type Disk struct {
-	LUN         *int   `toml:"lun"`
-	Path        string `toml:"path"`
-	Size        string `toml:"size,omitempty"`
-	Create      bool   `toml:"create,omitempty"`
-	AllowShrink bool   `toml:"allow_shrink,omitempty"`
-	ReadOnly    bool   `toml:"read_only,omitempty"`
-	Direct      bool   `toml:"direct,omitempty"`
-	BlockSize   string `toml:"block_size,omitempty"`
-	Serial      string `toml:"serial,omitempty"`
-	NAA         string `toml:"naa,omitempty"`
-	CephConfig  string `toml:"ceph_config,omitempty"`
-	CephUser    string `toml:"ceph_user,omitempty"`
-	CephKeyring string `toml:"ceph_keyring,omitempty"`
+	LUN               *int   `toml:"lun"`
+	Path              string `toml:"path"`
+	Size              string `toml:"size,omitempty"`
+	Create            bool   `toml:"create,omitempty"`
+	AllowShrink       bool   `toml:"allow_shrink,omitempty"`
+	ReadOnly          bool   `toml:"read_only,omitempty"`
+	Direct            bool   `toml:"direct,omitempty"`
+	BlockSize         string `toml:"block_size,omitempty"`
+	PhysicalBlockSize string `toml:"physical_block_size,omitempty"`
+	Format            string `toml:"format,omitempty"`
+	Serial            string `toml:"serial,omitempty"`
+	NAA               string `toml:"naa,omitempty"`
+	CephConfig        string `toml:"ceph_config,omitempty"`
+	CephUser          string `toml:"ceph_user,omitempty"`
+	CephKeyring       string `toml:"ceph_keyring,omitempty"`
 }
 
 // Rule admits initiators to a target.
