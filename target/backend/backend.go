@@ -106,6 +106,9 @@ type Properties struct {
 	Uncached bool
 	// SolidState says that seeks are known to be free.
 	SolidState bool
+	// SectorSize is the logical block size of the device behind the backend. A disk
+	// takes it when it is first served, unless its configuration gives another.
+	SectorSize int
 	// PhysicalBlockSize is the smallest write that needs no read first, a power
 	// of two.
 	PhysicalBlockSize int

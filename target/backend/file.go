@@ -120,7 +120,31 @@ func (f *File) WriteDescriptor(p []byte, off int64, durable bool) (fd int, ok bo
 
 // Discard implements Discarder.
 func (f *File) Discard(off, length int64) error {
+	if f.properties.DiscardKeepsData {
+		return f.discardSectors(off, length)
+	}
 	return f.zero(unix.FALLOC_FL_PUNCH_HOLE, off, length)
+}
+
+// discardSectors frees what it can of a device that cannot zero. It leaves partial pages alone: the
+// kernel would zero them in its cache only, and their old data would come back later.
+func (f *File) discardSectors(off, length int64) error {
+	if err := f.checkChange(off, length); err != nil {
+		return err
+	}
+	start, end := aligned(off, length, max(f.sectorSize, int64(os.Getpagesize())))
+	if start == end {
+		return nil
+	}
+	span := [2]uint64{uint64(start), uint64(end - start)}
+	return f.call("discard", func(fd int) error {
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.BLKDISCARD, uintptr(unsafe.Pointer(&span)))
+		// If the device has stopped taking discards, zeros in their place would only use up more space.
+		if errno == 0 || errno == unix.EOPNOTSUPP {
+			return nil
+		}
+		return errno
+	})
 }
 
 // WriteZeroes implements Zeroer.

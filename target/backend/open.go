@@ -5,11 +5,13 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/imagefile"
+	"github.com/goiser/goiser/internal/imagelock"
 )
 
 // FileOptions say how OpenFile opens a file.
@@ -25,16 +27,16 @@ type FileOptions struct {
 	Direct bool
 }
 
-// ErrInUse is why OpenFile refuses what another server or LUN holds, or a device
-// that is mounted.
-var ErrInUse = errors.New("it is in use")
+// ErrInUse is why OpenFile refuses what another server, another LUN or QEMU holds,
+// or a device that is mounted.
+var ErrInUse = imagelock.ErrInUse
 
 // cacheBlockSize is the usual page: a smaller write makes the cache read first.
 // It is fixed so that a disk keeps its geometry when it moves to another machine.
 const cacheBlockSize = 4096
 
-// OpenFile opens a regular file or a block device. It locks out other servers
-// until Close, and fails with ErrInUse if one was there first.
+// OpenFile opens a regular file or a block device. Until Close it locks out other
+// servers, iser-init and QEMU's programs, and it fails with ErrInUse if one was there first.
 func OpenFile(path string, options FileOptions) (*File, error) {
 	f, err := openFile(path, options)
 	if err != nil {
@@ -58,7 +60,9 @@ func remedy(err error) string {
 	case errors.Is(err, fs.ErrPermission), errors.Is(err, unix.EROFS):
 		return ": give this user access to it, or serve it read-only"
 	case errors.Is(err, ErrInUse):
-		return ": unmount it, or stop the other server or LUN that has it"
+		return ": unmount it, or stop the server, virtual machine or tool that has it (fuser -v shows which)"
+	case errors.Is(err, imagelock.ErrNoLocks):
+		return ": put it on a filesystem that has locks"
 	case errors.Is(err, unix.EFBIG):
 		return ": give a size that its filesystem can hold"
 	}
@@ -68,7 +72,7 @@ func remedy(err error) string {
 func openFile(path string, options FileOptions) (*File, error) {
 	info, err := os.Stat(path)
 	if errors.Is(err, fs.ErrNotExist) && options.CreateSize != 0 {
-		if err := create(path, options.CreateSize); err != nil {
+		if err := imagefile.Create(path, options.CreateSize, nil); err != nil {
 			return nil, err
 		}
 		info, err = os.Stat(path)
@@ -112,28 +116,6 @@ func openFile(path string, options FileOptions) (*File, error) {
 	return f, nil
 }
 
-// create makes a sparse file that is still there after a power cut.
-func create(path string, size int64) error {
-	if size < 0 {
-		return fmt.Errorf("a file cannot have %d bytes: give a size above zero", size)
-	}
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	if err := file.Truncate(size); err != nil {
-		os.Remove(path)
-		return err
-	}
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return errors.Join(file.Sync(), dir.Sync())
-}
-
 func (f *File) prepare(directFlag int) error {
 	info, err := f.file.Stat()
 	if err != nil {
@@ -143,6 +125,13 @@ func (f *File) prepare(directFlag int) error {
 		return err
 	}
 	f.properties.FailureDomain = f.place.failureDomain()
+	access := imagelock.Write
+	if f.properties.ReadOnly {
+		access = imagelock.Read
+	}
+	if err := imagelock.Lock(f.file, access); err != nil {
+		return err
+	}
 	if info.Mode().IsRegular() {
 		err = f.prepareRegular()
 	} else {
@@ -151,11 +140,15 @@ func (f *File) prepare(directFlag int) error {
 	if err == nil && directFlag != 0 {
 		f.direct, err = newDirect(f.file, f.sectorSize)
 	}
-	if err == nil && f.Size() == 0 {
-		return errors.New("it is empty: give it a size with truncate -s, or remove it and have it created")
-	}
-	if err != nil || f.properties.ReadOnly {
+	switch {
+	case err != nil:
 		return err
+	case f.Size() == 0 && f.sectorSize != 0:
+		return errors.New("it is empty: attach the device to its storage, or give it a size")
+	case f.Size() == 0:
+		return errors.New("it is empty: give it a size with truncate -s, or remove it and have it created")
+	case f.properties.ReadOnly:
+		return nil
 	}
 	if f.durable, err = os.OpenFile(f.file.Name(), os.O_WRONLY|unix.O_DSYNC|directFlag, 0); err != nil {
 		return err
@@ -168,15 +161,7 @@ func (f *File) prepare(directFlag int) error {
 }
 
 func (f *File) prepareRegular() error {
-	fd, lock := int(f.fd), unix.LOCK_EX
-	if f.properties.ReadOnly {
-		lock = unix.LOCK_SH
-	}
-	if err := unix.Flock(fd, lock|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		return ErrInUse
-	} else if err != nil {
-		return fmt.Errorf("cannot lock it (%w): put it on a filesystem that has locks", err)
-	}
+	fd := int(f.fd)
 	var filesystem unix.Statfs_t
 	if err := unix.Fstatfs(fd, &filesystem); err != nil {
 		return err
@@ -193,15 +178,13 @@ func (f *File) prepareRegular() error {
 	return nil
 }
 
-// prepareDevice takes no flock, which udev would take for a reason to ignore the
-// device, and holds for a moment itself. O_EXCL keeps other writers out.
 func (f *File) prepareDevice() error {
 	fd := int(f.fd)
 	sectorSize, err := unix.IoctlGetUint32(fd, unix.BLKSSZGET)
 	if err != nil {
 		return err
 	}
-	f.sectorSize = int64(sectorSize)
+	f.sectorSize, f.properties.SectorSize = int64(sectorSize), int(sectorSize)
 	if readOnly, err := unix.IoctlGetUint32(fd, unix.BLKROGET); err == nil && readOnly != 0 && !f.properties.ReadOnly {
 		return unix.EROFS
 	}
@@ -213,8 +196,9 @@ func (f *File) prepareDevice() error {
 	f.properties.PhysicalBlockSize = max(cacheBlockSize, limit("physical_block_size"))
 	f.properties.AllocationUnit = max(0, limit("discard_granularity"))
 	f.properties.SolidState = limit("rotational") == 0
-	// A plain discard may leave old data, so freeing takes a device that can zero.
-	f.properties.FullyProvisioned = limit("discard_max_bytes") <= 0 || limit("write_zeroes_max_bytes") <= 0
+	f.properties.FullyProvisioned = limit("discard_max_bytes") <= 0
+	// A plain discard may leave old data, and it is all that an LVM thin volume or a SATA SSD has.
+	f.properties.DiscardKeepsData = !f.properties.FullyProvisioned && limit("write_zeroes_max_bytes") <= 0
 	return nil
 }
 

@@ -7,17 +7,20 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"os"
+	"syscall"
 
 	"github.com/gostor/gotgt/pkg/api"
 	"github.com/gostor/gotgt/pkg/scsi"
 	_ "github.com/gostor/gotgt/pkg/scsi/backingstore" // registers "file" and "null"
 
+	"github.com/goiser/goiser/internal/imagelock"
 	"github.com/goiser/goiser/target/backend"
 )
 
 // Open opens path with the store that is registered with gotgt as storeName. The
 // store "file" is always there; a program adds others by importing their packages.
-// Unlike backend.OpenFile, it takes no lock.
+// With "file" it takes the locks that backend.OpenFile takes.
 func Open(storeName, path string, options Options) (backend.Backend, error) {
 	b, err := open(storeName, path, options)
 	if err != nil {
@@ -32,8 +35,13 @@ func open(storeName, path string, options Options) (backend.Backend, error) {
 		return nil, fmt.Errorf(`%w: name a store that this program has, such as "file"`, cmp.Or(err, errors.New("none is named")))
 	}
 	r := &registered{store: store, unit: &api.SCSILu{Path: path, Storage: store, BlockShift: api.DefaultBlockShift}}
+	if storeName == "file" {
+		if r.lock, err = lock(path, options.ReadOnly); err != nil {
+			return nil, err
+		}
+	}
 	if err := store.Open(r.unit, path); err != nil {
-		return nil, err
+		return nil, errors.Join(err, r.unlock())
 	}
 	r.unit.Size = store.Size(r.unit)
 	size := int64(r.unit.Size)
@@ -45,10 +53,29 @@ func open(storeName, path string, options Options) (backend.Backend, error) {
 	return Wrap(r, options)
 }
 
+// lock opens a file once more, to lock it, since the store keeps its own descriptor to itself.
+func lock(path string, readOnly bool) (*os.File, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // A pipe must not block the call.
+	if err != nil {
+		return nil, err
+	}
+	access := imagelock.Write
+	if readOnly {
+		access = imagelock.Read
+	}
+	// This store has always served the files of a filesystem without locks.
+	if err := imagelock.Lock(file, access); errors.Is(err, imagelock.ErrInUse) {
+		file.Close()
+		return nil, fmt.Errorf("%w: stop the server, virtual machine or tool that has it", err)
+	}
+	return file, nil
+}
+
 // registered gives a BackingStore the form of a RemoteBackingStore.
 type registered struct {
 	store api.BackingStore
 	unit  *api.SCSILu
+	lock  *os.File // Nil unless the store is "file".
 }
 
 func (r *registered) ReadAt(p []byte, off int64) (int, error) {
@@ -78,4 +105,11 @@ func (r *registered) Unmap(off, length int64) (int, error) {
 	return 0, r.store.Unmap(ranges)
 }
 
-func (r *registered) Close() error { return r.store.Close(r.unit) }
+func (r *registered) Close() error { return errors.Join(r.store.Close(r.unit), r.unlock()) }
+
+func (r *registered) unlock() error {
+	if r.lock == nil {
+		return nil
+	}
+	return r.lock.Close()
+}
