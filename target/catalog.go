@@ -34,7 +34,9 @@ type servedTarget struct {
 // grant is a rule, with the disks that it shows.
 type grant struct {
 	Rule
-	disks map[uint16]*lun.Disk // By the initiator's numbers.
+	// Both are by the initiator's numbers.
+	entries map[uint16]*disk
+	disks   map[uint16]*lun.Disk
 }
 
 // caller is who is at the other end of a connection.
@@ -56,11 +58,11 @@ func newServedTarget(config Target, disks map[uint16]*disk) *servedTarget {
 		rules = []Rule{{}}
 	}
 	for _, rule := range rules {
-		g := &grant{Rule: rule, disks: all}
+		g := &grant{Rule: rule, entries: disks, disks: all}
 		if rule.LUNs != nil {
-			g.disks = map[uint16]*lun.Disk{}
+			g.entries, g.disks = map[uint16]*disk{}, map[uint16]*lun.Disk{}
 			for seen, number := range rule.LUNs {
-				g.disks[seen] = all[number]
+				g.entries[seen], g.disks[seen] = disks[number], all[number]
 			}
 		}
 		t.grants = append(t.grants, g)

@@ -52,6 +52,8 @@ func (c *changeLog) noteDisks(was, t *servedTarget, sizes map[*disk]int64) {
 		d, before := t.disks[number], was.disks[number]
 		c.note(before == nil, "added LUN %d of %s: %q", number, t.Name, d.config.Name)
 		c.note(before != nil && before != d, "changed LUN %d of %s: %q", number, t.Name, d.config.Name)
-		c.note(before != nil && sizes[d] != 0, "resized LUN %d of %s from %d to %d bytes", number, t.Name, d.Size(), sizes[d])
+		if before != nil && sizes[d] != 0 {
+			c.note(true, "resized LUN %d of %s from %d to %d bytes", number, t.Name, d.Size(), sizes[d])
+		}
 	}
 }

@@ -50,6 +50,11 @@ type Config struct {
 	// queues or drops its entries.
 	Logger *zap.Logger
 
+	// GuardLUNs makes a reload to this configuration fail with [ErrLUNInUse] if a logged-in host would
+	// find a disk with another [Disk.Name] behind one of its LUNs. That includes a LUN which an
+	// earlier reload has taken from the host, since the host may still have its device.
+	GuardLUNs bool
+
 	// CPUs, if set, are the processors that serve sessions. Each gets one reactor, as the load needs it.
 	CPUs []int
 	// HugePages asks for transparent huge pages under the data buffers.

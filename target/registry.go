@@ -123,6 +123,9 @@ func (s *Server) remove(c *connection, cause error) {
 	delete(s.connections, c)
 	if c.session != nil {
 		delete(s.sessions, c.key)
+		if errors.Is(cause, errLoggedOut) {
+			delete(s.lostLUNs, c.key)
+		}
 		c.session.addTrafficTo(s.pastTraffic)
 	} else {
 		<-s.logins

@@ -13,10 +13,16 @@ import (
 	"github.com/goiser/goiser/target/internal/volume"
 )
 
+// ErrLUNInUse is the cause of a reload's failure under [Config.GuardLUNs].
+var ErrLUNInUse = errors.New("a host that is logged in would get another disk behind its LUN")
+
 // Change is what [Server.Apply] has done, and what it has left running.
 type Change struct {
 	// Lines has a line for each difference from the last configuration.
 	Lines []string
+	// Swaps has a line for each LUN behind which a logged-in host gets another disk. There are none
+	// under [Config.GuardLUNs].
+	Swaps []string
 	// Draining has a channel, by [Disk.Name], for each disk whose storage may still be busy with what
 	// came before the change. Once that is closed, the disk's former backend may be closed, unless
 	// the configuration still has it. After an error, these are the disks that Apply had begun to open.
@@ -39,6 +45,20 @@ func (s *Server) Reload(config Config) (changes []string, err error) {
 // no longer allowed end, and the others carry on. Apply waits for an earlier Apply, and for the
 // backends that it opens, until ctx ends. Other storage delays it by two seconds at most.
 func (s *Server) Apply(ctx context.Context, config Config) (Change, error) {
+	return s.inTurn(ctx, config, func(ctx context.Context, r *reload) error {
+		err := r.prepare(ctx)
+		if err == nil {
+			err = r.commit()
+		}
+		if err != nil {
+			r.abandon()
+		}
+		return err
+	})
+}
+
+// inTurn checks a configuration, and does work on it once no other reload is under way.
+func (s *Server) inTurn(ctx context.Context, config Config, work func(context.Context, *reload) error) (Change, error) {
 	if err := config.Check(); err != nil {
 		return Change{}, err
 	}
@@ -55,12 +75,8 @@ func (s *Server) Apply(ctx context.Context, config Config) (Change, error) {
 		Server: s, old: s.catalog.Load(), next: newCatalog(config),
 		sizes: map[*disk]int64{}, fresh: map[*storage]bool{}, change: Change{Draining: map[string]<-chan struct{}{}},
 	}
-	if err := r.prepare(ctx); err != nil {
-		r.abandon()
-		return r.change, err
-	}
-	r.commit()
-	return r.change, nil
+	err := work(ctx, r)
+	return r.change, err
 }
 
 // reload leads from one catalog to the next. Initiators see nothing of it before commit.
@@ -84,7 +100,8 @@ func (p placedDisk) blame(err error) error {
 	return at(fmt.Errorf("disk %q: %w", p.entry.Name, err), "Targets", p.target, "Disks", p.index)
 }
 
-func (r *reload) prepare(ctx context.Context) error {
+// checkSettings refuses a change to what only a start can set.
+func (r *reload) checkSettings() error {
 	switch was, config := r.old.config, r.next.config; {
 	case r.draining.Load():
 		return errStopped
@@ -94,6 +111,19 @@ func (r *reload) prepare(ctx context.Context) error {
 		return at(errors.New("a reload cannot turn huge pages on or off; restart the server"), "HugePages")
 	case config.polling() != r.polling:
 		return at(errors.New("a reload cannot change the way of polling; restart the server"), "Polling")
+	}
+	return nil
+}
+
+func (r *reload) prepare(ctx context.Context) error {
+	if err := r.checkSettings(); err != nil {
+		return err
+	}
+	if r.next.config.GuardLUNs && len(r.old.targets) > 0 { // Refuse before a disk is opened. The last word is publish's.
+		outline, _ := r.outline()
+		if err := r.searchSwaps(r.old, outline).refusal(); err != nil {
+			return err
+		}
 	}
 	if err := r.openTargets(ctx); err != nil {
 		return err
@@ -234,12 +264,34 @@ func (r *reload) abandon() {
 	}
 }
 
-func (r *reload) commit() {
-	r.change.Lines = describeChanges(r.old, r.next, r.sizes)
-	releases := r.holdSuccessors()
+// publish puts the next catalog in force, unless that would swap a guarded LUN. No host can log in
+// between the last search and the change.
+func (r *reload) publish() error {
+	search := r.searchSwaps(r.old, r.next)
 	r.mu.Lock()
-	r.catalog.Store(r.next)
+	search.examine(r.sessions, r.lostLUNs)
+	err := search.refusal()
+	if err == nil {
+		r.lostLUNs = search.lost
+		r.catalog.Store(r.next)
+	}
 	r.mu.Unlock()
+	if err == nil {
+		r.change.Swaps = search.lines()
+	}
+	return err
+}
+
+func (r *reload) commit() error {
+	releases := r.holdSuccessors()
+	if err := r.publish(); err != nil {
+		for _, release := range releases {
+			release()
+		}
+		closeListeners(r.next, r.old)
+		return errors.Join(err, r.reopen(r.old))
+	}
+	r.change.Lines = describeChanges(r.old, r.next, r.sizes)
 	r.wakeAll()
 	if !slices.Equal(r.old.config.CPUs, r.next.config.CPUs) {
 		r.reactors.Place(r.next.config.CPUs)
@@ -264,6 +316,7 @@ func (r *reload) commit() {
 	for name, release := range releases {
 		r.drains.start(name, nil, release)
 	}
+	return nil
 }
 
 // holdSuccessors holds each new volume whose disk has had another backend, until that has drained.

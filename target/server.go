@@ -62,6 +62,7 @@ type Server struct {
 	mu            sync.Mutex
 	connections   map[*connection]struct{}
 	sessions      map[sessionKey]*connection
+	lostLUNs      map[sessionKey]lostLUNs // Kept past a lost connection, until a logout or the next reload.
 	lastTSIH      uint16
 	lastLogin     time.Time
 	pastTraffic   meters // Of sessions that have ended.

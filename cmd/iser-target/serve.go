@@ -95,7 +95,7 @@ func serve(cmd *cobra.Command, load manager.Loader, stopTimeout time.Duration, l
 	for {
 		select {
 		case <-hangups:
-			go func() { _, _ = server.Reload(cmd.Context()) }() // It logs the outcome.
+			go func() { _, _ = server.Reload(cmd.Context(), manager.ReloadOptions{}) }() // It logs the outcome.
 		case <-cmd.Context().Done():
 			log.Info("stopping")
 			notify(systemd.SdNotifyStopping, log)

@@ -23,6 +23,7 @@ type change struct {
 	*Manager
 	wanted   *config.Plan
 	only     map[string]bool // If not nil, the only stores to open, create or resize.
+	options  ReloadOptions
 	patience time.Duration
 	next     stores
 	ready    stores // Those of next that are open. The server gets the others without a backend.

@@ -17,6 +17,7 @@ import (
 func (c *change) serverConfig() target.Config {
 	server := c.wanted.Server
 	server.Logger, server.Targets = c.log, slices.Clone(server.Targets)
+	server.GuardLUNs = !c.options.Force
 	for i := range server.Targets {
 		t := &server.Targets[i]
 		t.Disks = slices.Clone(t.Disks)
@@ -66,6 +67,13 @@ func (c *change) warnUnanswered(wanted config.Store) {
 	c.warn(wanted.Errorf("path", "the storage of %q has not answered, so its LUN is not ready until it does", wanted.Name))
 }
 
+// warnOfSwaps records what a forced reload does to logged-in hosts.
+func (c *change) warnOfSwaps(applied target.Change) {
+	for _, swap := range applied.Swaps {
+		c.warnings = append(c.warnings, fmt.Errorf("--force switches %s; the host must rescan it, and must not write what it has cached", swap))
+	}
+}
+
 // abandon undoes the change, and returns its cause. The server may still have some of the backends.
 func (c *change) abandon(cause error, draining map[string]<-chan struct{}) error {
 	var calls []*call
@@ -74,6 +82,9 @@ func (c *change) abandon(cause error, draining map[string]<-chan struct{}) error
 	}
 	calls = append(calls, c.closeExcept(c.next, c.stores, draining)...)
 	await(context.Background(), reloadPatience, calls)
+	if errors.Is(cause, target.ErrLUNInUse) {
+		cause = fmt.Errorf("%w. Give the new disk another LUN, or log the host out first, or run `iser-target reload --force`", cause)
+	}
 	errs := []error{c.wanted.Blame(cause)}
 	for _, call := range calls {
 		if call.ended() {
@@ -98,6 +109,7 @@ func (c *change) finish(applied target.Change) Report {
 	ctx := c.ctx
 	c.awaitDropped(ctx, applied.Draining)
 	report := Report{Changes: applied.Lines}
+	c.warnOfSwaps(applied)
 	c.noteSizes()
 	if c.cut(ctx) {
 		again, err := c.server.Apply(ctx, c.serverConfig())

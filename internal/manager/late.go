@@ -50,7 +50,7 @@ func (m *Manager) reapply(answered map[string]bool) error {
 		return err
 	}
 	defer release()
-	report, err := m.apply(ctx, m.plan, answered)
+	report, err := m.apply(ctx, m.plan, answered, ReloadOptions{})
 	switch {
 	case err != nil && ctx.Err() == nil:
 		m.log.Error("storage has answered late, and cannot be served; correct the cause, and reload", zap.Error(err))

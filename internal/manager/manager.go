@@ -44,6 +44,14 @@ type Report struct {
 	Warnings []string `json:"warnings"`
 }
 
+// ReloadOptions say how to reload.
+type ReloadOptions struct {
+	// Force allows another disk behind a LUN that a host is logged in to, for this reload only.
+	Force bool
+	// DryRun reports what the reload would do, and changes nothing.
+	DryRun bool
+}
+
 // Manager is a server and its open storage. It is safe for concurrent use.
 type Manager struct {
 	load   Loader
@@ -115,8 +123,12 @@ func (m *Manager) Start(ctx context.Context, plan *config.Plan, confirm func() e
 func (m *Manager) Server() *target.Server { return m.server }
 
 // Reload applies the configuration as it is now: all of it or, with an error, nothing.
-func (m *Manager) Reload(ctx context.Context) (Report, error) {
-	ctx, release, err := m.takeTurn(ctx, time.After(supersedeAfter))
+func (m *Manager) Reload(ctx context.Context, options ReloadOptions) (Report, error) {
+	var impatient <-chan time.Time
+	if !options.DryRun { // A dry run never cancels a real one.
+		impatient = time.After(supersedeAfter)
+	}
+	ctx, release, err := m.takeTurn(ctx, impatient)
 	if err != nil {
 		return Report{}, err
 	}
@@ -128,7 +140,7 @@ func (m *Manager) Reload(ctx context.Context) (Report, error) {
 	if key := needsRestart(m.plan, plan); key != "" {
 		return Report{}, plan.Explain(config.Key{key}.Errorf("cannot change while the server runs; put it back, or restart"))
 	}
-	return m.apply(ctx, plan, nil)
+	return m.apply(ctx, plan, nil, options)
 }
 
 func needsRestart(running, next *config.Plan) (key string) {
@@ -175,9 +187,12 @@ func (m *Manager) takeTurn(ctx context.Context, impatient <-chan time.Time) (_ c
 }
 
 // apply touches only the storage of the named stores, or with nil that of all.
-func (m *Manager) apply(ctx context.Context, plan *config.Plan, only map[string]bool) (Report, error) {
+func (m *Manager) apply(ctx context.Context, plan *config.Plan, only map[string]bool, options ReloadOptions) (Report, error) {
 	c := m.newChange(plan, reloadPatience)
-	c.only = only
+	c.only, c.options = only, options
+	if options.DryRun {
+		return c.preview(ctx)
+	}
 	if err := c.prepare(ctx); err != nil {
 		return Report{}, c.abandon(err, nil)
 	}

@@ -37,7 +37,7 @@ func (c *change) grow(ctx context.Context) (refusal error) {
 		case s.isResizing() && s.cutting:
 			refusal = cmp.Or(refusal, wanted.Errorf("size", "%q is being cut to %v, which cannot be called off; keep that size until its storage has answered",
 				wanted.Name, cli.Size(s.resizing.store.Size)))
-		case s.size < wanted.Size:
+		case s.size < wanted.Size && !c.options.DryRun:
 			growths = append(growths, c.startGrowth(s, wanted))
 		case s.size > wanted.Size && !wanted.AllowShrink && c.stores[wanted.Name] == s && asked[wanted.Name] != wanted.Size:
 			refusal = cmp.Or(refusal, wanted.Errorf("size", "cutting %q from %v to %v would lose the data at its end; correct the size, or add allow_shrink = true",

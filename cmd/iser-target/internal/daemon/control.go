@@ -25,6 +25,10 @@ const (
 	controlDir  = "control"
 	statusRoute = "/v1/status"
 	reloadRoute = "/v1/reload"
+	// A dry run has its own route, because an older server would ignore a parameter and reload.
+	previewRoute = "/v1/reload/preview"
+	// forceParameter is "true" in the query of a forced reload or dry run.
+	forceParameter = "force"
 )
 
 // Status is a snapshot of a running server.
@@ -74,14 +78,17 @@ func (d *Daemon) controlHandler() http.Handler {
 	mux.HandleFunc("GET "+statusRoute, func(w http.ResponseWriter, _ *http.Request) {
 		_ = json.NewEncoder(w).Encode(Status{cli.Version(), os.Getpid(), d.started, d.server.URLs(), d.server.Status()})
 	})
-	mux.HandleFunc("POST "+reloadRoute, func(w http.ResponseWriter, r *http.Request) {
-		report, err := d.Reload(r.Context())
+	reload := func(w http.ResponseWriter, r *http.Request) {
+		options := manager.ReloadOptions{Force: r.URL.Query().Get(forceParameter) == "true", DryRun: r.URL.Path == previewRoute}
+		report, err := d.Reload(r.Context(), options)
 		if err != nil {
 			http.Error(w, err.Error(), http.StatusConflict)
 			return
 		}
 		_ = json.NewEncoder(w).Encode(report)
-	})
+	}
+	mux.HandleFunc("POST "+reloadRoute, reload)
+	mux.HandleFunc("POST "+previewRoute, reload)
 	return mux
 }
 
@@ -94,8 +101,15 @@ func AskStatus(ctx context.Context, stateDir string) (status Status, err error) 
 }
 
 // AskReload makes the server that holds a state directory reload.
-func AskReload(ctx context.Context, stateDir string) (report manager.Report, err error) {
-	err = ask(ctx, stateDir, http.MethodPost, reloadRoute, &report)
+func AskReload(ctx context.Context, stateDir string, options manager.ReloadOptions) (report manager.Report, err error) {
+	route := reloadRoute
+	if options.DryRun {
+		route = previewRoute
+	}
+	if options.Force {
+		route += "?" + forceParameter + "=true"
+	}
+	err = ask(ctx, stateDir, http.MethodPost, route, &report)
 	return report, err
 }
 
@@ -122,6 +136,9 @@ func ask(ctx context.Context, stateDir, method, route string, answer any) error 
 		return fmt.Errorf("the server did not answer: %w; see its log", err)
 	}
 	defer response.Body.Close()
+	if response.StatusCode == http.StatusNotFound {
+		return errors.New("the running server is older than this program, and cannot do that; restart it")
+	}
 	if response.StatusCode != http.StatusOK {
 		refusal, _ := io.ReadAll(response.Body)
 		return errors.New(strings.TrimSpace(string(refusal)))

@@ -79,9 +79,16 @@ func (d *Daemon) serveHTTP(listener net.Listener, handler http.Handler) {
 // URLs returns one URL for each portal, transport and LUN.
 func (d *Daemon) URLs() []string { return d.server.URLs() }
 
-// Reload applies the configuration as it is now, and logs the outcome.
-func (d *Daemon) Reload(ctx context.Context) (manager.Report, error) {
-	report, err := d.manager.Reload(ctx)
+// Reload applies the configuration as it is now, and logs the outcome. A dry run leaves no trace in
+// the log or the metrics.
+func (d *Daemon) Reload(ctx context.Context, options manager.ReloadOptions) (manager.Report, error) {
+	report, err := d.manager.Reload(ctx, options)
+	if options.DryRun {
+		if err != nil {
+			err = fmt.Errorf("a reload would be refused: %w", err)
+		}
+		return report, err
+	}
 	d.reloadFailed.Store(err != nil)
 	if err != nil {
 		d.log.Error("reload refused, and nothing changed", zap.Error(err))

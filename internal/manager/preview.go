@@ -1,0 +1,80 @@
+package manager
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/target/backend"
+)
+
+// preview returns what a reload would report. It opens the storage that the plan adds and closes it
+// again, and it creates and resizes nothing.
+func (c *change) preview(ctx context.Context) (Report, error) {
+	report, err := c.describe(ctx)
+	if err != nil {
+		return Report{}, c.abandon(err, nil)
+	}
+	await(ctx, reloadPatience, c.closeExcept(c.next, c.stores, nil))
+	return report, nil
+}
+
+func (c *change) describe(ctx context.Context) (Report, error) {
+	for _, step := range []func(context.Context) error{c.open, c.grow, c.pretendToCreate} {
+		if err := cmp.Or(step(ctx), context.Cause(ctx)); err != nil {
+			return Report{}, err
+		}
+	}
+	previewed, err := c.server.Preview(ctx, c.serverConfig())
+	if err != nil {
+		return Report{}, err
+	}
+	report := Report{Changes: append(previewed.Lines, c.describeResizes()...)}
+	c.warnOfSwaps(previewed)
+	for _, warning := range c.warnings {
+		report.Warnings = append(report.Warnings, warning.Error())
+	}
+	return report, nil
+}
+
+// pretendToCreate checks the folder of each file that a reload would create, and gives its disk a
+// backend that stands in for the file.
+func (c *change) pretendToCreate(ctx context.Context) error {
+	var checks []*call
+	for _, wanted := range c.wanted.Stores {
+		if c.next[wanted.Name] == nil && wanted.Create && !wanted.Unresolved {
+			c.ready[wanted.Name] = &store{opened: wanted, backend: backend.NewNull(wanted.Size)}
+			checks = append(checks, c.calls.start(wanted, nil, func() error { return unix.Access(filepath.Dir(wanted.Path), unix.W_OK) }))
+		}
+	}
+	await(ctx, c.patience, checks)
+	for _, check := range checks {
+		if check.ended() && check.err != nil {
+			return check.store.Errorf("path", "cannot create %q: %w; check its folder", check.store.Path, check.err)
+		}
+	}
+	return nil
+}
+
+// describeResizes has a line for each LUN whose served file a reload would grow or cut.
+func (c *change) describeResizes() (lines []string) {
+	resized := map[string]config.Store{}
+	for _, wanted := range c.wanted.Stores {
+		s := c.resizable(wanted)
+		if s != nil && s == c.stores[wanted.Name] && (s.size < wanted.Size || s.size > wanted.Size && wanted.AllowShrink) {
+			resized[wanted.Name] = wanted
+		}
+	}
+	for _, t := range c.wanted.Server.Targets {
+		for _, disk := range t.Disks {
+			if wanted, found := resized[disk.Name]; found {
+				lines = append(lines, fmt.Sprintf("resized LUN %d of %s from %d to %d bytes", disk.LUN, t.Name, c.ready[disk.Name].size, wanted.Size))
+			}
+		}
+	}
+	return lines
+}

@@ -1,0 +1,148 @@
+package target
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// A host keeps using a LUN by its number. If a reload puts another disk behind that number, the host
+// writes its cached blocks onto that disk. This file finds such swaps before they happen.
+
+// maxSwapsNamed bounds the length of a refusal.
+const maxSwapsNamed = 10
+
+// swap is a LUN that would lead a logged-in host to another disk.
+type swap struct {
+	initiator, target string
+	lun               uint16 // The initiator's number.
+	from, to          string
+}
+
+func (s swap) String() string {
+	return fmt.Sprintf("LUN %d of %s, which %s is logged in to, from %q to %q", s.lun, s.target, s.initiator, s.from, s.to)
+}
+
+// lostLUNs has the disks that reloads have taken from one session, by the initiator's numbers. The
+// host may still have a device, and a mounted filesystem, for each of them.
+type lostLUNs map[uint16]string
+
+// swapSearch compares what logged-in hosts know with what the next catalog would show them.
+type swapSearch struct {
+	old, next *catalog
+	examined  map[*connection]bool
+	compared  map[[2]*grant]comparison // Many sessions share a pair of grants.
+	swaps     []swap
+	lost      map[sessionKey]lostLUNs // As they will be under the next catalog.
+}
+
+// comparison is what becomes of the LUNs that one session knows.
+type comparison struct {
+	swaps []swap // Without the names of the initiator and the target.
+	lost  lostLUNs
+}
+
+func newSwapSearch(old, next *catalog) *swapSearch {
+	return &swapSearch{
+		old: old, next: next, examined: map[*connection]bool{}, compared: map[[2]*grant]comparison{}, lost: map[sessionKey]lostLUNs{},
+	}
+}
+
+// searchSwaps examines the sessions that exist now, and holds the server's lock only to list them.
+func (s *Server) searchSwaps(old, next *catalog) *swapSearch {
+	s.mu.Lock()
+	sessions, lost := maps.Clone(s.sessions), maps.Clone(s.lostLUNs)
+	s.mu.Unlock()
+	search := newSwapSearch(old, next)
+	search.examine(sessions, lost)
+	return search
+}
+
+// examine looks at the sessions that it has not seen yet.
+func (s *swapSearch) examine(sessions map[sessionKey]*connection, lost map[sessionKey]lostLUNs) {
+	for key, c := range sessions {
+		if s.examined[c] {
+			continue
+		}
+		s.examined[c] = true
+		was := s.old.byName[key.target].admit(c.caller)
+		if was == nil { // An earlier reload has revoked it, and it is about to end.
+			continue
+		}
+		for _, next := range s.next.byName[key.target].grantsOnReturn(c.caller) {
+			found := s.compare(was, next, lost[key])
+			for _, swapped := range found.swaps {
+				swapped.initiator, swapped.target = c.caller.name, s.next.byName[key.target].Name
+				s.swaps = append(s.swaps, swapped)
+			}
+			if len(found.lost) > 0 {
+				s.lost[key] = found.lost
+			}
+		}
+	}
+}
+
+// grantsOnReturn returns the grant under which a logged-in caller goes on. If its session would end
+// for want of a CHAP secret, it returns those that the host can get by logging in again at once.
+func (t *servedTarget) grantsOnReturn(who caller) []*grant {
+	if g := t.admit(who); g != nil {
+		return []*grant{g}
+	}
+	return slices.DeleteFunc(t.grantsFor(who), func(g *grant) bool { return who.proved.User != "" && g.CHAP.User != who.proved.User })
+}
+
+func (s *swapSearch) compare(was, next *grant, lost lostLUNs) comparison {
+	found, known := s.compared[[2]*grant{was, next}]
+	if known && len(lost) == 0 {
+		return found
+	}
+	found = comparison{lost: lostLUNs{}}
+	follow := func(lun uint16, name string) {
+		switch d := next.entries[lun]; {
+		case d != nil && d.config.Name != name:
+			found.swaps = append(found.swaps, swap{lun: lun, from: name, to: d.config.Name})
+		case d == nil || !d.mayBeInUse():
+			found.lost[lun] = name
+		}
+	}
+	for lun, d := range was.entries {
+		if _, isLost := lost[lun]; !isLost && d.mayBeInUse() {
+			follow(lun, d.config.Name)
+		}
+	}
+	for lun, name := range lost {
+		follow(lun, name)
+	}
+	if len(lost) == 0 {
+		s.compared[[2]*grant{was, next}] = found
+	}
+	return found
+}
+
+// mayBeInUse reports whether a host that has this disk's LUN can have read from it.
+func (d *disk) mayBeInUse() bool { return d.config.Backend != nil }
+
+// lines describes each swap once, however many sessions a host has.
+func (s *swapSearch) lines() (lines []string) {
+	slices.SortFunc(s.swaps, func(a, b swap) int {
+		return cmp.Or(cmp.Compare(a.target, b.target), cmp.Compare(a.initiator, b.initiator), cmp.Compare(a.lun, b.lun), cmp.Compare(a.to, b.to))
+	})
+	for _, swapped := range slices.Compact(slices.Clone(s.swaps)) {
+		lines = append(lines, swapped.String())
+	}
+	return lines
+}
+
+// refusal returns an error if there are swaps and the next configuration forbids them.
+func (s *swapSearch) refusal() error {
+	if len(s.swaps) == 0 || !s.next.config.GuardLUNs {
+		return nil
+	}
+	lines := s.lines()
+	if more := len(lines) - maxSwapsNamed; more > 0 {
+		lines = append(lines[:maxSwapsNamed], fmt.Sprintf("%d more", more))
+	}
+	return fmt.Errorf("%w: this would switch %s", ErrLUNInUse, strings.Join(lines, "; and "))
+}

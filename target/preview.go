@@ -1,0 +1,89 @@
+package target
+
+import (
+	"context"
+	"slices"
+
+	"github.com/goiser/goiser/internal/iscsi"
+)
+
+// Preview returns what [Server.Apply] would report for a configuration, and changes nothing. It
+// opens no disk and no portal, so Apply can still fail on one of those.
+func (s *Server) Preview(ctx context.Context, config Config) (Change, error) {
+	return s.inTurn(ctx, config, func(ctx context.Context, r *reload) error {
+		if err := r.checkSettings(); err != nil {
+			return err
+		}
+		r.next, r.entries = r.outline()
+		search := r.searchSwaps(r.old, r.next)
+		if err := search.refusal(); err != nil {
+			return err
+		}
+		if err := r.checkSizes(ctx); err != nil {
+			return err
+		}
+		if err := r.outlinePortals(); err != nil {
+			return err
+		}
+		r.change.Lines, r.change.Swaps = describeChanges(r.old, r.next, r.sizes), search.lines()
+		return nil
+	})
+}
+
+// outline returns the targets of the next catalog without opening anything, so it must never be
+// served. It also returns those of its disks whose storage is open already.
+func (r *reload) outline() (outline *catalog, open []placedDisk) {
+	outline = newCatalog(r.next.config)
+	for i, config := range outline.config.Targets {
+		disks := map[uint16]*disk{}
+		for j, entry := range config.Disks {
+			entry = entry.withDefaults(config.Name)
+			if outline.disks[entry.Name] == nil {
+				d := outlineDisk(entry, r.old.disks[entry.Name])
+				outline.disks[entry.Name] = d
+				if d.storage != nil {
+					open = append(open, placedDisk{disk: d, entry: entry, target: i, index: j})
+				}
+			}
+			disks[entry.LUN] = outline.disks[entry.Name]
+		}
+		t := newServedTarget(config, disks)
+		outline.targets, outline.byName[iscsi.FoldName(config.Name)] = append(outline.targets, t), t
+	}
+	return outline, open
+}
+
+func outlineDisk(entry Disk, old *disk) *disk {
+	switch {
+	case old == nil || !same(old.config.Backend, entry.Backend):
+		return &disk{config: entry}
+	case old.config.sameAs(entry):
+		return old
+	}
+	changed := *old
+	changed.config = entry
+	return &changed
+}
+
+// outlinePortals gives the next catalog its portals, and opens no listener.
+func (r *reload) outlinePortals() error {
+	configs := r.next.config.Portals
+	if len(configs) == 0 {
+		configs = []Portal{{Address: "127.0.0.1"}}
+	}
+	spare := slices.Clone(r.old.portals)
+	for i, config := range configs {
+		p := &portal{Portal: config}
+		if j := slices.IndexFunc(spare, func(was *portal) bool { return was.Address == config.Address }); j >= 0 {
+			p.addr, p.rdma, p.transports = spare[j].addr, spare[j].rdma, spare[j].transports
+			if !slices.Equal(spare[j].Transports, config.Transports) {
+				p.transports = config.Transports
+			}
+			spare = slices.Delete(spare, j, j+1)
+		} else if err := p.resolve(); err != nil {
+			return at(err, "Portals", i, "Address")
+		}
+		r.next.portals = append(r.next.portals, p)
+	}
+	return nil
+}
