@@ -41,21 +41,3 @@ func (e *Error) Unwrap() error { return e.Err }
 func foldKey(name string) string {
 	return strings.ReplaceAll(strings.ToLower(strings.TrimSpace(name)), "-", "_")
 }
-
-// within reports whether a decoded document has the key.
-func (k Key) within(value any) bool {
-	if len(k) == 0 {
-		return true
-	}
-	if index, ok := k[0].(int); ok {
-		items := asList(value)
-		return index < len(items) && k[1:].within(items[index])
-	}
-	table, _ := value.(map[string]any)
-	for name, inner := range table {
-		if foldKey(name) == k[0] && k[1:].within(inner) {
-			return true
-		}
-	}
-	return false
-}

@@ -54,12 +54,10 @@ func (p *planner) fail(key Key, format string, args ...any) {
 }
 
 func (p *planner) warn(key Key, format string, args ...any) {
-	if len(p.Warnings) < MaxWarnings {
-		p.Warnings = append(p.Warnings, key.Errorf(format, args...))
-	}
+	p.Warnings = append(p.Warnings, key.Errorf(format, args...))
 }
 
-// MaxWarnings bounds the time spent finding the lines of warnings.
+// MaxWarnings bounds the warnings of a reload that are given a line.
 const MaxWarnings = 20
 
 // Plan checks the configuration and reads its secrets. Relative paths start at dir.

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"reflect"
 	"regexp"
-	"sort"
 	"strings"
+	"sync"
 
 	"github.com/BurntSushi/toml"
 )
@@ -15,7 +15,12 @@ import (
 func Parse(text string) (*Config, error) { return (&source{text: text}).parse() }
 
 // source is the text of a file.
-type source struct{ path, text string }
+type source struct {
+	path, text string
+
+	indexed sync.Once
+	lines   lineIndex // Made for the first complaint, since a good file needs none.
+}
 
 // maxNesting is a limit that the parser lacks: its time and its stack grow with the depth.
 const maxNesting = 500
@@ -51,16 +56,17 @@ func (s *source) parse() (*Config, error) {
 	}
 	// The version comes first: a newer file has keys that would be blamed in its place.
 	var config Config
-	key := Key{"version"}
+	key, versioned := Key{"version"}, false
 	for name, value := range document {
 		if foldKey(name) == "version" {
+			versioned = true
 			if err := decode(key, value, reflect.ValueOf(&config.Version).Elem()); err != nil {
 				return nil, err
 			}
 		}
 	}
 	switch {
-	case !key.within(document):
+	case !versioned:
 		return nil, key.Errorf("is missing; begin the file with: version = %d", Version)
 	case config.Version != Version:
 		return nil, key.Errorf("is %d, and this program reads %d; correct it, or upgrade the program", config.Version, Version)
@@ -110,27 +116,7 @@ func (s *source) Explain(err error) error {
 	return fmt.Errorf("%s:%d: %s: %w", s.path, s.lineOf(keyed.Key), keyed.Key, keyed.Err)
 }
 
-var statementStart = regexp.MustCompile(`(?m)^[ \t]*(\[|[^\s#{][^\n=]*=)`)
-
-// lineOf finds the statement that brings a key into the file, or else the table that lacks it.
-// The parser keeps no positions, so this bisects over ever longer beginnings of the file.
 func (s *source) lineOf(key Key) int {
-	starts := append(statementStart.FindAllStringIndex(s.text, -1), []int{len(s.text)})
-	// through parses the statements up to the nth. A cut within a value is moved to its end.
-	through := func(n int) (document map[string]any) {
-		for _, next := range starts[n+1:] {
-			if _, err := toml.Decode(s.text[:next[0]], &document); err == nil {
-				break
-			}
-		}
-		return document
-	}
-	count := len(starts) - 1
-	for whole := through(count - 1); !key.within(whole); {
-		key = key[:len(key)-1]
-	}
-	if len(key) == 0 {
-		return 1
-	}
-	return s.lineAt(starts[sort.Search(count, func(n int) bool { return key.within(through(n)) })][0])
+	s.indexed.Do(func() { s.lines = indexLines(s.text) })
+	return s.lines.of(key)
 }

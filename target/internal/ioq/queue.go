@@ -18,6 +18,7 @@ type Queue struct {
 	speed     speed
 	checker   checker
 	starved   atomic.Int32
+	place     int // In the scheduler's list, whose lock guards this.
 }
 
 func newQueue(s *Scheduler, id uint64, v *volume.Volume, d *domain) *Queue {

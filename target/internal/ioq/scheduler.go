@@ -76,7 +76,7 @@ func (s *Scheduler) Open(v *volume.Volume) *Queue {
 	}
 	d.queues++
 	q := newQueue(s, s.lastID, v, d)
-	s.queues = append(s.queues, q)
+	q.place, s.queues = len(s.queues), append(s.queues, q)
 	q.check()
 	return q
 }
@@ -85,7 +85,9 @@ func (s *Scheduler) Open(v *volume.Volume) *Queue {
 func (s *Scheduler) forget(q *Queue) {
 	d := q.domain
 	s.mu.Lock()
-	s.queues = slices.DeleteFunc(s.queues, func(other *Queue) bool { return other == q })
+	end := len(s.queues) - 1
+	s.queues[q.place], s.queues[end].place = s.queues[end], q.place
+	s.queues = slices.Delete(s.queues, end, end+1)
 	d.queues--
 	last := d.queues == 0
 	if last {
