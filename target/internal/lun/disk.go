@@ -23,11 +23,16 @@ type Config struct {
 	// BlockSize is 512, the default, or 4096. Bytes past the volume's last whole
 	// block are not served.
 	BlockSize int
-	ReadOnly  bool
-	Identity  Identity
+	// PhysicalBlockSize, if not zero, replaces the volume's.
+	PhysicalBlockSize int
+	ReadOnly          bool
+	Identity          Identity
 	// IdentitySet says that the user chose Identity, so that it overrides one that
 	// the backend has.
 	IdentitySet bool
+	// Anonymous is for a disk without a backend whose stored state cannot be had. It has no Identity,
+	// and answers NOT READY when it is asked for that or for its reservations.
+	Anonymous bool
 	// ReservationFile keeps the persistent reservations that an initiator wants
 	// to outlive a power loss. Without it, such a request is refused.
 	ReservationFile string
@@ -44,10 +49,12 @@ type Disk struct {
 	queue  *ioq.Queue
 	volume *volume.Volume
 
-	blockShift int
-	readOnly   bool
-	identity   Identity
-	operations []*operation // those of the table that this disk has
+	blockShift        int
+	physicalBlockSize int
+	anonymous         bool
+	readOnly          bool
+	identity          Identity
+	operations        []*operation // those of the table that this disk has
 }
 
 // logicalUnit is the state that initiators give a disk. It outlasts changes to the configuration.
@@ -100,11 +107,29 @@ func CheckBlockSize(size int) error {
 	return nil
 }
 
+// maxPhysicalExponent is the most that READ CAPACITY can report.
+const maxPhysicalExponent = 15
+
+// CheckPhysicalBlockSize refuses a size of physical block that a disk cannot have. Zero is the default.
+func CheckPhysicalBlockSize(size, blockSize int) error {
+	if size != 0 && (size < blockSize || size > blockSize<<maxPhysicalExponent || size&(size-1) != 0) {
+		return fmt.Errorf("physical block size %d is not supported with blocks of %d bytes: use a power of two from %[2]d to %d",
+			size, blockSize, blockSize<<maxPhysicalExponent)
+	}
+	return nil
+}
+
+// CheckReservationFile returns the error that Open would give for a file of reservations.
+func CheckReservationFile(path string) error {
+	_, err := loadReservations(path)
+	return err
+}
+
 // Open returns the disk that config describes. It changes nothing that initiators can see. It may
 // block, unless the disk replaces one on the same volume.
 func Open(config Config) (*Disk, error) {
 	v, blockSize := config.Queue.Volume(), cmp.Or(config.BlockSize, DefaultBlockSize)
-	if err := CheckBlockSize(blockSize); err != nil {
+	if err := cmp.Or(CheckBlockSize(blockSize), CheckPhysicalBlockSize(config.PhysicalBlockSize, blockSize)); err != nil {
 		return nil, err
 	}
 	if !v.Missing() && v.Size() < int64(blockSize) {
@@ -113,12 +138,13 @@ func Open(config Config) (*Disk, error) {
 	if v.ID() != "" && !config.IdentitySet {
 		config.Identity = identityOf(v.ID())
 	}
-	if err := config.Identity.validate(); err != nil {
+	if err := config.Identity.validate(); err != nil && !config.Anonymous {
 		return nil, err
 	}
 	d := &Disk{
 		queue: config.Queue, volume: v, blockShift: bits.TrailingZeros(uint(blockSize)), readOnly: config.ReadOnly || v.Properties().ReadOnly,
-		identity: Identity{Serial: config.Identity.Serial, NAA: bytes.Clone(config.Identity.NAA)},
+		identity:          Identity{Serial: config.Identity.Serial, NAA: bytes.Clone(config.Identity.NAA)},
+		physicalBlockSize: cmp.Or(config.PhysicalBlockSize, max(0, v.Properties().PhysicalBlockSize)), anonymous: config.Anonymous,
 	}
 	for i := range operations {
 		if d.offers(&operations[i]) {
@@ -227,7 +253,7 @@ func (d *Disk) blocksIn(bytes int) uint32 { return uint32(bytes >> d.blockShift)
 
 // physicalExponent returns the log of the logical blocks in a physical one.
 func (d *Disk) physicalExponent() int {
-	return min(15, bits.Len32(max(1, d.blocksIn(max(0, d.volume.Properties().PhysicalBlockSize))))-1)
+	return min(maxPhysicalExponent, bits.Len32(max(1, d.blocksIn(d.physicalBlockSize)))-1)
 }
 
 func (d *Disk) thin() bool { return d.volume.Thin() }

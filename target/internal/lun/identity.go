@@ -55,24 +55,63 @@ func identityOf(id string) Identity {
 	return Identity{Serial: hex.EncodeToString(naa[6:]), NAA: naa}
 }
 
-const identityVersion = 1
+// Defaults are what a disk shows unless its configuration says otherwise. They are decided once, and
+// kept in its identity file.
+type Defaults struct {
+	Identity
+	// BlockSize is zero until the disk has had a backend.
+	BlockSize int
+}
+
+// NewDefaults returns a fresh identity, with no block size yet.
+func NewDefaults() Defaults { return Defaults{Identity: newIdentity()} }
+
+// A disk with blocks of 512 bytes is still stored in version 1, which earlier programs can read.
+const (
+	plainIdentityVersion = 1
+	identityVersion      = 2
+)
 
 type storedIdentity struct {
 	Serial string `json:"serial"`
 	NAA    string `json:"naa"`
+	// BlockSize is missing in version 1, where it is always DefaultBlockSize.
+	BlockSize *int `json:"block_size,omitempty"`
 }
 
-func (s storedIdentity) parse() (Identity, error) {
+func (s storedIdentity) parse() (Defaults, error) {
 	naa, err := hex.DecodeString(s.NAA)
-	return Identity{Serial: s.Serial, NAA: naa}, err
+	d := Defaults{Identity{Serial: s.Serial, NAA: naa}, DefaultBlockSize}
+	if s.BlockSize != nil {
+		d.BlockSize = *s.BlockSize
+	}
+	return d, err
 }
 
 func (s storedIdentity) Validate() error {
-	id, err := s.parse()
-	if err != nil {
-		return err
+	d, err := s.parse()
+	if err == nil && d.BlockSize != 0 {
+		err = CheckBlockSize(d.BlockSize)
 	}
-	return id.validate()
+	return cmp.Or(err, d.validate())
+}
+
+// LoadDefaults reads an identity file. A missing one gives an error that is fs.ErrNotExist.
+func LoadDefaults(path string) (Defaults, error) {
+	var stored storedIdentity
+	if err := statefile.Load(path, identityVersion, &stored); err != nil {
+		return Defaults{}, err
+	}
+	return stored.parse()
+}
+
+// Save writes an identity file durably.
+func (d Defaults) Save(path string) error {
+	version, stored := plainIdentityVersion, storedIdentity{Serial: d.Serial, NAA: hex.EncodeToString(d.NAA)}
+	if d.BlockSize != DefaultBlockSize {
+		version, stored.BlockSize = identityVersion, &d.BlockSize
+	}
+	return statefile.Save(path, version, stored)
 }
 
 // LoadIdentity returns the identity stored at path, generating and storing one
@@ -81,15 +120,13 @@ func LoadIdentity(path string) (Identity, error) {
 	if path == "" {
 		return newIdentity(), nil
 	}
-	var stored storedIdentity
-	err := statefile.Load(path, identityVersion, &stored)
+	d, err := LoadDefaults(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		id := newIdentity()
-		stored = storedIdentity{Serial: id.Serial, NAA: hex.EncodeToString(id.NAA)}
-		err = statefile.Save(path, identityVersion, stored)
+		d = Defaults{newIdentity(), DefaultBlockSize}
+		err = d.Save(path)
 	}
 	if err != nil {
 		return Identity{}, err
 	}
-	return stored.parse()
+	return d.Identity, nil
 }

@@ -31,6 +31,8 @@ func inquiry(c *Command) error {
 		return c.reply([]byte{noDevice, byte(page), 0, 1, byte(page)})
 	case c.path == nil:
 		return illegal(scsi.CodeLUNNotSupported)
+	case c.disk().anonymous && (page == scsi.VPDSerialNumber || page == scsi.VPDDeviceIdentification):
+		return gateNoMedium.refusal()
 	}
 	b := []byte{directAccessDevice, byte(page), 0, 0}
 	if page == scsi.VPDSupportedPages {

@@ -166,8 +166,12 @@ func (c *Command) changeReserver(apply func(*Disk)) error {
 }
 
 // checkNoReserver makes the persistent reservation commands conflict while
-// anyone, their sender included, holds RESERVE(6).
+// anyone, their sender included, holds RESERVE(6). It also refuses them on a disk
+// that does not know its stored reservations.
 func (d *Disk) checkNoReserver() error {
+	if d.anonymous {
+		return gateNoMedium.refusal()
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.reserver != nil {
