@@ -34,7 +34,8 @@ type Chain uint32
 
 // QueuePair is a reliable connection with its own completion queue. One goroutine at a time may
 // use it. A provider may make progress only inside its methods, so the owner keeps polling while
-// it expects the peer to reach its memory. Post, Poll and Arm never block or allocate.
+// it expects the peer to reach its memory. Post, Poll and Arm never block, and allocate only
+// under [QueueConfig.GrowQueues].
 type QueuePair interface {
 	// NewWindow allocates a memory window.
 	NewWindow() (Window, error)

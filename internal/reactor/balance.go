@@ -35,10 +35,14 @@ func (m *meter) count(now time.Time, worked bool) (ended bool) {
 	if elapsed < period {
 		return false
 	}
-	m.percent.Store(int32(100 * m.busy / elapsed))
-	m.stale.Store(now.Add(2 * period).UnixNano())
+	m.publish(int(100*m.busy/elapsed), now)
 	m.began, m.busy = now, 0
 	return true
+}
+
+func (m *meter) publish(load int, now time.Time) {
+	m.percent.Store(int32(load))
+	m.stale.Store(now.Add(2 * period).UnixNano())
 }
 
 func (m *meter) load(now time.Time) int {
@@ -106,10 +110,7 @@ func (r *reactor) consolidate(load int, now time.Time) {
 }
 
 // expect adds the load of members that have just arrived, so that other reactors do not send theirs too.
-func (m *meter) expect(load int, now time.Time) {
-	m.percent.Store(int32(m.load(now) + load))
-	m.stale.Store(now.Add(2 * period).UnixNano())
-}
+func (m *meter) expect(load int, now time.Time) { m.publish(m.load(now)+load, now) }
 
 func move(m *Member, to *reactor) {
 	m.handler.Rest()

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// lingerTime is how long after its last work a member counts as busy. Until then it keeps its
-	// spare buffers, and may get turns without having been found ready.
+	// lingerTime is how long after its last work a member counts as busy. Until then it is not told to
+	// rest, and if its interest is Polled it gets a turn in every round.
 	lingerTime = 2 * time.Millisecond
 	// lookInterval is the least time between two looks at the epoll set while members are ready anyway.
 	lookInterval = 20 * time.Microsecond
@@ -46,7 +46,7 @@ type Loop struct {
 	recent    []*Member // Those that have not rested since they worked.
 	nextRests time.Time
 
-	selected []*Member // Scratch for membersSince.
+	selected []*Member // Scratch for membersSince, so that a steady load allocates nothing.
 
 	woken      atomic.Bool  // Whether the loop must take another round before it sleeps.
 	population atomic.Int32 // The length of members.

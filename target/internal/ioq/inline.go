@@ -82,7 +82,7 @@ func (run *inlineRun) push(op *Op) bool {
 		return false
 	}
 	if run.loan == nil && run.mayBorrow {
-		run.loan = run.lender.borrow(op.Queue.domain)
+		run.loan = op.Queue.scheduler.lender.borrow(op.Queue.domain)
 	}
 	if run.loan == nil {
 		return false

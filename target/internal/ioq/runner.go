@@ -32,7 +32,6 @@ func (s *Scheduler) NewRunner(relieve func()) *Runner { return &Runner{scheduler
 
 // inlineRun is what belongs to the goroutine in Run, and stays with it if it is relieved.
 type inlineRun struct {
-	lender    *lender
 	loan      *loan
 	mayBorrow bool
 }
@@ -54,7 +53,7 @@ func (r *Runner) Run(c *Channel) (ran, relieved bool) {
 }
 
 func (r *Runner) beginRun() inlineRun {
-	run := inlineRun{lender: &r.scheduler.lender, loan: r.loan}
+	run := inlineRun{loan: r.loan}
 	r.loan = nil
 	r.watch.runs.Add(1)
 	return run
@@ -64,7 +63,7 @@ func (r *Runner) endRun(run *inlineRun, owner bool) {
 	if owner {
 		r.loan = run.loan
 	} else {
-		run.lender.settle(run.loan)
+		r.scheduler.lender.settle(run.loan)
 	}
 }
 
