@@ -77,7 +77,7 @@ func (s *session) retireUnits() {
 // borrow gives a new task its buffer, or queues it for one and returns false.
 func (s *session) borrow(t *task) bool {
 	u := t.unit
-	if t.need == 0 || u.waiting.Len() == 0 && s.lend(t) {
+	if t.need == 0 || s.takeEarlyLoan(t) || u.waiting.Len() == 0 && s.lendTo(t) {
 		return true
 	}
 	t.enter(starved)
@@ -99,22 +99,28 @@ func (u *unit) setStarved(starved bool) {
 	u.starved = starved
 }
 
-// lend tries to give a task its buffer. A unit may hold the largest buffer whatever the session's
-// other units hold, since those may be stalled.
-func (s *session) lend(t *task) bool {
-	if s.lent+t.need > 2*s.quota && t.unit.account.Lent()+t.need > arena.MaxBuffer {
-		t.unit.account.StopWaiting()
-		return false
-	}
-	t.Data = t.unit.account.Get(t.need)
-	s.lent += cap(t.Data)
+// lendTo tries to give a task its buffer.
+func (s *session) lendTo(t *task) bool {
+	t.Data = s.lend(t.unit, t.need)
 	return t.Data != nil
+}
+
+// lend returns a buffer, or nil. A unit may hold the largest buffer whatever the session's other units
+// hold, since those may be stalled.
+func (s *session) lend(u *unit, size int) []byte {
+	if s.lent+size > 2*s.quota && u.account.Lent()+size > arena.MaxBuffer {
+		u.account.StopWaiting()
+		return nil
+	}
+	buffer := u.account.Get(size)
+	s.lent += cap(buffer)
+	return buffer
 }
 
 // feedStarved moves on the tasks that there now are buffers for, and reports whether there were any.
 func (s *session) feedStarved() (fed bool) {
 	for _, u := range s.starved {
-		for u.waiting.Len() > 0 && s.lend(u.waiting.Front()) {
+		for u.waiting.Len() > 0 && s.lendTo(u.waiting.Front()) {
 			t := u.waiting.Pop()
 			copy(t.Data, t.spill)
 			s.fetch(t)
@@ -164,12 +170,17 @@ func (s *session) spillOver(t *task, data []byte) bool {
 	return true
 }
 
+func (s *session) giveBack(u *unit, buffer []byte) {
+	s.lent -= cap(buffer)
+	u.account.Put(buffer)
+	if !u.caching {
+		u.caching, s.caching = true, append(s.caching, u)
+	}
+}
+
 func (s *session) returnBuffer(t *task) {
-	if u := t.unit; t.Data != nil {
-		s.lent -= cap(t.Data)
-		if u.account.Put(t.Data); !u.caching {
-			u.caching, s.caching = true, append(s.caching, u)
-		}
+	if t.Data != nil {
+		s.giveBack(t.unit, t.Data)
 	}
 	if cap(t.spill) > 0 && s.server.spilled.Load() > keptSpill {
 		s.dropSpill(t)

@@ -26,6 +26,7 @@ func (c *connection) close() {
 	}
 	if s != nil {
 		s.exposed = err != nil
+		s.endEarlyLoan()
 		s.dropUnstarted()
 		s.awaitDisks(time.Now().Add(closePatience))
 	}

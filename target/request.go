@@ -2,8 +2,17 @@ package target
 
 import "github.com/goiser/goiser/internal/iscsi"
 
-// Received implements [iscsi.Events]. It puts each request in sequence, and hands it to its handler.
+// Received implements [iscsi.Events].
 func (c *connection) Received(slot iscsi.Slot, pdu iscsi.PDU) error {
+	err := c.handle(slot, pdu)
+	if c.session != nil {
+		c.session.endEarlyLoan()
+	}
+	return err
+}
+
+// handle puts a request in sequence, and passes it to its handler.
+func (c *connection) handle(slot iscsi.Slot, pdu iscsi.PDU) error {
 	// No request that was sent after a reload may be served under the old catalog.
 	if err := c.followCatalog(); err != nil {
 		return err

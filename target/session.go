@@ -27,6 +27,7 @@ type session struct {
 	buffers *arena.Arena
 	quota   int // Of each unit.
 	lent    int
+	early   earlyLoan
 	starved []*unit // Those with tasks that wait for a buffer.
 	caching []*unit // Those that may keep buffers for reuse.
 	exposed bool    // Whether the device may still reach its buffers, because closing the datamover failed.

@@ -136,7 +136,7 @@ func (s *session) keep(t *task, data []byte) {
 	}
 	if t.Direction == scsi.DataOut && offset < t.need && len(data) > 0 {
 		if t.stage == gathering {
-			copy(t.Data[offset:], data)
+			copy(t.Data[offset:], data) // This costs nothing if an early loan has put them there.
 		} else if !s.spillOver(t, data) {
 			t.Status = scsi.StatusBusy
 			s.withdraw(t)

@@ -107,6 +107,14 @@ type TargetEvents interface {
 	DataLost(Slot)
 }
 
+// Lender is a [TargetEvents] that can give a command its buffer before it has the whole PDU, so that long
+// immediate data goes from the socket straight to its place.
+type Lender interface {
+	// LendEarly returns a place for the command's immediate data, or nil. The next PDU that is received
+	// is this one, with its data in that place.
+	LendEarly(command *Header) []byte
+}
+
 // Backlogger is an [Events] that answers some requests only after Poll has returned.
 type Backlogger interface {
 	// Backlog returns how many bytes of data those answers will carry. A Poll ends early when they

@@ -115,7 +115,7 @@ func (t *tcpInitiator) place(h *Header) ([]byte, bool, error) {
 	return task.data[task.moved:end], true, nil
 }
 
-func (t *tcpInitiator) placed(h *Header) error {
+func (t *tcpInitiator) placed(h *Header, _ []byte) error {
 	task := t.taskOf(h)
 	task.moved += h.DataLength()
 	task.nextSN++

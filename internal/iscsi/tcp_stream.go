@@ -21,11 +21,11 @@ const (
 
 // tcpRole is the part of the TCP datamover that differs between the ends.
 type tcpRole interface {
-	// place returns where the payload of a solicited data PDU goes: nil drops it. It returns false
-	// for other PDUs.
+	// place returns where the payload of a PDU goes: nil drops it. It returns false for a PDU that is
+	// to be delivered whole instead.
 	place(h *Header) (payload []byte, isData bool, err error)
 	// placed follows place, once the payload is whole and checked.
-	placed(h *Header) error
+	placed(h *Header, payload []byte) error
 	// deliver hands over any other PDU, or returns false to be asked again when a slot is free.
 	deliver(pdu PDU) (bool, error)
 }
@@ -202,6 +202,7 @@ func (s *tcpStream) step(mayRead bool) (bool, error) {
 	if isData {
 		s.incoming = incomingData{active: true, header: *h, payload: payload}
 		s.socket.Consume(dataStart)
+		s.socket.Expect(length)
 		_, err := s.continueData(false)
 		return true, err
 	}
@@ -209,7 +210,6 @@ func (s *tcpStream) step(mayRead bool) (bool, error) {
 	dataEnd := dataStart + length
 	end := dataEnd + s.trailerSize(length)
 	if len(input) < end {
-		s.socket.Expect(end)
 		return false, nil
 	}
 	if err := s.checkTrailer(input[dataStart:dataEnd], input[dataEnd:end]); err != nil {
@@ -251,12 +251,12 @@ func (s *tcpStream) continueData(mayRead bool) (progress bool, err error) {
 	if err := s.checkTrailer(in.payload, trailer); err != nil {
 		return true, err
 	}
-	return true, s.role.placed(&in.header)
+	return true, s.role.placed(&in.header, in.payload)
 }
 
 // dropIncoming stops placing a data PDU if its tag in the given field names slot.
 func (s *tcpStream) dropIncoming(slot Slot, field Field) {
-	if s.incoming.active && SlotOf(s.incoming.header.Get(field)) == slot {
+	if h := &s.incoming.header; s.incoming.active && h.Opcode() != OpCommand && SlotOf(h.Get(field)) == slot {
 		s.incoming.payload = nil
 	}
 }

@@ -12,12 +12,14 @@ const bulkyReply = 512
 // tcpTarget is the target's datamover on TCP: it sends Data-In, and fetches writes with R2T.
 type tcpTarget struct {
 	tcpStream
-	target   TargetEvents
-	sequence *Sequence
-	buffers  *arena.Arena
-	tasks    []targetTransfer
-	r2ts     uint64
-	bulkyEnd socket.Mark // Of the last bulky reply.
+	target       TargetEvents
+	lender       Lender // The same, if it is one.
+	sequence     *Sequence
+	buffers      *arena.Arena
+	tasks        []targetTransfer
+	r2ts         uint64
+	incomingSlot Slot        // That of a command whose immediate data is being placed.
+	bulkyEnd     socket.Mark // Of the last bulky reply.
 }
 
 // targetTransfer is a command's data phase.
@@ -43,6 +45,7 @@ func NewTCPTarget(conn *socket.Conn, commands int, buffers *arena.Arena) TargetM
 
 func (t *tcpTarget) Attach(events TargetEvents, sequence *Sequence) {
 	t.events, t.target, t.above, t.sequence = events, events, BackloggerOf(events), sequence
+	t.lender, _ = events.(Lender)
 }
 
 func (t *tcpTarget) Buffers() *arena.Arena { return t.buffers }
@@ -53,15 +56,40 @@ func (t *tcpTarget) Wish(w *Wishes) {
 }
 
 func (t *tcpTarget) deliver(pdu PDU) (bool, error) {
-	if t.socket.Sent() < t.bulkyEnd {
-		return false, nil
-	}
-	slot, ok := t.Reserve(pdu.Opcode())
+	slot, ok := t.admit(pdu.Header)
 	if !ok {
 		return false, nil
 	}
-	*entry(&t.tasks, slot) = targetTransfer{lun: pdu.LUN(), taskTag: pdu.Get(TaskTag)}
 	return true, t.events.Received(slot, pdu)
+}
+
+// admit takes a slot for a request, unless it must wait.
+func (t *tcpTarget) admit(h *Header) (Slot, bool) {
+	if t.socket.Sent() < t.bulkyEnd {
+		return NoSlot, false
+	}
+	slot, ok := t.Reserve(h.Opcode())
+	if ok {
+		*entry(&t.tasks, slot) = targetTransfer{lun: h.LUN(), taskTag: h.Get(TaskTag)}
+	}
+	return slot, ok
+}
+
+// placeImmediate returns a place for a command's immediate data, or nil if it is to be delivered whole.
+func (t *tcpTarget) placeImmediate(h *Header) []byte {
+	if h.DataLength() < socket.LongPayload || h.AHSLength() > 0 || t.lender == nil || t.stalled {
+		return nil
+	}
+	slot, ok := t.admit(h)
+	if !ok {
+		return nil
+	}
+	place := t.lender.LendEarly(h)
+	if place == nil {
+		t.free = append(t.free, slot)
+	}
+	t.incomingSlot = slot
+	return place
 }
 
 func (t *tcpTarget) SendControl(slot Slot, h *Header, data []byte) {
@@ -142,6 +170,10 @@ func (t *tcpTarget) solicit(slot Slot) {
 }
 
 func (t *tcpTarget) place(h *Header) ([]byte, bool, error) {
+	if h.Opcode() == OpCommand {
+		place := t.placeImmediate(h)
+		return place, place != nil, nil
+	}
 	tag := h.Get(TransferTag)
 	if h.Opcode() != OpDataOut || tag == NoTag {
 		return nil, false, nil
@@ -173,7 +205,10 @@ func (t *tcpTarget) place(h *Header) ([]byte, bool, error) {
 	return task.data[task.have:end], true, nil
 }
 
-func (t *tcpTarget) placed(h *Header) error {
+func (t *tcpTarget) placed(h *Header, payload []byte) error {
+	if h.Opcode() == OpCommand {
+		return t.events.Received(t.incomingSlot, PDU{Header: h, Data: payload})
+	}
 	slot := SlotOf(h.Get(TransferTag))
 	task := &t.tasks[slot]
 	task.have += h.DataLength()

@@ -19,6 +19,8 @@ const (
 	// lookahead is how much to read past a payload that goes straight to its place. It is enough for
 	// the next header, and small so that the next payload can go straight to its own.
 	lookahead = 512
+	// readsAfterLong is how many reads in a row must find no long payload before they are whole again.
+	readsAfterLong = 3
 	// unpacedControl is the congestion control that every kernel has and lets any user choose.
 	unpacedControl = "reno"
 )
@@ -31,9 +33,7 @@ type Conn struct {
 	input      []byte // Mapped, so that pages an idle connection never touched cost nothing.
 	start, end int    // The unread part of input.
 	touched    int    // How much of input may be resident.
-	bulk       bool   // Whether the last read was for a long payload,
-	unfinished bool   // and whether some of that is still to come.
-	expected   int    // The length of a long message that Peek has the start of, or zero.
+	shortReads int    // How many more reads stop early, because a long payload has come of late.
 
 	output
 }
@@ -86,13 +86,13 @@ func (c *Conn) RemoteAddr() netip.AddrPort { return c.remote }
 func (c *Conn) Peek() []byte { return c.input[c.start:c.end] }
 
 // Consume drops the first n bytes of what Peek returns.
-func (c *Conn) Consume(n int) { c.start, c.expected = c.start+n, 0 }
+func (c *Conn) Consume(n int) { c.start += n }
 
-// Expect says that Peek has the start of a message of the given length. If that is long, Fill stops soon
-// after its end, since what follows is likely to be a payload that can go straight to its place.
+// Expect says that the owner has found the header of a payload, which it will take with ReadInto. After a
+// long one the next few reads stop early, since more are likely, and they too can go straight to their places.
 func (c *Conn) Expect(length int) {
-	if length >= bulkPayload {
-		c.expected = length
+	if length >= LongPayload {
+		c.shortReads = readsAfterLong
 	}
 }
 
@@ -100,9 +100,8 @@ func (c *Conn) Expect(length int) {
 func (c *Conn) Fill() (bool, error) {
 	c.compact()
 	room := c.input[c.end:]
-	missing := c.expected - c.end
-	if c.bulk || missing > 0 {
-		room = room[:min(len(room), max(missing, 0)+lookahead)]
+	if c.shortReads > 0 {
+		room = room[:min(len(room), lookahead)]
 	}
 	if len(room) == 0 {
 		return false, nil
@@ -114,7 +113,7 @@ func (c *Conn) Fill() (bool, error) {
 	if got > 0 {
 		c.end += got
 		c.touched = max(c.touched, c.end)
-		c.bulk = missing > 0
+		c.shortReads = max(c.shortReads-1, 0)
 	}
 	return got > 0, err
 }
@@ -128,22 +127,21 @@ func (c *Conn) ReadInto(place []byte) (int, error) {
 		return n, nil
 	}
 	c.start, c.end = 0, 0
-	c.bulk = len(place) >= bulkPayload || c.bulk && c.unfinished
 	vectors := [2]unix.Iovec{{Base: &place[0]}, {Base: &c.input[0]}}
 	vectors[0].SetLen(len(place))
 	vectors[1].SetLen(len(c.input))
-	if c.bulk {
+	if c.shortReads > 0 {
 		vectors[1].SetLen(lookahead)
 	}
 	n, _, errno := unix.RawSyscall(unix.SYS_READV, uintptr(c.fd), uintptr(unsafe.Pointer(&vectors)), uintptr(len(vectors)))
 	got, err := received(n, errno)
-	c.end, c.unfinished = max(got-len(place), 0), got < len(place)
+	c.end = max(got-len(place), 0)
 	c.touched = max(c.touched, c.end)
 	return got - c.end, err
 }
 
-// bulkPayload is the size from which a system call per payload is cheaper than a copy.
-const bulkPayload = 16 << 10
+// LongPayload is the size from which a system call per payload is cheaper than a copy.
+const LongPayload = 16 << 10
 
 func received(n uintptr, errno unix.Errno) (int, error) {
 	switch {

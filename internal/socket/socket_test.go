@@ -39,6 +39,7 @@ func TestBytesArriveInOrder(t *testing.T) {
 			must(out.Flush())
 			clear(lent[:out.Sent()][max(int(out.Sent())-n, 0):])
 		case 4:
+			in.Expect(n)
 			_, err := in.Fill()
 			must(err)
 			n = copy(got[received:], in.Peek()[:min(n, len(in.Peek()))])

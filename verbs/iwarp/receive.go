@@ -74,6 +74,7 @@ func (q *queuePair) parse() {
 			}
 			rest = rest[used:]
 			in.place = q.late.divert(in.place)
+			q.conn.Expect(len(in.place))
 		}
 		n := copy(in.place, rest)
 		in.place, rest = in.place[n:], rest[n:]
