@@ -80,7 +80,7 @@ func (s *session) send(slot iscsi.Slot, t task) int64 {
 	h := &s.header
 	*h = iscsi.NewHeader(iscsi.OpCommand, direction|iscsi.Flags(scsi.TaskSimple), slot.Tag(s.uses))
 	if cdb.Opcode() != scsi.OpReportLUNs { // Only LUN 0 is sure to answer that.
-		h.SetLUN(s.path.lun)
+		h.SetLUN(s.lunAddress())
 	}
 	h.Set(iscsi.ExpectedLength, uint32(len(data)))
 	*h.CDB() = cdb

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/goiser/goiser/internal/scsi"
@@ -57,6 +56,9 @@ func (s *session) inspect(ctx context.Context, last *description) (d *descriptio
 
 	d = &description{Info: s.info(), state: PathActive}
 	pages, err := s.readIdentity(ctx, d)
+	if errors.Is(err, ErrNoLUN) && s.switchToPlainLUN(ctx) {
+		return s.inspect(ctx, last)
+	}
 	if err == nil {
 		err = s.path.queue.checkIdentity(d.identity)
 	}
@@ -160,28 +162,6 @@ func (s *session) readVPD(ctx context.Context) (vpd, error) {
 		}
 	}
 	return pages, nil
-}
-
-// missingLUN returns the error for a LUN with no disk, which names the LUNs to try.
-func (s *session) missingLUN(ctx context.Context) error {
-	const entrySize, mostNamed = 8, 16
-	b, err := s.run(ctx, scsi.ReportLUNs(answerSize), nil, answerSize)
-	var others []string
-	if err == nil && len(b) >= entrySize {
-		for b = b[entrySize:min(int64(len(b)), entrySize+int64(binary.BigEndian.Uint32(b)))]; len(b) >= entrySize; b = b[entrySize:] {
-			if lun, ok := scsi.DecodeLUN(binary.BigEndian.Uint64(b)); ok && int(lun) != s.path.url.LUN {
-				others = append(others, strconv.Itoa(int(lun)))
-			}
-		}
-	}
-	remedy := "add one on the target, and map it to this initiator"
-	if len(others) > mostNamed {
-		others = append(others[:mostNamed], "...")
-	}
-	if len(others) > 0 {
-		remedy = "try one of its others: " + strings.Join(others, ", ")
-	}
-	return fmt.Errorf("%w: the target has no disk at LUN %d; %s", ErrNoLUN, s.path.url.LUN, remedy)
 }
 
 // padded returns b with zeros added up to size, so that fields which a short answer lacks read as zero.

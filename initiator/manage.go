@@ -45,7 +45,7 @@ func (s *session) manage(function iscsi.TaskFunction, victim *flight, result cha
 	m := management{tag: controlSlot.Tag(s.uses), sent: s.path.queue.now, victim: iscsi.NoTag, result: result}
 	h := immediate(iscsi.OpTaskRequest, iscsi.Flags(function), m.tag)
 	if function != iscsi.ResetTargetWarm && function != iscsi.ResetTargetCold {
-		h.SetLUN(s.path.lun)
+		h.SetLUN(s.lunAddress())
 	}
 	if victim != nil {
 		m.victim, victim.aborting = victim.tag, true

@@ -40,6 +40,8 @@ type session struct {
 	device  string
 	polling ibv.Polling
 	port    targetPort
+	// plainLUN says that the target knows the disk only by [scsi.PlainLUN].
+	plainLUN atomic.Bool
 	// capacity is the datamover's, kept here for goroutines that may not call it.
 	capacity iscsi.Capacity
 

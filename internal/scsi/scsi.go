@@ -72,8 +72,8 @@ const (
 	flatAddressing = 1 << 14
 )
 
-// EncodeLUN returns the eight-byte address of LUN n, which is at most MaxLUN:
-// in peripheral form below 256, and in flat space form from there on.
+// EncodeLUN returns the eight-byte address that SAM-5 gives LUN n, which is at most
+// MaxLUN: in peripheral form below 256, and in flat space form from there on.
 func EncodeLUN(n uint16) uint64 {
 	if n > 0xff {
 		n |= flatAddressing
@@ -81,11 +81,12 @@ func EncodeLUN(n uint16) uint64 {
 	return uint64(n) << lunShift
 }
 
-// DecodeLUN returns the number that a single-level address stands for.
-//
-// It reads the bus field of the peripheral form as the number's high bits,
-// because libiscsi, and Linux when told to scan one LUN, send a plain 16-bit
-// number even above 255.
+// PlainLUN returns the address that Linux, LIO and libiscsi give LUN n: the number
+// itself in the first two bytes. It differs from EncodeLUN above 255. Send it only to
+// a target that lists it, because others may read just its low byte.
+func PlainLUN(n uint16) uint64 { return uint64(n) << lunShift }
+
+// DecodeLUN returns the number that an address of EncodeLUN or PlainLUN stands for.
 func DecodeLUN(address uint64) (uint16, bool) {
 	level := uint16(address >> lunShift)
 	if address<<16 != 0 || level > flatAddressing|MaxLUN {

@@ -50,7 +50,7 @@ func TestSmallReports(t *testing.T) {
 func TestLUNMap(t *testing.T) {
 	small := newDisk(t, Config{Queue: queueOf(t, backend.NewNull(1024))})
 	h := connectMap(t, "a", map[uint16]*Disk{1: newDisk(t, Config{}), 300: small})
-	h.replies(scsi.ReportLUNs(4096), "00000010 00000000 0001000000000000 412c000000000000")
+	h.replies(scsi.ReportLUNs(4096), "00000010 00000000 0001000000000000 012c000000000000")
 	h.replies(scsi.ReportLUNs(4), "00000010")
 	h.replies(scsi.Inquiry(1), "7f")
 	h.replies(cdb("03 01 0000 ff"), "72 05 2500 00000000")
@@ -61,6 +61,24 @@ func TestLUNMap(t *testing.T) {
 	}
 	h.lun = 300
 	h.replies(scsi.ReadCapacity10(), "00000001 00000200")
+}
+
+func TestBothAddressesOfALUNReachItsDisk(t *testing.T) {
+	luns := map[uint16]*Disk{}
+	for _, lun := range []uint16{0, 44, 255, 256, 300, scsi.MaxLUN} {
+		luns[lun] = newDisk(t, Config{Queue: queueOf(t, backend.NewNull(512*(int64(lun)+1)))})
+	}
+	h := connectMap(t, "a", luns)
+	for listed := h.get(scsi.ReportLUNs(4096))[8:]; len(listed) > 0; listed = listed[8:] {
+		lun := be.Uint16(listed)
+		for _, address := range []uint64{be.Uint64(listed), uint64(0x4000|lun) << 48} {
+			c := h.command(scsi.ReadCapacity10(), nil)
+			c.LUN = address
+			if last := be.Uint32(h.ends(h.start(h.admit(c)), good).Data); last != uint32(lun) {
+				t.Errorf("the address %#x reaches LUN %d, want %d", address, last, lun)
+			}
+		}
+	}
 }
 
 // Whatever is listed must be accepted, and nothing else.
@@ -135,14 +153,46 @@ func TestModeSelect(t *testing.T) {
 	a.put(0, 1)
 }
 
-func TestStoppedDiskIsNotReady(t *testing.T) {
-	h := connect(t, "a", newDisk(t, Config{}))
-	h.want(good, cdb("1b 00 0000 00"), nil)
+func TestStopUnitStopsOnlyItsOwnSession(t *testing.T) {
+	d := newDisk(t, Config{})
+	stop, start := cdb("1b 00 0000 00"), cdb("1b 00 0000 01")
+	h, other := connect(t, "a", d), connect(t, "b", d)
+	h.want(good, stop, nil)
+	other.put(0, 1)
+	other.want(good, start, nil)
 	h.want("2/0402", scsi.TestUnitReady(), nil)
 	h.want("2/0402", scsi.Read(0, 1), nil)
 	h.replies(cdb("03 01 0000 ff"), "72 02 0402 00000000")
-	h.want(good, cdb("1b 00 0000 01"), nil)
-	h.holds(0, 0)
+	h.want(good, start, nil)
+	h.holds(0, 1)
+
+	h.want(good, stop, nil)
+	other.wait(other.manage(ResetLUN))
+	h.want(wasReset, scsi.TestUnitReady(), nil)
+	h.holds(0, 1)
+
+	h.want(good, stop, nil)
+	h.leave()
+	connect(t, "a", d).holds(0, 1)
+}
+
+// These are what hosts send as they start, lock a volume, save power, eject a disk or shut down.
+func TestOrdinaryCommandsLeaveTheDiskToOthers(t *testing.T) {
+	d := newDisk(t, Config{})
+	other := connect(t, "b", d)
+	for _, sent := range []string{
+		"1b 01 0000 00", "1b 00 0000 04", "1b 00 0000 02", "1b 01 0000 20", "1b 01 0000 30", "1b 00 0000 50",
+		"1e 000000 01", "1e 000000 00", "1d 04", "35", "17",
+	} {
+		connect(t, sent, d).do(cdb("%s", sent), nil)
+		other.put(0, 1)
+	}
+	h := connect(t, "a", d)
+	h.flip(good, scsi.ModeCaching, 2, 0)
+	other.put(0, 1)
+	h.want(good, cdb("16"), nil)
+	h.leave()
+	other.put(0, 1)
 }
 
 func TestIdentityIsGeneratedOnce(t *testing.T) {

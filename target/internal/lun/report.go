@@ -11,13 +11,15 @@ func decodeReportLUNs(c *Command) error {
 	return nil
 }
 
+// reportLUNs lists plain addresses, as LIO does. Linux takes the first two bytes as the number, so it
+// would read the flat space form of LUN 300 as 16684, which is more than its iSER driver allows.
 func reportLUNs(c *Command) error {
 	const ordinary, wellKnown, all = 0, 1, 2
 	b := make([]byte, 8)
 	switch c.CDB[2] {
 	case ordinary, all:
 		for _, p := range c.nexus.paths {
-			b = be.AppendUint64(b, scsi.EncodeLUN(p.lun))
+			b = be.AppendUint64(b, scsi.PlainLUN(p.lun))
 		}
 	case wellKnown:
 	default:
