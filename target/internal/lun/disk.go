@@ -91,7 +91,6 @@ const (
 	descriptorSense setting = 1 << iota
 	softwareProtect
 	writeThrough
-	stopped
 )
 
 func (d *Disk) has(s setting) bool { return setting(d.settings.Load())&s != 0 }

@@ -13,7 +13,7 @@ const (
 	gateWriteExclusive                   // a persistent reservation forbids writing
 	gateNoMedium                         // the disk has no backend, or the nexus no longer has the disk
 	gateStandby                          // another server, or none, is the active one
-	gateStopped
+	gateStopped                          // this nexus has sent STOP UNIT
 	gateReadOnly
 	gateSoftwareProtect
 )
@@ -73,7 +73,7 @@ func (d *Disk) setGatesOf(p *path) {
 	closeIf(excluded, gateWriteExclusive)
 	closeIf(p.disk.blocks() == 0 || d.unreadable || p.removed, gateNoMedium)
 	closeIf(ports.active != ports.self, gateStandby)
-	closeIf(d.has(stopped), gateStopped)
+	closeIf(p.stopped, gateStopped)
 	closeIf(p.disk.readOnly, gateReadOnly)
 	closeIf(d.has(softwareProtect), gateSoftwareProtect)
 	p.closed.Store(uint32(closed))

@@ -69,7 +69,7 @@ func (d *Disk) reset(notice attention) {
 	for p := range d.paths {
 		p.raise(notice)
 		p.abort()
-		p.copies = nil
+		p.copies, p.stopped = nil, false
 	}
 	d.reserver = nil
 	d.settings.Store(0)

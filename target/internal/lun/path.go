@@ -24,6 +24,7 @@ type path struct {
 
 	// The disk's mu guards these.
 	copies  map[byte]copyStatus // by list identifier
+	stopped bool                // by START STOP UNIT
 	removed bool                // only the owner sets it
 }
 

@@ -63,6 +63,8 @@ func requestSense(c *Command) error {
 	return c.reply(scsi.Sense(sense).Append(nil, format))
 }
 
+// startStopUnit stops the disk for the sender's session alone. Hosts send STOP UNIT when they shut down
+// or save power, while others go on using the disk, and firmware never sends START UNIT at the next boot.
 func startStopUnit(c *Command) error {
 	const start, loadEject, noFlush = 0x01, 0x02, 0x04
 	d, flags := c.disk(), c.CDB[4]
@@ -73,14 +75,14 @@ func startStopUnit(c *Command) error {
 		return badCDB(4, 1)
 	case flags&start != 0:
 		return c.change(func() error {
-			return c.commit(func() { d.settings.And(^uint32(stopped)) })
+			return c.commit(func() { c.path.stopped = false })
 		})
 	}
 	err := c.change(func() error {
 		if err := c.path.pass(configures); err != nil {
 			return err
 		}
-		return c.commit(func() { d.settings.Or(uint32(stopped)) })
+		return c.commit(func() { c.path.stopped = true })
 	})
 	if err != nil || flags&noFlush != 0 {
 		return err
