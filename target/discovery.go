@@ -1,6 +1,10 @@
 package target
 
-import "github.com/goiser/goiser/internal/iscsi"
+import (
+	"net/netip"
+
+	"github.com/goiser/goiser/internal/iscsi"
+)
 
 // textExchange is a text request or response that takes several PDUs.
 type textExchange struct {
@@ -87,10 +91,25 @@ func (c *connection) portalAddresses() (addresses []string) {
 			continue
 		}
 		host := p.addr.Addr()
-		unreachable := host.IsLoopback() && !c.caller.loopback || host.IsUnspecified() && !p.covers(local)
-		if address := p.advertised(local); !listed[address] && (p == used || p.Advertise != "" || !unreachable) {
+		unreachable := host.IsLoopback() && !c.caller.loopback || host.IsUnspecified() && !p.covers(local) ||
+			needsZone(host) && !needsZone(local)
+		if address := targetAddress(p.advertised(local)); !listed[address] && (p == used || p.Advertise != "" || !unreachable) {
 			addresses, listed[address] = append(addresses, address), true
 		}
 	}
 	return addresses
+}
+
+// needsZone reports whether only an initiator that is bound to an interface can use an address.
+func needsZone(host netip.Addr) bool { return host.Is6() && host.IsLinkLocalUnicast() }
+
+// targetAddress returns an address in the form of RFC 7143 section 13.8, without a portal group tag. It
+// always has a port, because iPXE gets the default one wrong. It has no zone, because that names an
+// interface of this machine and not of the initiator's.
+func targetAddress(address string) string {
+	host, port, _ := splitAddress(address, iscsi.DefaultPort)
+	if ip, err := netip.ParseAddr(host); err == nil {
+		host = ip.WithZone("").Unmap().String()
+	}
+	return joinAddress(host, port)
 }

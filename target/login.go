@@ -79,8 +79,8 @@ func (l *login) receive(slot iscsi.Slot, pdu iscsi.PDU) error {
 func (l *login) turnAway(slot iscsi.Slot, cause error) (iscsi.LoginStatus, iscsi.Text) {
 	if errors.Is(cause, errRedirected) {
 		l.partWith(slot, cause)
-		host, port, _ := splitAddress(l.redirect, iscsi.DefaultPort)
-		return iscsi.LoginMovedTemporarily, iscsi.Text{{Key: iscsi.KeyTargetAddress, Value: joinAddress(host, port) + "," + portalGroup}}
+		// RFC 7143 section 13.8 forbids a portal group tag here, and FreeBSD would take one as part of the port.
+		return iscsi.LoginMovedTemporarily, iscsi.Text{{Key: iscsi.KeyTargetAddress, Value: targetAddress(l.redirect)}}
 	}
 	refused, ok := errors.AsType[*refusal](cause)
 	if !ok {
@@ -224,10 +224,14 @@ func (l *login) negotiate(text iscsi.Text, reply *iscsi.Text) error {
 		l.negotiation.Wishes[iscsi.ImmediateData] = iscsi.No
 	}
 	l.mover.Wish(&l.negotiation.Wishes)
+	if l.discovery && l.transport == TCP {
+		l.negotiation.Wishes[iscsi.MaxRecvDataSegmentLength] = iscsi.LoginSegment
+	}
 	if err := l.negotiation.Receive(text, reply); err != nil {
 		return err
 	}
-	if l.stage == iscsi.OperationalStage && l.transport == TCP && !l.discovery {
+	// Discovery declares a limit too. Until FreeBSD has ours, it takes less than it has declared itself.
+	if l.stage == iscsi.OperationalStage && l.transport == TCP {
 		l.negotiation.Offer(reply, iscsi.MaxRecvDataSegmentLength)
 	}
 	if len(reply.Bytes()) > iscsi.LoginSegment {

@@ -187,7 +187,7 @@ func TestRedirect(t *testing.T) {
 		if over == tcp {
 			response, keys := rig.Connect(t, front.Address).Step(operational, full, fromAlice, toTarget)
 			equal(t, "the status", response.LoginStatus(), iscsi.LoginMovedTemporarily)
-			equal(t, "the address", keys["TargetAddress"], home.Address+",1")
+			equal(t, "the address", keys["TargetAddress"], home.Address)
 			wantText(t, rig.Run(t, "iscsi-inq", front.URL(tcp, 0)), "DIRECT_ACCESS")
 		}
 

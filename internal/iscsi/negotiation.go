@@ -62,6 +62,7 @@ func (n *Negotiation) Offer(to *Text, keys ...Key) {
 
 // Receive takes the peer's answers to our offers, and adds our answers to its own.
 func (n *Negotiation) Receive(from Text, answers *Text) error {
+	n.limitFirstBurst(from)
 	for _, pair := range from {
 		key, known := keyNamed(pair.Key)
 		switch {
@@ -80,6 +81,20 @@ func (n *Negotiation) Receive(from Text, answers *Text) error {
 		}
 	}
 	return nil
+}
+
+// limitFirstBurst keeps our FirstBurstLength within the MaxBurstLength that the same text settles,
+// whichever comes first in it. RFC 7143 section 13.14 requires that, and Linux checks it.
+func (n *Negotiation) limitFirstBurst(from Text) {
+	spec := specOf(MaxBurstLength)
+	for _, pair := range from {
+		if pair.Key != spec.name {
+			continue
+		}
+		if maxBurst, ok := spec.settle(pair.Value, n.Wishes[MaxBurstLength]); ok {
+			n.Wishes[FirstBurstLength] = min(n.Wishes[FirstBurstLength], maxBurst)
+		}
+	}
 }
 
 func (n *Negotiation) settle(key Key, text string, answers *Text) error {
