@@ -27,7 +27,8 @@ const (
 // dialer is all that it takes to make a session, again and again.
 type dialer struct {
 	options *Options
-	url     URL // Without a target for discovery.
+	url     URL      // Without a target for discovery.
+	keyring *keyring // Nil if the URL's credentials never change.
 	isid    [6]byte
 	depth   int
 	buffers []byte // Nil if the session will move no data.

@@ -16,8 +16,16 @@ const maxRedirects = 8
 // its response completes, and fails a request that overtakes that, as one can on Soft-RoCE.
 const loginPause = 10 * time.Millisecond
 
-// dial connects and logs in, following redirects.
-func (d *dialer) dial(caller context.Context) (*session, error) {
+// dial connects and logs in.
+func (d *dialer) dial(ctx context.Context) (*session, error) {
+	if d.keyring != nil {
+		return d.keyring.logIn(ctx, *d)
+	}
+	return d.followRedirects(ctx)
+}
+
+// followRedirects logs in with the credentials of the URL, wherever the target sends it.
+func (d *dialer) followRedirects(caller context.Context) (*session, error) {
 	ctx, cancel := context.WithTimeout(caller, d.options.LoginTimeout)
 	defer cancel()
 	at := d.url

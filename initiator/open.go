@@ -101,7 +101,7 @@ func (q *Queue) addPaths(urls []string) error {
 		for range q.options.Sessions {
 			p := &path{
 				queue: q, rank: rank, lun: scsi.EncodeLUN(uint16(u.LUN)), state: PathConnecting, since: time.Now(),
-				dialer: dialer{options: &q.options, url: u, isid: nthISID(isid, len(q.paths)), depth: q.options.Depth},
+				dialer: dialer{options: &q.options, url: u, keyring: q.options.newKeyring(text, u), isid: nthISID(isid, len(q.paths)), depth: q.options.Depth},
 			}
 			if inherited { // An earlier process may have left writes behind.
 				p.ghost = &ghost{since: q.now, port: targetPort{name: iscsi.FoldName(u.Target)}}

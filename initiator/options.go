@@ -30,6 +30,11 @@ type Options struct {
 	// CHAP and TargetCHAP serve where a URL has no credentials. They default to libiscsi's variables
 	// LIBISCSI_CHAP_USERNAME, _PASSWORD, _TARGET_USERNAME and _TARGET_PASSWORD.
 	CHAP, TargetCHAP Credentials
+	// RenewCHAP, if set, is called before each login to a disk, and what it returns replaces CHAP and
+	// TargetCHAP, so that secrets can change while the disk is open. A zero value changes nothing. If
+	// the call fails or is slow, or the login with its result fails, the credentials that worked last
+	// are used. Several goroutines may call it at once.
+	RenewCHAP func() (chap, targetCHAP Credentials, err error) `json:"-"`
 
 	// Depth is how many commands each session may have in flight: 32 by default, and at most 1024.
 	Depth int

@@ -28,6 +28,8 @@ type attachOrder struct {
 	Metrics  string
 	LogLevel string
 	Options  initiator.Options
+	// CHAPFiles are read again before each login.
+	CHAPFiles chapFiles
 }
 
 type attachFlags struct {
@@ -85,6 +87,7 @@ func (f *attachFlags) run(cmd *cobra.Command, urls []string) error {
 	if order.Options, err = f.conn.options(); err != nil {
 		return err
 	}
+	order.CHAPFiles = f.conn.chap.lasting()
 	order.Options.Paths, order.Options.FenceAfter = urls[1:], time.Duration(f.fenceAfter)
 	if order.LogLevel = "info"; cmd.Flags().Changed("log-level") {
 		order.LogLevel = f.conn.logLevel

@@ -76,7 +76,7 @@ func serveAttachment(ctx context.Context, a *attachment, order attachOrder, read
 }
 
 func (s *attachServer) attach(ctx context.Context, order attachOrder) error {
-	order.Options.Logger = s.logger
+	order.Options.Logger, order.Options.RenewCHAP = s.logger, order.CHAPFiles.renewer()
 	_ = (*isid)(&order.Options.ISID).Set(s.ISID) // The record has been validated.
 	device, err := blockdev.Attach(ctx, order.URLs[0], blockdev.Options{
 		Label: s.Label, Frontend: order.Frontend, ReadOnly: order.ReadOnly, Queues: order.Queues, Initiator: order.Options,

@@ -23,7 +23,8 @@ const oneShotPatience = 15 * time.Second
 
 // connection holds the flags of every command that logs in.
 type connection struct {
-	name, chapFile, targetCHAPFile  string
+	name                            string
+	chap                            chapFiles
 	registration, polling, logLevel string
 	isid                            isid
 	depth                           int
@@ -35,8 +36,8 @@ type connection struct {
 func (c *connection) addLoginFlags(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.StringVar(&c.name, "initiator-name", "", "log in under this `name` (default: from /etc/iscsi/initiatorname.iscsi, else a generated one)")
-	flags.StringVar(&c.chapFile, "chap-file", "", "`file` with our CHAP user on one line and the secret on the next")
-	flags.StringVar(&c.targetCHAPFile, "target-chap-file", "", "the same kind of `file` with what the target must prove, for mutual CHAP")
+	flags.StringVar(&c.chap.CHAP, "chap-file", "", "`file` with our CHAP user on one line and the secret on the next")
+	flags.StringVar(&c.chap.TargetCHAP, "target-chap-file", "", "the same kind of `file` with what the target must prove, for mutual CHAP")
 	flags.DurationVar(&c.loginTimeout, "login-timeout", 30*time.Second, "give up connecting and logging in after this long")
 	flags.StringVar(&c.polling, "polling", string(ibv.AutoPolling), "the `way` to read an RDMA device's completions: auto, extended or legacy")
 	flags.StringVar(&c.logLevel, "log-level", "warn", "log from this `level` up: debug, info, warn, error or none")
@@ -79,12 +80,10 @@ func (c *connection) options() (initiator.Options, error) {
 	if options.Logger, err = cli.NewLogger(c.logLevel); err != nil {
 		return options, err
 	}
-	if options.CHAP, err = readCredentials("--chap-file", c.chapFile); err != nil {
+	if options.CHAP, options.TargetCHAP, err = c.chap.read(); err != nil {
 		return options, err
 	}
-	if options.TargetCHAP, err = readCredentials("--target-chap-file", c.targetCHAPFile); err != nil {
-		return options, err
-	}
+	options.RenewCHAP = c.chap.lasting().renewer()
 	if c.name == "" {
 		options.InitiatorName, err = initiator.DefaultName(cli.StateDir())
 		if errors.Is(err, fs.ErrPermission) || errors.Is(err, unix.EROFS) {
@@ -123,17 +122,6 @@ func (c *connection) dial(ctx context.Context, url string) (*initiator.Disk, err
 		return nil, err
 	}
 	return initiator.Dial(ctx, url, options)
-}
-
-func readCredentials(flag, path string) (iscsi.Credentials, error) {
-	if path == "" {
-		return iscsi.Credentials{}, nil
-	}
-	credentials, err := cli.ReadCredentials(path)
-	if err != nil {
-		return credentials, fmt.Errorf("%s: %w", flag, err)
-	}
-	return credentials, nil
 }
 
 // urlStart also matches a URL with a mistyped scheme or slash, which must not become a file's name.
