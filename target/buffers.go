@@ -23,6 +23,7 @@ type unit struct {
 	waiting          fifo.Queue[*task]
 	starved, caching bool               // Whether it is in the session's list of that name.
 	meters           *[operations]meter // Nil if there is no disk.
+	stopCounting     func()             // Stops crediting the meters to the disk's log pages.
 }
 
 func (s *session) unitOf(address uint64) *unit {
@@ -49,8 +50,9 @@ func (s *session) newUnit(number uint16) *unit {
 	owner.Disk, owner.Domain = u.storage.queue.IDs()
 	u.account = s.buffers.Open(owner, s.quota, s.member.Wake)
 	s.metersMu.Lock()
-	defer s.metersMu.Unlock()
 	u.meters = s.meters.of(meterKey{s.targetName, number, s.transport})
+	s.metersMu.Unlock()
+	u.stopCounting = s.diskAt(number).CountTraffic(trafficOf(u.meters))
 	return u
 }
 
@@ -60,9 +62,12 @@ func (s *session) diskAt(number uint16) *disk { return s.catalog.byName[s.key.ta
 // charged for what the old one still holds.
 func (s *session) retireUnits() {
 	for number, u := range s.units {
+		u.stopCounting() // The same volume may now be another logical unit.
 		if d := s.diskAt(number); d == nil || d.storage != u.storage {
 			delete(s.units, number)
 			s.former = append(s.former, u)
+		} else {
+			u.stopCounting = d.CountTraffic(trafficOf(u.meters))
 		}
 	}
 	s.former = slices.DeleteFunc(s.former, func(u *unit) bool {
@@ -203,6 +208,9 @@ func (s *session) dropTasks() {
 
 // closeAccounts is the last step of a session, once every buffer is back.
 func (s *session) closeAccounts() {
+	for _, u := range s.units {
+		u.stopCounting()
+	}
 	for _, u := range slices.AppendSeq(append(s.former, &s.noUnit), maps.Values(s.units)) {
 		u.account.Close()
 	}

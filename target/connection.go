@@ -183,11 +183,16 @@ func (c *connection) DataReceived(slot iscsi.Slot) { c.session.start(c.session.t
 func (c *connection) DataLost(slot iscsi.Slot) { c.session.loseData(c.session.tasks[slot]) }
 
 func (c *connection) log(level zapcore.Level, message string, fields ...zap.Field) {
+	c.server.peerLog.Log(level, message, append(c.logFields(), fields...)...)
+}
+
+// logFields says who is at the other end, as far as that is known.
+func (c *connection) logFields() []zap.Field {
 	about := []zap.Field{zap.Stringer("peer", c.remote)}
 	for _, known := range [][2]string{{"transport", string(c.transport)}, {"initiator", c.caller.name}, {"target", c.key.target}} {
 		if known[1] != "" {
 			about = append(about, zap.String(known[0], known[1]))
 		}
 	}
-	c.server.peerLog.Log(level, message, append(about, fields...)...)
+	return about
 }

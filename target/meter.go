@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/lun"
 )
 
 // operation is a kind of command, as far as statistics care.
@@ -74,6 +75,16 @@ func (m *meter) latency() Latency {
 		}
 	}
 	return l
+}
+
+// trafficOf returns a function that reads a session's counters of one LUN, for the disk's log pages.
+func trafficOf(m *[operations]meter) func() lun.Traffic {
+	return func() lun.Traffic {
+		return lun.Traffic{
+			Reads: m[opRead].commands.Load(), Writes: m[opWrite].commands.Load(),
+			BytesRead: m[opRead].bytes.Load(), BytesWritten: m[opWrite].bytes.Load(),
+		}
+	}
 }
 
 type meterKey struct {

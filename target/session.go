@@ -64,7 +64,7 @@ func newSession(c *connection, targetName string, granted *grant) *session {
 	s.relocator, _ = c.mover.(iscsi.Relocator)
 	s.nexus = lun.NewNexus(lun.NexusConfig{
 		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks,
-		Wake: c.member.Wake,
+		Wake: c.member.Wake, Refused: (&refusalLog{connection: c}).note,
 	})
 	return s
 }

@@ -18,6 +18,7 @@ const (
 	CodePortUnavailable                   Code = 0x040c
 	CodeCommunicationFailure              Code = 0x0800
 	CodeUnreachableCopyTarget             Code = 0x0804
+	CodeWarning                           Code = 0x0b00
 	CodeWriteError                        Code = 0x0c00
 	CodeUnexpectedUnsolicitedData         Code = 0x0c0c
 	CodeNotEnoughUnsolicitedData          Code = 0x0c0d
@@ -68,6 +69,7 @@ const (
 	CodeOverlappedCommands                Code = 0x4e00
 	CodeInsufficientResources             Code = 0x5503
 	CodeInsufficientRegistrationResources Code = 0x5504
+	CodeFailurePredicted                  Code = 0x5d00
 	CodeSetPortGroupsFailed               Code = 0x670a
 )
 
@@ -83,6 +85,7 @@ var codeNames = map[Code]string{
 	CodePortUnavailable:                   "logical unit not accessible, target port in unavailable state",
 	CodeCommunicationFailure:              "logical unit communication failure",
 	CodeUnreachableCopyTarget:             "unreachable copy target",
+	CodeWarning:                           "warning",
 	CodeWriteError:                        "write error",
 	CodeUnexpectedUnsolicitedData:         "write error, unexpected unsolicited data",
 	CodeNotEnoughUnsolicitedData:          "write error, not enough unsolicited data",
@@ -133,6 +136,7 @@ var codeNames = map[Code]string{
 	CodeOverlappedCommands:                "overlapped commands attempted",
 	CodeInsufficientResources:             "insufficient resources",
 	CodeInsufficientRegistrationResources: "insufficient registration resources",
+	CodeFailurePredicted:                  "failure prediction threshold exceeded",
 	CodeSetPortGroupsFailed:               "set target port groups command failed",
 }
 

@@ -27,6 +27,7 @@ const (
 	OpReadDefectData10     Opcode = 0x37
 	OpWriteSame10          Opcode = 0x41
 	OpUnmap                Opcode = 0x42
+	OpLogSense             Opcode = 0x4d
 	OpModeSelect10         Opcode = 0x55
 	OpReserve10            Opcode = 0x56
 	OpRelease10            Opcode = 0x57
@@ -53,6 +54,20 @@ const (
 	OpWriteAndVerify12     Opcode = 0xae
 	OpVerify12             Opcode = 0xaf
 	OpReadDefectData12     Opcode = 0xb7
+)
+
+// The operation codes that hosts try, and a disk does not have.
+const (
+	OpFormatUnit               Opcode = 0x04
+	OpReceiveDiagnosticResults Opcode = 0x1c
+	OpWriteBuffer              Opcode = 0x3b
+	OpReadBuffer               Opcode = 0x3c
+	OpSanitize                 Opcode = 0x48
+	OpLogSelect                Opcode = 0x4c
+	OpATAPassThrough16         Opcode = 0x85
+	OpWriteAtomic16            Opcode = 0x9c
+	OpATAPassThrough12         Opcode = 0xa1
+	OpSecurityProtocolIn       Opcode = 0xa2
 )
 
 // CDBLength returns the length of the CDBs of o's group, or 0 for the groups
@@ -130,4 +145,18 @@ const (
 	ModeControl                 ModePage = 0x0a
 	ModeInformationalExceptions ModePage = 0x1c
 	ModeAllPages                ModePage = 0x3f
+)
+
+// LogPage names a page of log parameters.
+type LogPage byte
+
+// The log pages of a disk.
+const (
+	LogSupportedPages          LogPage = 0x00
+	LogWriteErrors             LogPage = 0x02
+	LogReadErrors              LogPage = 0x03
+	LogNonMediumErrors         LogPage = 0x06
+	LogSelfTestResults         LogPage = 0x10
+	LogGeneralStatistics       LogPage = 0x19
+	LogInformationalExceptions LogPage = 0x2f
 )

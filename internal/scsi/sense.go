@@ -78,6 +78,9 @@ func ParameterField(index int) FieldPointer {
 	return FieldPointer{fieldValid, byte(index >> 8), byte(index)}
 }
 
+// Index returns the byte that is pointed at.
+func (f FieldPointer) Index() int { return int(binary.BigEndian.Uint16(f[1:])) }
+
 // SenseFormat is one of the two layouts of sense data, by its response code.
 type SenseFormat byte
 

@@ -66,6 +66,8 @@ type logicalUnit struct {
 	reservations atomic.Pointer[reservations] // replaced, never changed
 	ports        atomic.Pointer[ports]        // likewise
 
+	statistics statistics
+
 	// These are for a shared backend.
 	leave    func()
 	observed []byte // its record, as last seen

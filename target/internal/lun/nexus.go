@@ -21,6 +21,8 @@ type NexusConfig struct {
 	// Wake tells the owner to call Collect. Any goroutine may call it, at any time. It must not
 	// block, or call the nexus.
 	Wake func()
+	// Refused, if set, is called by the owner with each command that is refused, before that is done.
+	Refused func(*Command, Refusal)
 }
 
 // Nexus is an I_T nexus: one session's view of its disks. One goroutine at a time owns it
@@ -33,13 +35,14 @@ type Nexus struct {
 	channel   *ioq.Channel
 	collected []*Command
 	wake      func()
+	refused   func(*Command, Refusal)
 	aborts    atomic.Bool // commands have been aborted since the last Collect
 	mu        sync.Mutex
 }
 
 // NewNexus returns a nexus with no unit attention pending.
 func NewNexus(config NexusConfig) *Nexus {
-	n := &Nexus{channel: ioq.NewChannel(config.Wake), wake: config.Wake, port: port{
+	n := &Nexus{channel: ioq.NewChannel(config.Wake), wake: config.Wake, refused: config.Refused, port: port{
 		Initiator: strings.ToLower(config.InitiatorName),
 		ISID:      hex.EncodeToString(config.ISID[:]),
 		Target:    strings.ToLower(config.TargetName),
@@ -56,6 +59,7 @@ func (n *Nexus) Admit(c *Command) (done bool) {
 	if err := c.decode(); err != nil {
 		c.Direction = scsi.NoData
 		c.finish(err)
+		c.noteFailure()
 		return true
 	}
 	if p != nil {
@@ -88,6 +92,9 @@ func (c *Command) retire() {
 	if c.Aborted() {
 		c.endWith(scsi.StatusTaskAborted)
 		c.Silent = c.fate.Load() == fateDropped
+	}
+	if c.Status != scsi.StatusGood {
+		c.noteFailure()
 	}
 	if c.inTaskSet {
 		c.path.leave(c)

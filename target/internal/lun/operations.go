@@ -77,6 +77,7 @@ var operations = []operation{
 	{op(scsi.OpSendDiagnostic, "17 00 0000"), flushes, 0, nil, nil, sendDiagnostic},
 	{op(scsi.OpReadDefectData10, "00 1f 00000000 ffff"), reads, 0, returns(7, 2, smallReply), readDefectData10, nil},
 	{op(scsi.OpReadDefectData12, "1f ffffffff ffffffff 00"), reads, 0, returns(6, 4, smallReply), readDefectData12, nil},
+	{op(scsi.OpLogSense, "00 ff ff 00 ffff ffff"), 0, 0, returns(7, 2, smallReply), logSense, nil},
 	{op(scsi.OpModeSense6, "08 ff ff ff"), inspects, 0, returns(4, 1, smallReply), modeSense, nil},
 	{op(scsi.OpModeSense10, "18 ff ff 000000 ffff"), inspects, 0, returns(7, 2, smallReply), modeSense, nil},
 	{op(scsi.OpModeSelect6, "10 0000 ff"), configures, changesState, takes(4, 1, smallReply), nil, modeSelect},
