@@ -9,8 +9,8 @@ import (
 
 // catalog is a Config with its portals and disks open. It never changes: a reload replaces it.
 type catalog struct {
-	config    Config
-	portals   []*portal
+	config Config
+	portalSet
 	targets   []*servedTarget
 	byName    map[string]*servedTarget // By folded name.
 	disks     map[string]*disk         // By name.

@@ -46,9 +46,9 @@ func at(err error, path ...any) error {
 
 // Check returns a *[ConfigError] for the first fault that can be seen without opening anything.
 func (c Config) Check() error {
-	exposed := ""
+	exposed, addresses := "", map[string]bool{}
 	for i, p := range c.Portals {
-		if err := p.check(c.Portals[:i]); err != nil {
+		if err := p.check(addresses); err != nil {
 			return at(err, "Portals", i)
 		}
 		if host, _, _ := splitAddress(p.Address, 0); !isLoopback(host) {
@@ -82,16 +82,15 @@ func cpuSet(cpu int) (set unix.CPUSet) {
 	return set
 }
 
-func (p Portal) check(earlier []Portal) error {
+func (p Portal) check(taken map[string]bool) error {
 	host, port, err := splitAddress(p.Address, iscsi.DefaultPort)
 	if err != nil {
 		return at(err, "Address")
 	}
-	for _, other := range earlier {
-		if otherHost, otherPort, _ := splitAddress(other.Address, iscsi.DefaultPort); port != 0 && otherHost == host && otherPort == port {
-			return at(fmt.Errorf("the address %q is listed twice; remove one", p.Address), "Address")
-		}
+	if port != 0 && taken[joinAddress(host, port)] {
+		return at(fmt.Errorf("the address %q is listed twice; remove one", p.Address), "Address")
 	}
+	taken[joinAddress(host, port)] = true
 	for i, transport := range p.Transports {
 		if transport != TCP && transport != ISER && transport != ISERTCP {
 			return at(fmt.Errorf("unknown transport %q; use %s, %s or %s", transport, TCP, ISER, ISERTCP), "Transports", i)
@@ -156,7 +155,7 @@ func (t Target) checkDisks(seen diskChecker) error {
 		case taken[d.LUN]:
 			err = at(fmt.Errorf("%s has two disks as LUN %d; renumber one", t.Name, d.LUN), "LUN")
 		default:
-			err = cmp.Or(at(lun.CheckBlockSize(d.BlockSize), "BlockSize"), d.checkIdentity(), seen.add(d))
+			err = cmp.Or(d.checkBlockSizes(), d.checkIdentity(), seen.add(d))
 		}
 		if err != nil {
 			return at(err, "Disks", i)
@@ -170,8 +169,12 @@ func (d Disk) withDefaults(target string) Disk {
 	if d.Name == "" {
 		d.Name = fmt.Sprintf("%s/%d", iscsi.FoldName(target), d.LUN)
 	}
-	d.BlockSize = cmp.Or(d.BlockSize, lun.DefaultBlockSize)
 	return d
+}
+
+func (d Disk) checkBlockSizes() error {
+	logical := cmp.Or(d.BlockSize, lun.DefaultBlockSize)
+	return cmp.Or(at(lun.CheckBlockSize(logical), "BlockSize"), at(lun.CheckPhysicalBlockSize(d.PhysicalBlockSize, logical), "PhysicalBlockSize"))
 }
 
 func (d Disk) checkIdentity() (err error) {
@@ -184,9 +187,11 @@ func (d Disk) checkIdentity() (err error) {
 	return err
 }
 
-// sameAs reports whether two entries describe one logical unit in the same way.
-func (d Disk) sameAs(other Disk) bool {
-	return d.Name == other.Name && same(d.Backend, other.Backend) && d.BlockSize == other.BlockSize &&
+// sameAs reports whether two entries describe one logical unit in the same way. An entry without a
+// block size has the given one.
+func (d Disk) sameAs(other Disk, blockSize int) bool {
+	return d.Name == other.Name && same(d.Backend, other.Backend) &&
+		cmp.Or(d.BlockSize, blockSize) == cmp.Or(other.BlockSize, blockSize) && d.PhysicalBlockSize == other.PhysicalBlockSize &&
 		d.ReadOnly == other.ReadOnly && d.Serial == other.Serial && bytes.Equal(d.NAA, other.NAA)
 }
 
@@ -201,7 +206,7 @@ func (seen diskChecker) add(d Disk) error {
 			seen[key] = d
 		case other.Name != d.Name:
 			return at(fmt.Errorf("the disks %q and %q share the identity %q; give each its own", other.Name, d.Name, key[1]), key[0])
-		case !other.sameAs(d):
+		case !other.sameAs(d, lun.DefaultBlockSize):
 			return at(fmt.Errorf("the disk %q is listed twice with different settings; make them agree", d.Name), key[0])
 		}
 	}
@@ -212,15 +217,19 @@ func (t Target) checkAccess(exposed string) error {
 	if len(t.Access) == 0 && exposed != "" {
 		return at(fmt.Errorf("%s would be open to anyone who can reach %s; say who is allowed, or require CHAP", t.Name, exposed), "Access")
 	}
+	luns := map[uint16]bool{}
+	for _, d := range t.Disks {
+		luns[d.LUN] = true
+	}
 	for i, rule := range t.Access {
-		if err := rule.check(t); err != nil {
+		if err := rule.check(t, luns); err != nil {
 			return at(err, "Access", i)
 		}
 	}
 	return nil
 }
 
-func (r Rule) check(t Target) error {
+func (r Rule) check(t Target, luns map[uint16]bool) error {
 	if err := iscsi.CheckName(r.Initiator); r.Initiator != "" && err != nil {
 		return at(err, "Initiator")
 	}
@@ -231,7 +240,7 @@ func (r Rule) check(t Target) error {
 		if seen > scsi.MaxLUN {
 			return at(fmt.Errorf("LUN %d is too high; use 0 to %d", seen, scsi.MaxLUN), "LUNs")
 		}
-		if !slices.ContainsFunc(t.Disks, func(d Disk) bool { return d.LUN == r.LUNs[seen] }) {
+		if !luns[r.LUNs[seen]] {
 			return at(fmt.Errorf("a rule maps LUN %d, which %s does not have; add the disk or change the map", r.LUNs[seen], t.Name), "LUNs")
 		}
 	}

@@ -55,6 +55,12 @@ type Config struct {
 	// earlier reload has taken from the host, since the host may still have its device.
 	GuardLUNs bool
 
+	// AllowDegraded makes a fault of one disk or portal at [Start] cost only that one, and [Status]
+	// then gives the cause. Such a disk reports that it is not ready until a reload opens it. Such a
+	// portal is tried again every second. Start still fails if no portal can listen, and a reload if a
+	// disk or portal has a fault that was not down before it.
+	AllowDegraded bool
+
 	// CPUs, if set, are the processors that serve sessions. Each gets one reactor, as the load needs it.
 	CPUs []int
 	// HugePages asks for transparent huge pages under the data buffers.
@@ -107,9 +113,12 @@ type Disk struct {
 	// Backend stays the caller's, to close once the server has let go of it. With none, the disk is
 	// listed and reports that it is not ready. A reload recognises a backend with ==, so use a pointer.
 	Backend backend.Backend
-	// BlockSize is 512, the default, or 4096.
+	// BlockSize is 512 or 4096. The default is 512, but with a state directory a disk that [IsNew]
+	// takes the SectorSize of its backend, and keeps that.
 	BlockSize int
-	ReadOnly  bool
+	// PhysicalBlockSize is a power of two, and at least the block size. The default is the backend's.
+	PhysicalBlockSize int
+	ReadOnly          bool
 	// AllowShrink lets a reload find the backend smaller than it was.
 	AllowShrink bool
 	// Serial and NAA each replace that part of the generated identity.

@@ -2,15 +2,10 @@ package target
 
 import (
 	"cmp"
-	"crypto/sha256"
 	"errors"
-	"fmt"
-	"net/url"
-	"os"
-	"path/filepath"
+	"io/fs"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/goiser/goiser/internal/diskstate"
 	"github.com/goiser/goiser/target/internal/lun"
 )
 
@@ -18,33 +13,90 @@ import (
 // catalogs may share it.
 type disk struct {
 	*lun.Disk
-	config  Disk
-	storage *storage
+	config   Disk
+	defaults lun.Defaults // Zero if its state could not be had.
+	storage  *storage
+	// fault is why it could not be opened as configured, in which case config has no backend. That
+	// needs Config.AllowDegraded.
+	fault error
+}
+
+func (d *disk) defaultBlockSize() int { return cmp.Or(d.defaults.BlockSize, lun.DefaultBlockSize) }
+
+func (d *disk) blockSize() int { return cmp.Or(d.config.BlockSize, d.defaultBlockSize()) }
+
+// matches reports whether an entry describes the disk as it is.
+func (d *disk) matches(entry Disk) bool { return d.config.sameAs(entry, d.defaultBlockSize()) }
+
+// openOrDegrade is openDisk. Where the configuration allows it, a disk that cannot be opened is opened
+// without its backend instead, and if need be without its state.
+func (r *reload) openOrDegrade(entry Disk, replaces *disk) (d *disk, fresh bool, err error) {
+	d, fresh, fault := r.openDisk(entry, replaces)
+	wasDown := r.old.isInitial() || replaces != nil && replaces.config.Backend == nil
+	if fault == nil || !r.next.config.AllowDegraded || !wasDown {
+		return d, fresh, fault
+	}
+	entry.Backend = nil
+	if d, fresh, err = r.openDisk(entry, replaces); err != nil {
+		d = &disk{config: entry}
+		if d.storage, fresh, err = r.storage.acquire(entry); err == nil {
+			err = r.openUnit(d, lun.Config{Anonymous: true})
+		}
+	}
+	if err != nil {
+		return nil, false, err
+	}
+	d.fault = fault
+	return d, fresh, nil
 }
 
 // openDisk opens a disk, in place of another unless that is nil, and reports whether its storage is
 // new. It may block, unless the two have the same backend.
 func (s *Server) openDisk(config Disk, replaces *disk) (_ *disk, fresh bool, err error) {
-	identity, err := s.identityOf(config)
+	found, stored, err := s.defaultsOf(config, replaces)
 	if err != nil {
 		return nil, false, err
 	}
-	d := &disk{config: config}
+	d := &disk{config: config, defaults: found}
+	unit := lun.Config{
+		Identity: found.Identity, IdentitySet: config.hasIdentity(),
+		ReservationFile: s.statePath(config.Name, diskstate.Reservations),
+	}
+	unit.Identity.Serial = cmp.Or(config.Serial, found.Serial)
+	if len(config.NAA) > 0 {
+		unit.Identity.NAA = config.NAA
+	}
+	// With another stored identity it is a new disk under the old name, and inherits no reservations.
+	if replaces != nil && replaces.defaults.Serial == found.Serial {
+		unit.Replaces = replaces.Disk
+	}
 	if d.storage, fresh, err = s.storage.acquire(config); err != nil {
 		return nil, false, err
 	}
-	unit := lun.Config{
-		Queue: d.storage.queue, BlockSize: config.BlockSize, ReadOnly: config.ReadOnly,
-		Identity: identity, IdentitySet: config.Serial != "" || len(config.NAA) > 0,
-		ReservationFile: s.statePath(config.Name, "reservations"), Logger: s.log,
+	if config.Backend != nil && found.BlockSize == 0 {
+		d.defaults.BlockSize, stored = config.firstBlockSize(d.storage.queue.Volume().Properties().SectorSize), false
 	}
-	if replaces != nil {
-		unit.Replaces = replaces.Disk
+	if err := s.openUnit(d, unit); err != nil {
+		return nil, false, err
 	}
-	if d.Disk, err = lun.Open(unit); err != nil {
-		return nil, false, errors.Join(err, s.storage.release(d.storage))
+	if !stored {
+		if err := d.defaults.Save(s.statePath(config.Name, diskstate.Identity)); err != nil {
+			return nil, false, errors.Join(err, s.closeDisk(d))
+		}
 	}
 	return d, fresh, nil
+}
+
+// openUnit opens the logical unit of a disk that has its storage. If that fails, it releases the storage.
+func (s *Server) openUnit(d *disk, unit lun.Config) (err error) {
+	unit.Queue, unit.BlockSize, unit.ReadOnly, unit.Logger = d.storage.queue, d.blockSize(), d.config.ReadOnly, s.log
+	if d.config.Backend != nil {
+		unit.PhysicalBlockSize = d.config.PhysicalBlockSize
+	}
+	if d.Disk, err = lun.Open(unit); err != nil {
+		return errors.Join(err, s.storage.release(d.storage))
+	}
+	return nil
 }
 
 // closeDisk waits until nothing that came through a disk can touch its storage. It accepts nil.
@@ -56,51 +108,55 @@ func (s *Server) closeDisk(d *disk) error {
 	return s.storage.release(d.storage)
 }
 
-func (s *Server) identityOf(config Disk) (identity lun.Identity, err error) {
-	generated, known := s.identities.Load(config.Name)
-	if !known {
-		if identity, err = lun.LoadIdentity(s.statePath(config.Name, "identity")); err != nil {
-			return identity, err
-		}
-		generated, _ = s.identities.LoadOrStore(config.Name, identity)
+// defaultsOf returns a disk's defaults, and whether they need no saving.
+func (s *Server) defaultsOf(config Disk, replaces *disk) (_ lun.Defaults, stored bool, err error) {
+	switch {
+	case s.stateDir == nil:
+		// Nothing tells a new disk from one that initiators know, so the block size stays as it always was.
+		generated := lun.NewDefaults()
+		generated.BlockSize = lun.DefaultBlockSize
+		kept, _ := s.identities.LoadOrStore(config.Name, generated)
+		return kept.(lun.Defaults), true, nil
+	case replaces != nil && config.Backend != nil && same(replaces.config.Backend, config.Backend):
+		return replaces.defaults, true, nil
 	}
-	identity = generated.(lun.Identity)
-	identity.Serial = cmp.Or(config.Serial, identity.Serial)
-	if len(config.NAA) > 0 {
-		identity.NAA = config.NAA
+	found, err := lun.LoadDefaults(s.statePath(config.Name, diskstate.Identity))
+	if errors.Is(err, fs.ErrNotExist) {
+		return lun.NewDefaults(), false, nil
 	}
-	return identity, nil
+	return found, true, err
+}
+
+func (d Disk) hasIdentity() bool { return d.Serial != "" || len(d.NAA) > 0 }
+
+// firstBlockSize returns the block size to store for a disk that gets a backend for the first time.
+func (d Disk) firstBlockSize(sectorSize int) int {
+	const large = 4096 // A device with sectors of any size above 512 bytes gets these blocks.
+	// Initiators may know a disk with a configured identity from another server.
+	if sectorSize <= lun.DefaultBlockSize || d.hasIdentity() || cmp.Or(d.BlockSize, d.PhysicalBlockSize, large) < large {
+		return lun.DefaultBlockSize
+	}
+	return large
+}
+
+// IsNew reports whether a disk, which needs a Name, has no configured identity and has never had a
+// backend on a server with this state directory. It changes nothing. It fails if such a server could
+// not read the disk's identity or its reservations.
+func IsNew(stateDir string, d Disk) (bool, error) {
+	if err := lun.CheckReservationFile(diskstate.Path(stateDir, d.Name, diskstate.Reservations)); err != nil {
+		return false, err
+	}
+	found, err := lun.LoadDefaults(diskstate.Path(stateDir, d.Name, diskstate.Identity))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return false, err
+	}
+	return found.BlockSize == 0 && !d.hasIdentity(), nil
 }
 
 // statePath returns where a kind of state is kept for a disk, or nothing without a state directory.
-// The hash tells disks apart; the rest of the name is for people.
-func (s *Server) statePath(name, kind string) string {
+func (s *Server) statePath(name string, kind diskstate.Kind) string {
 	if s.stateDir == nil {
 		return ""
 	}
-	hash := sha256.Sum256([]byte(name))
-	return filepath.Join(s.stateDir.Name(), "disks", fmt.Sprintf("%.32s-%x.%s.json", url.PathEscape(filepath.Base(name)), hash[:12], kind))
-}
-
-// lockStateDir opens a state directory, which is the caller's until it closes the file.
-func lockStateDir(path string) (*os.File, error) {
-	path, err := filepath.Abs(path)
-	if err == nil {
-		err = os.MkdirAll(path, 0o700)
-	}
-	var dir *os.File
-	if err == nil {
-		dir, err = os.Open(path)
-	}
-	if err == nil {
-		err = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB)
-	}
-	if err == nil {
-		return dir, nil
-	}
-	_ = dir.Close()
-	if errors.Is(err, unix.EWOULDBLOCK) {
-		return nil, fmt.Errorf("the state directory %q is in use by another server; stop that one, or give this one its own", path)
-	}
-	return nil, fmt.Errorf("open the state directory: %w; choose one that this user may write to", err)
+	return diskstate.Path(s.stateDir.Name(), name, kind)
 }

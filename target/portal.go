@@ -1,6 +1,8 @@
 package target
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -18,13 +20,35 @@ import (
 
 var errLoopbackRDMA = errors.New("the kernel takes a loopback address as every RDMA device; use the device's own address, or iser+tcp")
 
-// portal is a Portal that listens.
+// portal is a Portal, and what listens for it.
 type portal struct {
 	Portal
-	addr       netip.AddrPort
-	transports []Transport // Those that work.
-	tcp, rdma  *listener   // Either may be nil.
+	addr       netip.AddrPort // Not valid until its host name has been resolved.
+	transports []Transport    // Those that work.
+	tcp, rdma  *listener      // Either may be nil.
 	builtin    *iwarp.Provider
+	// fault is why a transport that it must serve does not work. That needs Config.AllowDegraded.
+	fault error
+	// predecessor is the portal that had its Address before a reload, while that reload is prepared.
+	predecessor *portal
+}
+
+// portalSet is the portals of a catalog.
+type portalSet struct {
+	configured []*portal
+	portals    []*portal // Those that serve any transport.
+	byAddr     map[netip.AddrPort]*portal
+}
+
+func newPortalSet(configured []*portal) portalSet {
+	set := portalSet{configured: configured, byAddr: map[netip.AddrPort]*portal{}}
+	for _, p := range configured {
+		p.predecessor = nil // Otherwise each catalog would keep all earlier portals in memory.
+		if len(p.transports) > 0 {
+			set.portals, set.byAddr[p.addr] = append(set.portals, p), cmp.Or(set.byAddr[p.addr], p)
+		}
+	}
+	return set
 }
 
 func (p Portal) wants(t Transport) bool {
@@ -35,49 +59,106 @@ func (p Portal) wantsTCP() bool { return p.wants(TCP) || p.wants(ISERTCP) }
 
 func (p *portal) offers(t Transport) bool { return slices.Contains(p.transports, t) }
 
-// openPortals gives next its portals, with the listeners of old where the address is the same. If it
-// fails, old listens as before.
-func (s *Server) openPortals(next, old *catalog) error {
+func (p Portal) wantedTransports() []Transport {
+	return slices.DeleteFunc([]Transport{TCP, ISER, ISERTCP}, func(t Transport) bool { return !p.wants(t) })
+}
+
+// mayDegrade reports whether a fault costs only this portal, instead of the whole configuration.
+func (p *portal) mayDegrade(next, old *catalog) bool {
+	return next.config.AllowDegraded && (old.isInitial() || p.predecessor != nil && p.predecessor.fault != nil)
+}
+
+// planPortals returns the portals of next, with the listeners of old where the address is the same.
+// It opens none.
+func planPortals(next, old *catalog) (portals []*portal, err error) {
 	configs := next.config.Portals
 	if len(configs) == 0 {
 		configs = []Portal{{Address: "127.0.0.1"}}
 	}
-	spare := slices.Clone(old.portals)
+	spare := map[string][]*portal{} // An address with port 0 may be there more than once.
+	for _, was := range old.configured {
+		spare[was.Address] = append(spare[was.Address], was)
+	}
 	for i, config := range configs {
 		p := &portal{Portal: config, builtin: iwarp.New(config.Builtin)}
-		if j := slices.IndexFunc(spare, func(was *portal) bool { return was.Address == config.Address }); j >= 0 {
-			p.addr, p.tcp = spare[j].addr, spare[j].tcp
-			if same(spare[j].Provider, p.Provider) {
-				p.rdma = spare[j].rdma
-			}
-			spare = slices.Delete(spare, j, j+1)
-		} else if err := p.resolve(); err != nil {
-			return at(err, "Portals", i, "Address")
+		if earlier := spare[config.Address]; len(earlier) > 0 {
+			p.succeed(earlier[0])
+			spare[config.Address] = earlier[1:]
+		} else if p.fault = p.resolve(context.Background()); p.fault != nil && !p.mayDegrade(next, old) {
+			return nil, at(p.fault, "Portals", i, "Address")
 		}
-		if !p.wantsTCP() {
-			p.tcp = nil
-		}
-		if !p.wants(ISER) {
-			p.rdma = nil
-		}
-		next.portals = append(next.portals, p)
+		portals = append(portals, p)
 	}
+	return portals, nil
+}
 
+// succeed takes over the address of a portal, and those of its listeners that are still wanted.
+func (p *portal) succeed(was *portal) {
+	p.predecessor, p.addr = was, was.addr
+	if !p.addr.IsValid() {
+		p.fault = was.fault
+	}
+	if p.wantsTCP() {
+		p.tcp = was.tcp
+	}
+	if p.wants(ISER) && same(was.Provider, p.Provider) {
+		p.rdma = was.rdma
+	}
+}
+
+// openPortals gives next its portals. If it fails, old listens as before.
+func (s *Server) openPortals(next, old *catalog) error {
+	portals, err := planPortals(next, old)
+	if err != nil {
+		return err
+	}
 	defer s.registerBuffers() // Last, so that it knows of every device.
 	// A listener that is going may hold the port of one that is coming.
+	ports, kept := map[uint16]bool{}, map[*listener]bool{}
+	for _, p := range portals {
+		ports[p.addr.Port()], kept[p.tcp], kept[p.rdma] = true, true, true
+	}
 	for _, l := range old.listeners() {
-		samePort := func(p *portal) bool { return p.addr.Port() == l.addr.Port() }
-		if next.portalOf(l) == nil && slices.ContainsFunc(next.portals, samePort) {
+		if !kept[l] && ports[l.addr.Port()] {
 			l.close()
 		}
 	}
-	for i, p := range next.portals {
-		if err := s.listen(p, next.portals); err != nil {
-			closeListeners(next, old)
-			return at(errors.Join(err, s.reopen(old)), "Portals", i)
+	err = s.listenOnAll(portals, func(p *portal) bool { return p.mayDegrade(next, old) })
+	next.portalSet = newPortalSet(portals)
+	if err == nil && len(next.portals) == 0 {
+		err = at(portals[0].fault, "Portals", 0)
+	}
+	if err != nil {
+		closeListeners(next, old)
+		if failure := s.reopen(old); failure != nil {
+			return errors.Join(err, failure)
+		}
+	}
+	return err
+}
+
+// listenOnAll stops at the first fault of a portal that must not have one.
+func (s *Server) listenOnAll(portals []*portal, mayDegrade func(*portal) bool) error {
+	ipv4 := ipv4Ports(portals)
+	for i, p := range portals {
+		if p.addr.IsValid() {
+			s.listen(p, ipv4)
+		}
+		if p.fault != nil && !mayDegrade(p) {
+			return at(p.fault, "Portals", i)
 		}
 	}
 	return nil
+}
+
+func ipv4Ports(portals []*portal) map[uint16]bool {
+	ports := map[uint16]bool{}
+	for _, p := range portals {
+		if p.addr.Addr().Is4() {
+			ports[p.addr.Port()] = true
+		}
+	}
+	return ports
 }
 
 func (s *Server) reopen(c *catalog) (err error) {
@@ -90,26 +171,33 @@ func (s *Server) reopen(c *catalog) (err error) {
 	return err
 }
 
-func (p *portal) resolve() error {
+// resolve prefers an IPv4 address of a host name.
+func (p *portal) resolve(ctx context.Context) error {
 	host, port, _ := splitAddress(p.Address, iscsi.DefaultPort)
-	addr, err := net.ResolveTCPAddr("tcp", joinAddress(host, port))
+	ip, err := netip.ParseAddr(cmp.Or(host, "::"))
 	if err != nil {
-		return fmt.Errorf("cannot listen on %q: %w; use an address of this machine", p.Address, err)
+		found, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+		if err != nil {
+			return fmt.Errorf("cannot listen on %q: %w; use an address of this machine", p.Address, err)
+		}
+		ip = found[max(0, slices.IndexFunc(found, func(a netip.Addr) bool { return a.Unmap().Is4() }))]
 	}
-	ip := addr.AddrPort().Addr().Unmap()
-	if !ip.IsValid() {
-		ip = netip.IPv6Unspecified()
-	}
-	p.addr = netip.AddrPortFrom(ip, port)
+	p.addr = netip.AddrPortFrom(ip.Unmap(), port)
 	return nil
 }
 
-// listen opens the listeners that a portal lacks.
-func (s *Server) listen(p *portal, all []*portal) error {
+// listen opens the listeners that a portal lacks, and records what works and what does not.
+func (s *Server) listen(p *portal, ipv4Ports map[uint16]bool) {
+	p.fault = s.openListeners(p, ipv4Ports)
+	p.transports = slices.DeleteFunc(p.wantedTransports(), func(t Transport) bool {
+		return t == ISER && p.rdma == nil || t != ISER && p.tcp == nil
+	})
+}
+
+func (s *Server) openListeners(p *portal, ipv4Ports map[uint16]bool) error {
 	if p.wantsTCP() && p.tcp == nil {
 		// The IPv6 wildcard takes IPv4 too, unless that has its own portal.
-		shared := slices.ContainsFunc(all, func(other *portal) bool { return other.addr.Port() == p.addr.Port() && other.addr.Addr().Is4() })
-		l := &listener{addr: p.addr, ipv6Only: shared}
+		l := &listener{addr: p.addr, ipv6Only: ipv4Ports[p.addr.Port()]}
 		if err := s.open(l); err != nil {
 			return err
 		}
@@ -120,16 +208,12 @@ func (s *Server) listen(p *portal, all []*portal) error {
 			return err
 		}
 	}
-	for _, t := range []Transport{TCP, ISER, ISERTCP} {
-		if p.wants(t) && (t != ISER || p.rdma != nil) {
-			p.transports = append(p.transports, t)
-		}
-	}
 	return nil
 }
 
 func (s *Server) listenRDMA(p *portal) (err error) {
 	l := &listener{addr: p.addr, provider: p.Provider}
+	var note string
 	if l.provider == nil {
 		if p.addr.Addr().IsLoopback() {
 			return errLoopbackRDMA
@@ -139,16 +223,16 @@ func (s *Server) listenRDMA(p *portal) (err error) {
 				return err
 			}
 		}
-		note, err := s.acceptor.CheckLockedMemory()
-		if err != nil {
+		if note, err = s.acceptor.CheckLockedMemory(); err != nil {
 			return err
 		}
-		if l.provider = s.devices; note != "" {
-			s.log.Warn(note)
-		}
+		l.provider = s.devices
 	}
 	if err := s.open(l); err != nil {
 		return err
+	}
+	if note != "" {
+		s.log.Warn(note)
 	}
 	p.rdma, p.addr = l, l.addr
 	return nil
@@ -223,13 +307,10 @@ func (c *catalog) findPortal(match func(*portal) bool) *portal {
 	return nil
 }
 
-func (c *catalog) portalAt(addr netip.AddrPort) *portal {
-	return c.findPortal(func(p *portal) bool { return p.addr == addr })
-}
+func (c *catalog) portalAt(addr netip.AddrPort) *portal { return c.byAddr[addr] }
 
-func (c *catalog) portalOf(l *listener) *portal {
-	return c.findPortal(func(p *portal) bool { return p.tcp == l || p.rdma == l })
-}
+// isInitial reports whether this is the empty catalog that Start replaces.
+func (c *catalog) isInitial() bool { return c.configured == nil }
 
 // serving returns the portal that offers a transport at a local address, or nil.
 func (c *catalog) serving(transport Transport, local netip.AddrPort) *portal {
@@ -241,7 +322,7 @@ func (c *catalog) serving(transport Transport, local netip.AddrPort) *portal {
 }
 
 func (c *catalog) listeners() (all []*listener) {
-	for _, p := range c.portals {
+	for _, p := range c.configured {
 		all = append(all, p.tcp, p.rdma)
 	}
 	return slices.DeleteFunc(all, func(l *listener) bool { return l == nil })
@@ -249,8 +330,12 @@ func (c *catalog) listeners() (all []*listener) {
 
 // closeListeners closes the listeners of one catalog that another lacks.
 func closeListeners(of, except *catalog) {
+	kept := map[*listener]bool{}
+	for _, l := range except.listeners() {
+		kept[l] = true
+	}
 	for _, l := range of.listeners() {
-		if except.portalOf(l) == nil {
+		if !kept[l] {
 			l.close()
 		}
 	}

@@ -57,7 +57,7 @@ func outlineDisk(entry Disk, old *disk) *disk {
 	switch {
 	case old == nil || !same(old.config.Backend, entry.Backend):
 		return &disk{config: entry}
-	case old.config.sameAs(entry):
+	case old.matches(entry):
 		return old
 	}
 	changed := *old
@@ -67,23 +67,14 @@ func outlineDisk(entry Disk, old *disk) *disk {
 
 // outlinePortals gives the next catalog its portals, and opens no listener.
 func (r *reload) outlinePortals() error {
-	configs := r.next.config.Portals
-	if len(configs) == 0 {
-		configs = []Portal{{Address: "127.0.0.1"}}
-	}
-	spare := slices.Clone(r.old.portals)
-	for i, config := range configs {
-		p := &portal{Portal: config}
-		if j := slices.IndexFunc(spare, func(was *portal) bool { return was.Address == config.Address }); j >= 0 {
-			p.addr, p.rdma, p.transports = spare[j].addr, spare[j].rdma, spare[j].transports
-			if !slices.Equal(spare[j].Transports, config.Transports) {
-				p.transports = config.Transports
-			}
-			spare = slices.Delete(spare, j, j+1)
-		} else if err := p.resolve(); err != nil {
-			return at(err, "Portals", i, "Address")
+	portals, err := planPortals(r.next, r.old)
+	for _, p := range portals {
+		if was := p.predecessor; was != nil && slices.Equal(was.Transports, p.Transports) {
+			p.transports, p.fault = was.transports, was.fault
+		} else if was == nil || was.fault == nil {
+			p.transports = p.wantedTransports()
 		}
-		r.next.portals = append(r.next.portals, p)
 	}
-	return nil
+	r.next.portalSet = newPortalSet(portals)
+	return err
 }

@@ -160,7 +160,7 @@ func (r *reload) openTargets(ctx context.Context) (err error) {
 
 func (r *reload) keepOrOpen(ctx context.Context, entry Disk) (*disk, error) {
 	old := r.old.disks[entry.Name]
-	if old != nil && old.config.sameAs(entry) {
+	if old != nil && old.matches(entry) {
 		return old, nil
 	}
 	var d *disk
@@ -169,7 +169,7 @@ func (r *reload) keepOrOpen(ctx context.Context, entry Disk) (*disk, error) {
 	opened := make(chan struct{})
 	go func() {
 		defer close(opened)
-		d, fresh, err = r.openDisk(entry, old)
+		d, fresh, err = r.openOrDegrade(entry, old)
 	}()
 	if old != nil && same(old.config.Backend, entry.Backend) {
 		<-opened // This makes no call into storage, and needs the old disk to stay open meanwhile.
@@ -197,9 +197,9 @@ func (r *reload) checkSizes(ctx context.Context) error {
 		return err
 	}
 	for _, d := range r.entries {
-		size, old, block := found[d.storage], r.old.disks[d.entry.Name], int64(d.entry.BlockSize)
+		size, old, block := found[d.storage], r.old.disks[d.entry.Name], int64(d.blockSize())
 		switch {
-		case d.entry.Backend == nil:
+		case d.config.Backend == nil:
 		case !r.fresh[d.storage] && d.storage.queue.Volume().Shared() != nil: // It follows its size by itself.
 		case size == 0:
 			r.peerLog.Warn("a disk keeps its size, because its storage did not give one; reload again when that answers", zap.String("disk", d.entry.Name))

@@ -18,6 +18,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/internal/diskstate"
 	"github.com/goiser/goiser/internal/logqueue"
 	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/iser"
@@ -50,7 +51,7 @@ type Server struct {
 
 	storage    storageTable
 	drains     drains
-	identities sync.Map // From a disk's name to the lun.Identity that was generated for it.
+	identities sync.Map // From a disk's name to its lun.Defaults, if there is no state directory.
 
 	changeable  context.Context // Its end makes a reload give up.
 	stopChanges context.CancelFunc
@@ -99,7 +100,7 @@ func Start(config Config) (*Server, error) {
 		arena.UseHugePages(memory)
 	}
 	if config.StateDir != "" {
-		s.stateDir, err = lockStateDir(config.StateDir)
+		s.stateDir, err = diskstate.Lock(config.StateDir)
 		err = at(err, "StateDir")
 	}
 	if err == nil {
@@ -109,10 +110,11 @@ func Start(config Config) (*Server, error) {
 		_ = s.Close() // The cause is the better error.
 		return nil, err
 	}
+	s.running.Go(s.retryPortals)
 	return s, nil
 }
 
-// Addrs returns the address of each portal, in the order of the configuration.
+// Addrs returns the address of each portal that listens, in the order of the configuration.
 func (s *Server) Addrs() (addrs []netip.AddrPort) {
 	for _, p := range s.catalog.Load().portals {
 		addrs = append(addrs, p.addr)
@@ -125,7 +127,11 @@ func (s *Server) URLs() (urls []string) {
 	escape := strings.NewReplacer("%", "%25", "/", "%2F", "?", "%3F", "@", "%40")
 	c := s.catalog.Load()
 	for _, p := range c.portals {
-		address := p.advertised(p.typicalHost())
+		host := p.addr.Addr()
+		if host.IsUnspecified() {
+			host = p.typicalHost()
+		}
+		address := p.advertised(host)
 		for _, transport := range p.transports {
 			for _, t := range c.targets {
 				for _, number := range slices.Sorted(maps.Keys(t.disks)) {

@@ -21,9 +21,21 @@ type Status struct {
 	BuffersLent   int               `json:"buffers_lent"`
 	LoginFailures map[string]uint64 `json:"login_failures"`
 	RDMAErrors    uint64            `json:"rdma_errors"`
+	Portals       []PortalStatus    `json:"portals"`
 	Sessions      []SessionStatus   `json:"sessions"`
 	Disks         []DiskStatus      `json:"disks"`
 	Traffic       []Traffic         `json:"traffic"`
+}
+
+// PortalStatus describes a portal.
+type PortalStatus struct {
+	// Address is as the configuration gives it.
+	Address string `json:"address"`
+	// Transports are those that it serves now.
+	Transports []Transport `json:"transports"`
+	// Up is whether it serves all that it must. If it does not, Reason says why.
+	Up     bool   `json:"up"`
+	Reason string `json:"reason,omitempty"`
 }
 
 // SessionStatus describes a session with a target.
@@ -106,12 +118,14 @@ type Bucket struct {
 
 // Status returns the server's present state. It does not disturb the data path.
 func (s *Server) Status() Status {
+	current := s.catalog.Load()
+	portals, disks := current.portalStatus(), current.status() // Logins need not wait for these.
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	status := Status{
 		Connections: len(s.connections), BuffersLent: s.buffers.Lent() + s.acceptor.Lent(),
 		LoginFailures: maps.Clone(s.loginFailures), RDMAErrors: s.rdmaErrors,
-		Sessions: []SessionStatus{}, Disks: s.catalog.Load().status(),
+		Sessions: []SessionStatus{}, Portals: portals, Disks: disks,
 	}
 	total := meters{}
 	total.add(s.pastTraffic)
@@ -133,14 +147,28 @@ func (s *session) status() SessionStatus {
 	}
 }
 
+func (c *catalog) portalStatus() []PortalStatus {
+	portals := make([]PortalStatus, len(c.configured))
+	for i, p := range c.configured {
+		portals[i] = PortalStatus{Address: p.Address, Transports: append([]Transport{}, p.transports...), Up: p.fault == nil}
+		if p.fault != nil {
+			portals[i].Reason = p.fault.Error()
+		}
+	}
+	return portals
+}
+
 func (c *catalog) status() []DiskStatus {
 	disks := []DiskStatus{}
 	for _, t := range c.targets {
 		for _, number := range slices.Sorted(maps.Keys(t.disks)) {
 			d := t.disks[number]
 			identity, health := d.Identity(), d.storage.queue.Volume().Health()
+			if d.fault != nil {
+				health.Reason = d.fault.Error()
+			}
 			disks = append(disks, DiskStatus{
-				Target: t.Name, LUN: number, Name: d.config.Name, Size: d.Size(), BlockSize: d.config.BlockSize,
+				Target: t.Name, LUN: number, Name: d.config.Name, Size: d.Size(), BlockSize: d.blockSize(),
 				Serial: identity.Serial, NAA: hex.EncodeToString(identity.NAA),
 				Ready: health.State == volume.Ready, Health: Health(health.State), Reason: health.Reason, Reservations: d.Reservations(),
 			})

@@ -20,6 +20,7 @@ func (p *planner) disk(key Key, targetName string, disk Disk) target.Disk {
 		p.fail(key.with("lun"), "%w", err)
 	}
 	planned.BlockSize = int(min(p.size(key.with("block_size"), disk.BlockSize), 1<<30))
+	planned.PhysicalBlockSize = int(min(p.size(key.with("physical_block_size"), disk.PhysicalBlockSize), 1<<30))
 	if disk.NAA != "" {
 		digits := strings.NewReplacer("naa.", "", "0x", "", ":", "", "-", "", " ", "").Replace(strings.ToLower(disk.NAA))
 		if planned.NAA, err = hex.DecodeString(digits); err != nil || digits == "" {

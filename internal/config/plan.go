@@ -100,7 +100,8 @@ func (p *Plan) Blame(err error) error {
 	keys := map[any]Key{
 		"Portals": {"portal"}, "Address": {"listen"}, "Targets": {"target"}, "Disks": {"disk"}, "Access": {"allow"},
 		"StateDir": {"state_dir"}, "HugePages": {"huge_pages"}, "BlockSize": {"block_size"}, "Backend": {"path"},
-		"ReadOnly": {"read_only"}, "AllowShrink": {"allow_shrink"}, "CHAP": {"user"}, "MutualCHAP": {"mutual_user"},
+		"PhysicalBlockSize": {"physical_block_size"},
+		"ReadOnly":          {"read_only"}, "AllowShrink": {"allow_shrink"}, "CHAP": {"user"}, "MutualCHAP": {"mutual_user"},
 		"DiscoveryCHAP": {"discovery", "user"}, "DiscoveryMutualCHAP": {"discovery", "mutual_user"},
 	}
 	var key Key
