@@ -45,6 +45,9 @@ func (q *Queue[T]) Pop() T {
 	q.ring[q.head] = zero
 	q.head = (q.head + 1) & (len(q.ring) - 1)
 	q.count--
+	if q.count == 0 {
+		q.head = 0 // A queue that is mostly short then stays in one cache line.
+	}
 	return item
 }
 
