@@ -1,6 +1,7 @@
 package target
 
 import (
+	"cmp"
 	"net/netip"
 
 	"github.com/goiser/goiser/internal/iscsi"
@@ -34,9 +35,10 @@ type servedTarget struct {
 // grant is a rule, with the disks that it shows.
 type grant struct {
 	Rule
-	// Both are by the initiator's numbers.
-	entries map[uint16]*disk
-	disks   map[uint16]*lun.Disk
+	// All are by the initiator's numbers.
+	entries  map[uint16]*disk
+	disks    map[uint16]*lun.Disk
+	readOnly map[uint16]bool
 }
 
 // caller is who is at the other end of a connection.
@@ -65,9 +67,20 @@ func newServedTarget(config Target, disks map[uint16]*disk) *servedTarget {
 				g.entries[seen], g.disks[seen] = disks[number], all[number]
 			}
 		}
+		g.readOnly = g.readOnlyLUNs()
 		t.grants = append(t.grants, g)
+		if rule.PreviousCHAP != (Credentials{}) {
+			previous := *g
+			previous.CHAP, previous.MutualCHAP = rule.previousCredentials()
+			t.grants = append(t.grants, &previous)
+		}
 	}
 	return t
+}
+
+// previousCredentials returns what each end proves when the initiator still has the previous secret.
+func (r Rule) previousCredentials() (initiator, mutual Credentials) {
+	return r.PreviousCHAP, cmp.Or(r.PreviousMutualCHAP, r.MutualCHAP)
 }
 
 // grantsFor returns what a caller may log in under: nothing, one grant without CHAP, or any number

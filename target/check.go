@@ -244,5 +244,5 @@ func (r Rule) check(t Target, luns map[uint16]bool) error {
 			return at(fmt.Errorf("a rule maps LUN %d, which %s does not have; add the disk or change the map", r.LUNs[seen], t.Name), "LUNs")
 		}
 	}
-	return at(iscsi.CheckCredentials(r.CHAP, r.MutualCHAP), "CHAP")
+	return cmp.Or(r.checkReadOnly(t), r.checkCredentials())
 }

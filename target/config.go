@@ -133,7 +133,15 @@ type Rule struct {
 	Network   netip.Prefix
 	// CHAP is what the initiator must prove, and MutualCHAP what the target then proves if asked.
 	CHAP, MutualCHAP Credentials
+	// PreviousCHAP, if set, is accepted as well as CHAP, while a secret is being changed. An initiator
+	// that proves it is answered with PreviousMutualCHAP, or without that with MutualCHAP.
+	PreviousCHAP, PreviousMutualCHAP Credentials
 	// LUNs, if not nil, is the only disks that the initiator sees: from its number for each to the
 	// target's.
 	LUNs map[uint16]uint16
+	// ReadOnly lets the initiator read its disks, and change nothing that another can see: neither
+	// their data, nor their reservations or settings. ReadOnlyLUNs does the same for some of them,
+	// by the initiator's numbers.
+	ReadOnly     bool
+	ReadOnlyLUNs []uint16
 }

@@ -159,7 +159,7 @@ func (c *connection) partWith(slot iscsi.Slot, cause error) { c.lastWord, c.part
 func (c *connection) Released(slot iscsi.Slot) {
 	if slot == c.lastWord {
 		c.end(c.parting)
-		if errors.Is(c.parting, errColdReset) {
+		if errors.Is(c.parting, errColdReset) && len(c.session.grant.readOnly) == 0 { // A reader must not end the writers' sessions.
 			c.server.endEach(errColdReset, func(other *connection) bool { return other.session != nil && other.key.target == c.key.target })
 		}
 	}

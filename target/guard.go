@@ -36,17 +36,21 @@ type swapSearch struct {
 	compared  map[[2]*grant]comparison // Many sessions share a pair of grants.
 	swaps     []swap
 	lost      map[sessionKey]lostLUNs // As they will be under the next catalog.
+	protected map[*disk][]*session    // The sessions that will no longer write to each disk.
+	ended     []string                // A line for each session that no rule will admit.
 }
 
 // comparison is what becomes of the LUNs that one session knows.
 type comparison struct {
-	swaps []swap // Without the names of the initiator and the target.
-	lost  lostLUNs
+	swaps     []swap // Without the names of the initiator and the target.
+	lost      lostLUNs
+	protected []*disk // Those that become read-only to it.
 }
 
 func newSwapSearch(old, next *catalog) *swapSearch {
 	return &swapSearch{
 		old: old, next: next, examined: map[*connection]bool{}, compared: map[[2]*grant]comparison{}, lost: map[sessionKey]lostLUNs{},
+		protected: map[*disk][]*session{},
 	}
 }
 
@@ -71,11 +75,18 @@ func (s *swapSearch) examine(sessions map[sessionKey]*connection, lost map[sessi
 		if was == nil { // An earlier reload has revoked it, and it is about to end.
 			continue
 		}
-		for _, next := range s.next.byName[key.target].grantsOnReturn(c.caller) {
+		grants, stays := s.next.byName[key.target].grantsOnReturn(c.caller)
+		if !stays {
+			s.ended = append(s.ended, fmt.Sprintf("ended the sessions of %s with %s", c.caller.name, s.old.byName[key.target].Name))
+		}
+		for _, next := range grants {
 			found := s.compare(was, next, lost[key])
 			for _, swapped := range found.swaps {
 				swapped.initiator, swapped.target = c.caller.name, s.next.byName[key.target].Name
 				s.swaps = append(s.swaps, swapped)
+			}
+			for _, d := range found.protected {
+				s.protected[d] = append(s.protected[d], c.session)
 			}
 			if len(found.lost) > 0 {
 				s.lost[key] = found.lost
@@ -86,11 +97,11 @@ func (s *swapSearch) examine(sessions map[sessionKey]*connection, lost map[sessi
 
 // grantsOnReturn returns the grant under which a logged-in caller goes on. If its session would end
 // for want of a CHAP secret, it returns those that the host can get by logging in again at once.
-func (t *servedTarget) grantsOnReturn(who caller) []*grant {
+func (t *servedTarget) grantsOnReturn(who caller) (grants []*grant, stays bool) {
 	if g := t.admit(who); g != nil {
-		return []*grant{g}
+		return []*grant{g}, true
 	}
-	return slices.DeleteFunc(t.grantsFor(who), func(g *grant) bool { return who.proved.User != "" && g.CHAP.User != who.proved.User })
+	return slices.DeleteFunc(t.grantsFor(who), func(g *grant) bool { return who.proved.User != "" && g.CHAP.User != who.proved.User }), false
 }
 
 func (s *swapSearch) compare(was, next *grant, lost lostLUNs) comparison {
@@ -110,6 +121,9 @@ func (s *swapSearch) compare(was, next *grant, lost lostLUNs) comparison {
 	for lun, d := range was.entries {
 		if _, isLost := lost[lun]; !isLost && d.mayBeInUse() {
 			follow(lun, d.config.Name)
+		}
+		if next.entries[lun] == d && next.readOnly[lun] && !was.readOnly[lun] && d.config.Backend != nil {
+			found.protected = append(found.protected, d)
 		}
 	}
 	for lun, name := range lost {
@@ -133,6 +147,12 @@ func (s *swapSearch) lines() (lines []string) {
 		lines = append(lines, swapped.String())
 	}
 	return lines
+}
+
+// report adds what the search has found to a change.
+func (s *swapSearch) report(change *Change) {
+	slices.Sort(s.ended)
+	change.Swaps, change.Ended = s.lines(), slices.Compact(s.ended)
 }
 
 // refusal returns an error if there are swaps and the next configuration forbids them.

@@ -25,7 +25,8 @@ func (s *Server) Preview(ctx context.Context, config Config) (Change, error) {
 		if err := r.outlinePortals(); err != nil {
 			return err
 		}
-		r.change.Lines, r.change.Swaps = describeChanges(r.old, r.next, r.sizes), search.lines()
+		r.change.Lines = describeChanges(r.old, r.next, r.sizes)
+		search.report(&r.change)
 		return nil
 	})
 }

@@ -23,6 +23,9 @@ type Change struct {
 	// Swaps has a line for each LUN behind which a logged-in host gets another disk. There are none
 	// under [Config.GuardLUNs].
 	Swaps []string
+	// Ended has a line for each initiator whose sessions with a target end, because no rule admits it
+	// any longer with the secret that it logged in with.
+	Ended []string
 	// Draining has a channel, by [Disk.Name], for each disk whose storage may still be busy with what
 	// came before the change. Once that is closed, the disk's former backend may be closed, unless
 	// the configuration still has it. After an error, these are the disks that Apply had begun to open.
@@ -266,25 +269,22 @@ func (r *reload) abandon() {
 
 // publish puts the next catalog in force, unless that would swap a guarded LUN. No host can log in
 // between the last search and the change.
-func (r *reload) publish() error {
-	search := r.searchSwaps(r.old, r.next)
+func (r *reload) publish(search *swapSearch) error {
 	r.mu.Lock()
+	defer r.mu.Unlock()
 	search.examine(r.sessions, r.lostLUNs)
-	err := search.refusal()
-	if err == nil {
-		r.lostLUNs = search.lost
-		r.catalog.Store(r.next)
+	if err := search.refusal(); err != nil {
+		return err
 	}
-	r.mu.Unlock()
-	if err == nil {
-		r.change.Swaps = search.lines()
-	}
-	return err
+	r.lostLUNs = search.lost
+	r.catalog.Store(r.next)
+	return nil
 }
 
 func (r *reload) commit() error {
 	releases := r.holdSuccessors()
-	if err := r.publish(); err != nil {
+	search := r.searchSwaps(r.old, r.next)
+	if err := r.publish(search); err != nil {
 		for _, release := range releases {
 			release()
 		}
@@ -292,7 +292,11 @@ func (r *reload) commit() error {
 		return errors.Join(err, r.reopen(r.old))
 	}
 	r.change.Lines = describeChanges(r.old, r.next, r.sizes)
+	search.report(&r.change)
 	r.wakeAll()
+	for d, sessions := range search.protected {
+		r.drain(d.config.Name, d.storage, func() { r.finishWrites(d, sessions) })
+	}
 	if !slices.Equal(r.old.config.CPUs, r.next.config.CPUs) {
 		r.reactors.Place(r.next.config.CPUs)
 	}

@@ -17,6 +17,7 @@ type session struct {
 	targetName string
 	grant      *grant
 	nexus      *lun.Nexus
+	follower   follower
 
 	tasks     []*task // By slot, made as they are needed.
 	inFlight  int
@@ -63,7 +64,7 @@ func newSession(c *connection, targetName string, granted *grant) *session {
 	s.noUnit.number = noNumber
 	s.relocator, _ = c.mover.(iscsi.Relocator)
 	s.nexus = lun.NewNexus(lun.NexusConfig{
-		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks,
+		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks, ReadOnly: granted.readOnly,
 		Wake: c.member.Wake, Refused: (&refusalLog{connection: c}).note,
 	})
 	return s
@@ -74,9 +75,10 @@ func (s *session) regrant(granted *grant) error {
 	if granted == nil {
 		return errRevoked
 	}
-	if !maps.Equal(granted.disks, s.grant.disks) {
-		s.nexus.SetDisks(granted.disks)
+	if !maps.Equal(granted.disks, s.grant.disks) || !maps.Equal(granted.readOnly, s.grant.readOnly) {
+		s.nexus.SetAccess(granted.disks, granted.readOnly)
 	}
+	s.noteCatalog()
 	s.grant, s.lastUnit = granted, nil
 	s.retireUnits()
 	return nil

@@ -13,8 +13,10 @@ import (
 )
 
 func (p *planner) rule(key Key, rule Rule) target.Rule {
-	planned := target.Rule{Initiator: iscsi.FoldName(strings.TrimSpace(rule.Initiator))}
+	planned := target.Rule{Initiator: iscsi.FoldName(strings.TrimSpace(rule.Initiator)), ReadOnly: rule.ReadOnly}
 	planned.CHAP, planned.MutualCHAP = p.auth(key, rule.Auth)
+	planned.PreviousCHAP = p.previousCredentials(key, "", rule.User, rule.PreviousSecret, rule.PreviousSecretFile)
+	planned.PreviousMutualCHAP = p.previousCredentials(key, "mutual_", rule.MutualUser, rule.PreviousMutualSecret, rule.PreviousMutualSecretFile)
 	switch name := planned.Initiator; {
 	case name == Anyone:
 		planned.Initiator = ""
@@ -33,6 +35,13 @@ func (p *planner) rule(key Key, rule Rule) target.Rule {
 	}
 	if rule.LUNs != nil {
 		planned.LUNs = p.lunMap(key.with("luns"), rule.LUNs)
+	}
+	for _, entry := range rule.ReadOnlyLUNs {
+		lun, err := parseLUN(entry)
+		if err != nil {
+			p.fail(key.with("read_only_luns"), "%w", err)
+		}
+		planned.ReadOnlyLUNs = append(planned.ReadOnlyLUNs, lun)
 	}
 	return planned
 }
@@ -81,6 +90,16 @@ func (p *planner) lunMap(key Key, entries []string) map[uint16]uint16 {
 func (p *planner) auth(key Key, auth Auth) (initiator, mutual target.Credentials) {
 	return p.credentials(key, "", auth.User, auth.Secret, auth.SecretFile),
 		p.credentials(key, "mutual_", auth.MutualUser, auth.MutualSecret, auth.MutualSecretFile)
+}
+
+func (p *planner) previousCredentials(key Key, prefix, user, secret, file string) target.Credentials {
+	switch {
+	case secret+file == "":
+		return target.Credentials{}
+	case user == "":
+		p.fail(key.with(prefix+"user"), "is missing; a previous secret needs a user and a current secret")
+	}
+	return p.credentials(key, "previous_"+prefix, user, secret, file)
 }
 
 func (p *planner) credentials(key Key, prefix, user, secret, file string) target.Credentials {

@@ -70,8 +70,16 @@ type Rule struct {
 	Initiator string `toml:"initiator,omitempty"`
 	Network   string `toml:"network,omitempty"`
 	Auth
+	// The previous secrets are those of the same users, and still work while the secrets are being changed.
+	PreviousSecret           string `toml:"previous_secret,omitempty"`
+	PreviousSecretFile       string `toml:"previous_secret_file,omitempty"`
+	PreviousMutualSecret     string `toml:"previous_mutual_secret,omitempty"`
+	PreviousMutualSecretFile string `toml:"previous_mutual_secret_file,omitempty"`
 	// LUNs has entries "N", or "SEEN=N" to show LUN N under another number. Nil means all.
-	LUNs []string `toml:"luns"`
+	LUNs     []string `toml:"luns"`
+	ReadOnly bool     `toml:"read_only,omitempty"`
+	// ReadOnlyLUNs has the initiator's numbers.
+	ReadOnlyLUNs []string `toml:"read_only_luns,omitempty"`
 }
 
 // Auth is the CHAP credentials of an initiator, and those with which the target answers it.

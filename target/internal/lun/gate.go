@@ -16,6 +16,7 @@ const (
 	gateStopped                          // this nexus has sent STOP UNIT
 	gateReadOnly
 	gateSoftwareProtect
+	gateReadOnlyAccess // this nexus may change nothing that others can see
 )
 
 // The gates of each kind of command.
@@ -25,7 +26,11 @@ const (
 	unready    = gateNoMedium | gateStandby | gateStopped
 	reads      = inspects | unready
 	flushes    = configures | unready
-	writes     = flushes | gateReadOnly | gateSoftwareProtect
+	writes     = flushes | protections
+	// reconfigures is for the commands that change a setting which all nexuses share.
+	reconfigures = configures | gateReadOnlyAccess
+	reserves     = gateReserved | gateReadOnlyAccess
+	protections  = gateReadOnly | gateSoftwareProtect | gateReadOnlyAccess
 )
 
 // pass returns the error of a command that needs gates, if any is closed.
@@ -46,7 +51,7 @@ func (g gate) refusal() error {
 		return check{Key: scsi.KeyNotReady, Code: scsi.CodeInterventionRequired}
 	case g&gateStopped != 0:
 		return check{Key: scsi.KeyNotReady, Code: scsi.CodeStartRequired}
-	case g&gateReadOnly != 0:
+	case g&(gateReadOnly|gateReadOnlyAccess) != 0:
 		return check{Key: scsi.KeyDataProtect, Code: scsi.CodeWriteProtected}
 	}
 	return check{Key: scsi.KeyDataProtect, Code: scsi.CodeSoftwareWriteProtected}
@@ -76,6 +81,7 @@ func (d *Disk) setGatesOf(p *path) {
 	closeIf(p.stopped, gateStopped)
 	closeIf(p.disk.readOnly, gateReadOnly)
 	closeIf(d.has(softwareProtect), gateSoftwareProtect)
+	closeIf(p.readOnly, gateReadOnlyAccess)
 	p.closed.Store(uint32(closed))
 }
 

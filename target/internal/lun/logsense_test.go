@@ -8,7 +8,9 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-func logPageCDB(page scsi.LogPage) scsi.CDB { return cdb("4d 00 %02x 00 00 0000 ffff", 0x40|byte(page)) }
+func logPageCDB(page scsi.LogPage) scsi.CDB {
+	return cdb("4d 00 %02x 00 00 0000 ffff", 0x40|byte(page))
+}
 
 func TestLogPagesAreListedAndWellFormed(t *testing.T) {
 	h := connect(t, "a", newDisk(t, Config{}))

@@ -57,7 +57,7 @@ func (n *Nexus) SetDisks(disks map[uint16]*Disk) {
 }
 
 func (d *Disk) join(n *Nexus, lun uint16) *path {
-	p := &path{nexus: n, disk: d, lun: lun}
+	p := &path{nexus: n, disk: d, lun: lun, readOnly: n.readOnly[lun]}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.paths[p] = struct{}{}

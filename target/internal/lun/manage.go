@@ -40,9 +40,9 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 		p.drop()
 		switch f {
 		case ResetLUN:
-			p.disk.reset(attentionLUNReset)
+			p.resetUnit(attentionLUNReset)
 		case ResetTarget:
-			p.disk.reset(attentionTargetReset)
+			p.resetUnit(attentionTargetReset)
 		}
 		for _, q := range p.disk.queues() {
 			if q.Interrupt() {
@@ -62,16 +62,26 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 	return false, true
 }
 
-// reset is a logical unit reset. Persistent reservations outlive it.
-func (d *Disk) reset(notice attention) {
+// resetUnit is a logical unit reset that comes through the path. Persistent reservations outlive it.
+func (p *path) resetUnit(notice attention) {
+	if p.readOnly {
+		p.resetAlone(notice)
+		return
+	}
+	d := p.disk
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for p := range d.paths {
-		p.raise(notice)
-		p.abort()
-		p.copies, p.stopped = nil, false
+	for each := range d.paths {
+		each.reset(notice)
 	}
 	d.reserver = nil
 	d.settings.Store(0)
 	d.setGates()
+}
+
+// reset is one path's share of a reset. The caller holds the disk's mu, and sets the gates afterwards.
+func (p *path) reset(notice attention) {
+	p.raise(notice)
+	p.abort()
+	p.copies, p.stopped = nil, false
 }

@@ -85,7 +85,7 @@ func modeSense(c *Command) error {
 		descriptor = d.blockDescriptor(c.CDB[1]&acceptsLong != 0)
 	}
 	body := slices.Concat(descriptor, pages)
-	device := hasFUA | bit(d.readOnly || d.has(softwareProtect), writeProtected)
+	device := hasFUA | bit(c.path.writeProtected(), writeProtected)
 	header := []byte{byte(3 + len(body)), 0, device, byte(len(descriptor))}
 	if c.CDB.Opcode() == scsi.OpModeSense10 {
 		header = be.AppendUint16(nil, uint16(6+len(body)))

@@ -18,6 +18,8 @@ type NexusConfig struct {
 	TargetName    string
 	// Disks is this initiator's LUN map. No number is above scsi.MaxLUN.
 	Disks map[uint16]*Disk
+	// ReadOnly has the LUNs that this initiator may only read.
+	ReadOnly map[uint16]bool
 	// Wake tells the owner to call Collect. Any goroutine may call it, at any time. It must not
 	// block, or call the nexus.
 	Wake func()
@@ -28,9 +30,10 @@ type NexusConfig struct {
 // Nexus is an I_T nexus: one session's view of its disks. One goroutine at a time owns it
 // and calls its methods, none of which blocks.
 type Nexus struct {
-	port    port
-	paths   []*path // by LUN, ascending; replaced under mu, never changed
-	leaving []*path // out of the map, but with commands yet to come back
+	port     port
+	paths    []*path         // by LUN, ascending; replaced under mu, never changed
+	leaving  []*path         // out of the map, but with commands yet to come back
+	readOnly map[uint16]bool // by LUN
 
 	channel   *ioq.Channel
 	collected []*Command
@@ -47,7 +50,7 @@ func NewNexus(config NexusConfig) *Nexus {
 		ISID:      hex.EncodeToString(config.ISID[:]),
 		Target:    strings.ToLower(config.TargetName),
 	}}
-	n.SetDisks(config.Disks)
+	n.SetAccess(config.Disks, config.ReadOnly)
 	return n
 }
 

@@ -80,15 +80,15 @@ var operations = []operation{
 	{op(scsi.OpLogSense, "00 ff ff 00 ffff ffff"), 0, 0, returns(7, 2, smallReply), logSense, nil},
 	{op(scsi.OpModeSense6, "08 ff ff ff"), inspects, 0, returns(4, 1, smallReply), modeSense, nil},
 	{op(scsi.OpModeSense10, "18 ff ff 000000 ffff"), inspects, 0, returns(7, 2, smallReply), modeSense, nil},
-	{op(scsi.OpModeSelect6, "10 0000 ff"), configures, changesState, takes(4, 1, smallReply), nil, modeSelect},
-	{op(scsi.OpModeSelect10, "10 0000000000 ffff"), configures, changesState, takes(7, 2, smallReply), nil, modeSelect},
+	{op(scsi.OpModeSelect6, "10 0000 ff"), reconfigures, changesState, takes(4, 1, smallReply), nil, modeSelect},
+	{op(scsi.OpModeSelect10, "10 0000000000 ffff"), reconfigures, changesState, takes(7, 2, smallReply), nil, modeSelect},
 	{action(scsi.OpMaintenanceIn, scsi.ActionReportTargetPortGroups, "00000000 ffffffff 00").with(1, extendedHeader), 0, 0, returns(6, 4, smallReply), reportTargetPortGroups, nil},
 	{action(scsi.OpMaintenanceIn, scsi.ActionReportOpcodes, "87 ff ffff ffffffff 00"), inspects, 0, returns(6, 4, smallReply), reportOpcodes, nil},
 	{action(scsi.OpMaintenanceIn, scsi.ActionReportTaskManagement, "80 000000 ffffffff 00"), inspects, 0, returns(6, 4, smallReply), reportTaskManagement, nil},
-	{action(scsi.OpMaintenanceOut, scsi.ActionSetTargetPortGroups, "00000000 ffffffff 00"), configures, sharedOnly | changesState, takes(6, 4, smallReply), nil, setTargetPortGroups},
+	{action(scsi.OpMaintenanceOut, scsi.ActionSetTargetPortGroups, "00000000 ffffffff 00"), reconfigures, sharedOnly | changesState, takes(6, 4, smallReply), nil, setTargetPortGroups},
 
-	{op(scsi.OpReserve6, "00 000000"), gateReserved | gateStandby, changesState, nil, nil, reserve},
-	{op(scsi.OpReserve10, "00 00000000000000"), gateReserved | gateStandby, changesState, nil, nil, reserve},
+	{op(scsi.OpReserve6, "00 000000"), reserves | gateStandby, changesState, nil, nil, reserve},
+	{op(scsi.OpReserve10, "00 00000000000000"), reserves | gateStandby, changesState, nil, nil, reserve},
 	{op(scsi.OpRelease6, "00 000000"), 0, changesState, nil, nil, release},
 	{op(scsi.OpRelease10, "00 00000000000000"), 0, changesState, nil, nil, release},
 	reserveIn(scsi.ActionReadKeys, (*Disk).readKeys),
@@ -118,7 +118,7 @@ func reserveIn(a scsi.ServiceAction, report func(*Disk, *reservations) []byte) o
 
 func reserveOut(a scsi.ServiceAction, apply func(*request) error) operation {
 	return operation{
-		usage: action(scsi.OpPersistentReserveOut, a, "ff 0000 ffffffff"), gates: gateReserved, traits: changesState, decode: takes(5, 4, smallReply),
+		usage: action(scsi.OpPersistentReserveOut, a, "ff 0000 ffffffff"), gates: reserves, traits: changesState, decode: takes(5, 4, smallReply),
 		run: func(c *Command) error { return persistentReserveOut(c, apply) },
 	}
 }

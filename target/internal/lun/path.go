@@ -23,9 +23,10 @@ type path struct {
 	dormant        int32
 
 	// The disk's mu guards these.
-	copies  map[byte]copyStatus // by list identifier
-	stopped bool                // by START STOP UNIT
-	removed bool                // only the owner sets it
+	copies   map[byte]copyStatus // by list identifier
+	stopped  bool                // by START STOP UNIT
+	readOnly bool                // only the owner sets it
+	removed  bool                // only the owner sets it
 }
 
 func (c *Command) isBarrier() bool {
