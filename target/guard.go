@@ -135,8 +135,12 @@ func (s *swapSearch) compare(was, next *grant, lost lostLUNs) comparison {
 	return found
 }
 
-// mayBeInUse reports whether a host that has this disk's LUN can have read from it.
-func (d *disk) mayBeInUse() bool { return d.config.Backend != nil }
+// mayBeInUse reports whether a host can have read from the disk, even before a restart or from another
+// server. A path that has never led to anything, such as a mistyped one, can be corrected freely.
+func (d *disk) mayBeInUse() bool {
+	hasBeenServed := d.defaults.BlockSize != 0
+	return d.config.Backend != nil || hasBeenServed || d.config.hasIdentity() || d.fault != nil
+}
 
 // lines describes each swap once, however many sessions a host has.
 func (s *swapSearch) lines() (lines []string) {

@@ -103,5 +103,17 @@ func (c *Config) Auths() []*Auth {
 	return auths
 }
 
+// holdsSecrets reports whether any secret is written in the configuration itself.
+func (c *Config) holdsSecrets() bool {
+	for _, target := range c.Targets {
+		for _, rule := range target.Allow {
+			if rule.Secret+rule.MutualSecret+rule.PreviousSecret+rule.PreviousMutualSecret != "" {
+				return true
+			}
+		}
+	}
+	return c.Discovery.Secret+c.Discovery.MutualSecret != ""
+}
+
 // Write writes the configuration as TOML.
 func (c *Config) Write(w io.Writer) error { return toml.NewEncoder(w).Encode(c) }

@@ -44,8 +44,7 @@ func Load(path string, readlink Readlink) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	holdsSecret := func(auth *Auth) bool { return auth.Secret != "" || auth.MutualSecret != "" }
-	if info, err := os.Stat(path); err == nil && info.Mode()&0o004 != 0 && slices.ContainsFunc(config.Auths(), holdsSecret) {
+	if info, err := os.Stat(path); err == nil && info.Mode()&0o004 != 0 && config.holdsSecrets() {
 		plan.Warnings = append(plan.Warnings, fmt.Errorf("%s holds secrets that every user can read; chmod it to 600, or use secret_file", path))
 	}
 	return plan, nil

@@ -108,7 +108,7 @@ func (c *change) closeExcept(all, kept stores, draining map[string]<-chan struct
 func (c *change) finish(applied target.Change) Report {
 	ctx := c.ctx
 	c.awaitDropped(ctx, applied.Draining)
-	report := Report{Changes: applied.Lines}
+	report := Report{Changes: slices.Concat(applied.Lines, applied.Ended)}
 	c.warnOfSwaps(applied)
 	c.noteSizes()
 	if c.cut(ctx) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -33,7 +34,7 @@ func (c *change) describe(ctx context.Context) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
-	report := Report{Changes: append(previewed.Lines, c.describeResizes()...)}
+	report := Report{Changes: slices.Concat(previewed.Lines, c.describeResizes(), previewed.Ended)}
 	c.warnOfSwaps(previewed)
 	for _, warning := range c.warnings {
 		report.Warnings = append(report.Warnings, warning.Error())
