@@ -3,6 +3,8 @@ package test
 import (
 	"fmt"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -108,4 +110,28 @@ func listTargets(t *testing.T, address string) string {
 	peer.Login(alice, "")
 	sendTargets(peer)
 	return strings.ReplaceAll(string(peer.Expect(iscsi.OpTextResponse).Data), "\x00", "\n")
+}
+
+// open-iscsi finds a discovered target by its exact name, and EDK2 sends names in lower case.
+func TestNamesAreSentAsWritten(t *testing.T) {
+	const name = "iqn.2026-01.test.Lab:Boot-VM1"
+	address, dir := rig.FreeAddress(t), t.TempDir()
+	identityUnder := func(written string) string {
+		file := filepath.Join(dir, "target.toml")
+		rig.Check(t, os.WriteFile(file, fmt.Appendf(nil,
+			"version = 1\nstate_dir = %q\n[[portal]]\nlisten = %q\n[[target]]\nname = %q\n[[target.disk]]\nlun = 0\npath = \"memory:1M\"\n",
+			dir, address, written), 0o600))
+		process := rig.ServeProcess(t, "--config", file)
+		defer process.Kill()
+		wantText(t, listTargets(t, address), "TargetName="+written+"\n")
+		wantText(t, process.URL(tcp), written)
+		var identity []byte
+		for _, sent := range []string{name, strings.ToLower(name)} {
+			peer := rig.Connect(t, address)
+			peer.Login(alice, sent)
+			identity = append(identity, peer.Do(0, scsi.InquiryVPD(scsi.VPDDeviceIdentification, 255), 255, nil).Data...)
+		}
+		return string(identity)
+	}
+	equal(t, "the identity after a change of case", identityUnder(name), identityUnder(strings.ToLower(name)))
 }

@@ -103,7 +103,7 @@ func TestOtherWaysToWriteItMeanTheSame(t *testing.T) {
 	texts := []string{utf16, "\ufeff" + clean, strings.ReplaceAll(clean, "\n", "\r\n"), strings.ReplaceAll(clean, "\n", "\r"), strings.TrimSpace(clean)}
 	for _, edit := range [][2]string{
 		{`"10G"`, `" 10 GiB "`}, {`"10G"`, `10737418240`}, {`"iscsi"`, `" iSCSI"`}, {`null:1M`, `NULL: 1 mib`},
-		{`read_only = true`, `Read-Only = "Yes"`}, {`lun = 5`, `LUN = "5"`}, {`example:one`, `Example:ONE `},
+		{`read_only = true`, `Read-Only = "Yes"`}, {`lun = 5`, `LUN = "5"`}, {`example:one`, `example:one `},
 		{`"my dísks`, `"./my dísks`}, {`"my dísks`, `"` + dir + `//my dísks`}, {`3000000000000abc`, `naa.3000000000000ABC`},
 		{`192.0.2.0/24`, `192.0.2.9 / 255.255.255.0`}, {`"7=1"`, `"7 = 1"`}, {`secret_file = "secret"`, `secret = "` + secret + `"`},
 		{"[\n  \"iscsi\",\n  \"iser+tcp\",\n]", `"iscsi, iser+tcp"`}, {`[[portal]]`, `[portal]`},

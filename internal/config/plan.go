@@ -167,12 +167,12 @@ func (p *planner) portal(key Key, portal Portal) target.Portal {
 }
 
 func (p *planner) target(key Key, t Target) target.Target {
-	planned := target.Target{Name: iscsi.FoldName(strings.TrimSpace(t.Name)), Redirect: strings.TrimSpace(t.Redirect)}
+	planned := target.Target{Name: strings.TrimSpace(t.Name), Redirect: strings.TrimSpace(t.Redirect)}
 	if iscsi.CheckName(planned.Name) == nil && !iscsi.IsStandardName(planned.Name) {
 		p.warn(key.with("name"), "%q is not a standard name, and some initiators refuse it; those look like iqn.2026-01.com.example:disk", t.Name)
 	}
 	for i, disk := range t.Disks {
-		planned.Disks = append(planned.Disks, p.disk(key.with("disk", i), planned.Name, disk))
+		planned.Disks = append(planned.Disks, p.disk(key.with("disk", i), iscsi.FoldName(planned.Name), disk))
 	}
 	for i, rule := range t.Allow {
 		planned.Access = append(planned.Access, p.rule(key.with("allow", i), rule))
