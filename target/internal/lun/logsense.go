@@ -106,7 +106,7 @@ func counters(code uint16, values ...uint64) logParameter {
 	return p
 }
 
-// errorCounters has no corrected errors, because the server never repeats a call that its storage failed.
+// errorCounters has no corrected errors, because the storage does not tell the server of those.
 func errorCounters(bytes, failures uint64) []logParameter {
 	const totalCorrected, totalBytes, totalUncorrected = 3, 5, 6
 	return []logParameter{counters(totalCorrected, 0), counters(totalBytes, bytes), counters(totalUncorrected, failures)}
@@ -121,11 +121,16 @@ func selfTestResults(*Disk) (entries []logParameter) {
 	return entries
 }
 
-// generalStatistics leaves the four fields for processing time zero, because only a sample of commands is timed.
+// generalStatistics has no times, because only a sample of commands is timed. Their unit is zero to
+// show that. Their parameters are there all the same, since sg_logs does not decode a shorter page.
 func generalStatistics(d *Disk) []logParameter {
-	const accessStatistics = 1
+	const accessStatistics, idleTime, timeInterval = 1, 2, 3
 	t := d.traffic()
-	return []logParameter{counters(accessStatistics, t.Reads, t.Writes, t.BytesWritten>>d.blockShift, t.BytesRead>>d.blockShift, 0, 0, 0, 0)}
+	return []logParameter{
+		counters(accessStatistics, t.Reads, t.Writes, t.BytesWritten>>d.blockShift, t.BytesRead>>d.blockShift, 0, 0, 0, 0),
+		counters(idleTime, 0),
+		{timeInterval, logList, make([]byte, 8)},
+	}
 }
 
 // informationalExceptions is where smartctl reads a disk's health.

@@ -107,7 +107,7 @@ func (c *Command) conflictCause() string {
 }
 
 func (c *Command) fieldCause() string {
-	const pageIndex = 2
+	const pageIndex, subpageIndex = 2, 3
 	pageReaders := []scsi.Opcode{scsi.OpInquiry, scsi.OpLogSense, scsi.OpModeSense6, scsi.OpModeSense10}
 	index := c.sense.Field.Index()
 	switch {
@@ -117,7 +117,7 @@ func (c *Command) fieldCause() string {
 		_, blocks := c.CDB.Extent()
 		return fmt.Sprintf("the disk does not take this command with a length of %d blocks of %d bytes, and %d bytes of data",
 			blocks, c.disk().blockSize(), c.OfferedIn+c.OfferedOut)
-	case index == pageIndex && slices.Contains(pageReaders, c.CDB.Opcode()):
+	case (index == pageIndex || index == subpageIndex) && slices.Contains(pageReaders, c.CDB.Opcode()):
 		return "the disk does not have the page that it asks for"
 	}
 	return fmt.Sprintf("the disk does not take the value at byte %d of its CDB", index)
