@@ -1,12 +1,12 @@
 # Source this inside the guest to start other people's iSER implementations.
 # shellcheck shell=bash
 
-# lio_target IQN FILE PORT: the kernel's target (LIO + ib_isert), one LUN 0, no authentication.
+# lio_target IQN FILE PORT [LUN]: the kernel's target (LIO + ib_isert), one LUN (0), no authentication.
 lio_target() {
-	local iqn=$1 file=$2 port=$3 root=/sys/kernel/config/target
+	local iqn=$1 file=$2 port=$3 lun=${4:-0} root=/sys/kernel/config/target
 	local disk=$root/core/fileio_$port/disk tpg=$root/iscsi/$iqn/tpgt_1
 	modprobe -a target_core_file iscsi_target_mod ib_isert
-	mkdir -p /var/target/pr /etc/target/pr "$disk" "$tpg/lun/lun_0" "$tpg/np"
+	mkdir -p /var/target/pr /etc/target/pr "$disk" "$tpg/lun/lun_$lun" "$tpg/np"
 	if [[ $LAB_RDMA == siw ]]; then
 		# iWARP needs the TCP port itself, so park LIO's TCP listener in an empty namespace.
 		unshare -n sh -c "echo 1 >/proc/sys/net/ipv4/ip_nonlocal_bind; mkdir '$tpg/np/$LAB_IP:$port'"
@@ -18,7 +18,7 @@ lio_target() {
 	echo "lab-$port" >"$disk/wwn/vpd_unit_serial"
 	echo 1 >"$disk/attrib/emulate_tpu"
 	echo 1 >"$disk/attrib/emulate_tpws"
-	ln -s "$disk" "$tpg/lun/lun_0/disk"
+	ln -s "$disk" "$tpg/lun/lun_$lun/disk"
 	echo 1 >"$tpg/np/$LAB_IP:$port/iser"
 	echo 0 >"$tpg/attrib/authentication"
 	echo 1 >"$tpg/attrib/generate_node_acls"
