@@ -42,6 +42,8 @@ type Info struct {
 	// frees the space.
 	WriteSame    bool `json:"write_same"`
 	ZeroingFrees bool `json:"zeroing_frees"`
+	// UnmappedReadsZeros says that the disk is thin, and promises zeros wherever it stores nothing (LBPRZ).
+	UnmappedReadsZeros bool `json:"unmapped_reads_zeros"`
 
 	HeaderDigest bool `json:"header_digest"`
 	DataDigest   bool `json:"data_digest"`

@@ -69,6 +69,7 @@ func (d *description) takeLimits(pages vpd, provisioned, zeroed bool) {
 	d.takesUnmap = provisioned && (offers&offersUnmap != 0 || pages[scsi.VPDProvisioning] == nil && unmap != 0)
 	// Some targets answer GOOD to a WRITE SAME that they ignore, but none of those advertises it.
 	d.WriteSame, d.ZeroingFrees = writeSame != 0 || unmapsBySame, unmapsBySame && zeroed
+	d.UnmappedReadsZeros = provisioned && zeroed
 	if d.Thin = d.takesUnmap || unmapsBySame; d.Thin {
 		if d.MaxDiscard = d.maxWriteSame; d.takesUnmap {
 			d.MaxDiscard = d.maxUnmap

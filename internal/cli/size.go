@@ -6,14 +6,14 @@ import (
 	"math/big"
 	"regexp"
 	"strings"
+
+	"github.com/goiser/goiser/internal/bytesize"
 )
 
 // Size is a number of bytes, as a flag or in a configuration file. Units are powers of 1024.
 type Size int64
 
-const unitLetters = "KMGTPE"
-
-var sizePattern = regexp.MustCompile(`^(\d{1,20}(?:\.\d{1,20})?)[\s\pZ]*(?:B|([` + unitLetters + `])(I?B?))?$`)
+var sizePattern = regexp.MustCompile(`^(\d{1,20}(?:\.\d{1,20})?)[\s\pZ]*(?:B|([` + bytesize.Letters + `])(I?B?))?$`)
 
 // ParseSize reads a size such as 4096, 4k, 4K, 4KiB or "1.5 GiB". It refuses 4KB, which some
 // read as 4000 and others as 4096.
@@ -28,7 +28,7 @@ func ParseSize(text string) (Size, error) {
 	}
 	size, _ := new(big.Rat).SetString(number)
 	if letter != "" {
-		size.Mul(size, big.NewRat(1<<(10*(strings.Index(unitLetters, letter)+1)), 1))
+		size.Mul(size, big.NewRat(1<<(10*(strings.Index(bytesize.Letters, letter)+1)), 1))
 	}
 	switch {
 	case !size.IsInt():
@@ -40,23 +40,13 @@ func ParseSize(text string) (Size, error) {
 }
 
 // String gives the size exactly, in the largest unit that divides it.
-func (s Size) String() string {
-	for power := len(unitLetters); power > 0 && s != 0; power-- {
-		if unit := Size(1) << (10 * power); s%unit == 0 {
-			return fmt.Sprintf("%d %ciB", s/unit, unitLetters[power-1])
-		}
-	}
-	if s == 0 {
-		return "0"
-	}
-	return fmt.Sprintf("%d B", int64(s))
-}
+func (s Size) String() string { return bytesize.Exact(int64(s)) }
 
 // Rounded gives the size to about three digits, for people to read.
 func (s Size) Rounded() string {
 	value, unit := float64(s), "B"
 	for i := 0; value >= 1024; i++ {
-		value, unit = value/1024, unitLetters[i:i+1]+"iB"
+		value, unit = value/1024, bytesize.Letters[i:i+1]+"iB"
 	}
 	if value >= 100 {
 		return fmt.Sprintf("%.0f %s", value, unit)
