@@ -6,7 +6,6 @@ import (
 
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/target/internal/ioq"
-	"github.com/goiser/goiser/target/internal/volume"
 )
 
 // copyStatus is the progress of an EXTENDED COPY.
@@ -64,55 +63,6 @@ func segmentFailure(err error, number int) error {
 		return copyAborted(scsi.CodeThirdPartyDeviceFailure, number)
 	}
 	return err
-}
-
-// copyEnd is a copy's use of one of its disks.
-type copyEnd struct {
-	command *Command
-	path    *path
-	gates   gate
-}
-
-// Check implements volume.Owner.
-func (e copyEnd) Check() error { return e.command.mayUse(e.path, e.gates) }
-
-func (e copyEnd) locked(r volume.Range, use func() error) error {
-	e.command.copyingOn.Store(e.path.disk.volume)
-	defer e.command.copyingOn.Store(nil)
-	return withLock(e.path.disk.volume, &volume.Lock{Range: r, Exclusive: e.gates == writes, Owner: e}, use)
-}
-
-func (c *Command) copySegment(s segment) error {
-	from, to := copyEnd{c, s.from, reads}, copyEnd{c, s.to, writes}
-	source, destination := s.from.disk.volume, s.to.disk.volume
-	// Going backwards keeps an overlapping copy from overwriting its own source.
-	backwards := source == destination && s.source.Offset < s.destination.Offset && s.destination.Offset < s.source.End()
-	err := source.WithBuffer(func(buffer *volume.Buffer) error {
-		for done := int64(0); done < s.source.Length; done += int64(len(buffer)) {
-			length := min(int64(len(buffer)), s.source.Length-done)
-			at := done
-			if backwards {
-				at = s.source.Length - done - length
-			}
-			piece := buffer[:length]
-			read, write := volume.Range{Offset: s.source.Offset + at, Length: length}, volume.Range{Offset: s.destination.Offset + at, Length: length}
-			if err := from.locked(read, func() error { return source.Read(piece, read.Offset) }); err != nil {
-				return err
-			}
-			// An abort on the command's own disk must wait for the write too.
-			err := c.fenceable(func() error {
-				return to.locked(write, func() error { return destination.Write(piece, write.Offset) })
-			})
-			if err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	return to.locked(volume.Range{}, func() error { return s.to.disk.settle(false) })
 }
 
 // beginCopy takes a list identifier, unless a running copy has it.
