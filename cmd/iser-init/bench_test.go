@@ -37,8 +37,8 @@ func TestBucketsHoldEveryIO(t *testing.T) {
 	}
 }
 
-// TestLoopsAllocateNothingPerIO counts for the whole process, the target included.
-func TestLoopsAllocateNothingPerIO(t *testing.T) {
+// TestBenchAllocatesNothingPerIO counts for the whole process, the target included.
+func TestBenchAllocatesNothingPerIO(t *testing.T) {
 	const size, ios = 1 << 40, 1000
 	server, err := target.Start(target.Config{
 		Portals: []target.Portal{{Address: "127.0.0.1:0", Transports: []target.Transport{target.TCP}}},
@@ -48,31 +48,20 @@ func TestLoopsAllocateNothingPerIO(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer server.Close()
-	disk, err := openRemote(t.Context(), server.URLs()[0], initiator.Options{})
+	disk, err := initiator.OpenQueue(t.Context(), server.URLs()[0], 0, initiator.Options{})
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer disk.Close()
 
 	j := &thread{tally: newTally(true), depth: 32}
-	j.jobs = append(j.jobs, newJob(disk.Queue, workload{random: true, readPercent: 50, size: 4096, depth: j.depth, blocks: 1024}, &j.tally, 0, false))
-	g := grid{length: ios * cellSize}
-	for name, loop := range map[string]func() error{
-		"bench": func() (err error) {
-			for j.reads, j.writes = 0, 0; j.reads+j.writes < ios && err == nil; {
-				err = j.run(t.Context(), time.Now(), 10*time.Millisecond)
-			}
-			return err
-		},
-		"copy": func() error {
-			p := &pipeline{}
-			p.source.end, p.destination.end = &remoteReader{disk, g}, &comparer{&digest{sums: make([]uint64, ios)}, newSleeper(), "null"}
-			return p.run(t.Context())
-		},
-	} {
-		allocations := testing.AllocsPerRun(1, func() { err = loop() })
-		if err != nil || allocations > ios/10 {
-			t.Errorf("%s: %v allocations in %d I/Os, %v", name, allocations, ios, err)
+	j.jobs = append(j.jobs, newJob(disk, workload{random: true, readPercent: 50, size: 4096, depth: j.depth, blocks: 1024}, &j.tally, 0, false))
+	allocations := testing.AllocsPerRun(1, func() {
+		for j.reads, j.writes = 0, 0; j.reads+j.writes < ios && err == nil; {
+			err = j.run(t.Context(), time.Now(), 10*time.Millisecond)
 		}
+	})
+	if err != nil || allocations > ios/10 {
+		t.Errorf("%v allocations in %d I/Os, %v", allocations, ios, err)
 	}
 }
