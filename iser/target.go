@@ -42,14 +42,15 @@ type phase byte
 const (
 	held       phase = iota // Nothing: the layer above has it.
 	fetching                // Read the next chunk, or report the data.
+	sending                 // Write the next chunk of a piece, or report that it is sent.
 	responding              // Write the next chunk, with the response after the last.
 	ending                  // Shut the key, and release the slot.
 )
 
 type targetTask struct {
 	phase           phase
-	queued, reading bool // Waiting for, or holding, a part of the Read depth.
-	keys            header
+	queued, reading bool         // Waiting for, or holding, a part of the Read depth.
+	keys            header       // Each address moves on with the pieces of a long command.
 	data            []byte       // What is left to move.
 	remote          verbs.Remote // Where that is in the initiator.
 	size            int          // Of the response in the slot's header.
@@ -176,20 +177,36 @@ func (t *target) SendControl(id iscsi.Slot, h *iscsi.Header, data []byte) {
 	t.advance(slot)
 }
 
-func (t *target) PutData(id iscsi.Slot, data []byte, response *iscsi.Header, sense []byte) {
-	slot, task := t.enter(id, responding)
+// stage makes data the next bytes to write to the initiator, and reports whether there is a key for them.
+func (t *target) stage(task *targetTask, data []byte) bool {
 	if len(data) > 0 && task.keys.read.Key == 0 {
 		t.fail(iscsi.Violation("a read came without a key for its data"))
+		return false
+	}
+	task.data, task.remote = data, task.keys.read
+	task.keys.read.Address += uint64(len(data))
+	t.written += len(data)
+	return true
+}
+
+func (t *target) PutPiece(id iscsi.Slot, data []byte) {
+	slot, task := t.enter(id, sending)
+	if t.stage(task, data) {
+		t.advance(slot)
+	}
+}
+
+func (t *target) PutData(id iscsi.Slot, data []byte, response *iscsi.Header, sense []byte) {
+	slot, task := t.enter(id, responding)
+	if !t.stage(task, data) {
 		return
 	}
 	task.size = compose(slot, response, sense)
-	task.data, task.remote = data, task.keys.read
 	if t.invalidates {
 		if task.invalidate = task.keys.read.Key; task.invalidate == 0 {
 			task.invalidate = task.keys.write.Key
 		}
 	}
-	t.written += len(data)
 	t.advance(slot)
 }
 
@@ -200,6 +217,7 @@ func (t *target) GetData(id iscsi.Slot, data []byte, have int) {
 		return
 	}
 	task.data, task.remote = data[have:], task.keys.write
+	task.keys.write.Address += uint64(len(task.data))
 	t.advance(slot)
 	t.startReads()
 }
@@ -238,6 +256,13 @@ func (t *target) advance(slot *regpool.Slot) {
 		} else if t.shut(slot) {
 			task.queued = true
 			t.toRead.Push(slot)
+		}
+	case sending:
+		if len(task.data) == 0 {
+			task.phase = held
+			t.target.(iscsi.PieceEvents).PieceSent(iscsi.Slot(slot.Index()))
+		} else {
+			slot.Write(task.take(t.plan.Chunk))
 		}
 	case responding:
 		t.respond(slot, task)

@@ -37,8 +37,8 @@ func (s *session) chores() error {
 		s.used, s.lastUsed, s.lastHeard = false, s.now, s.now
 	}
 	for _, t := range s.tasks {
-		waitsForPeer := t.stage == gathering || t.stage == fetching || t.stage == draining || t.stage == ending
-		if t.ticks++; waitsForPeer && time.Duration(t.ticks)*tick > peerTimeout {
+		t.ticks++
+		if t.awaitsPeer() && time.Duration(t.ticks)*tick > peerTimeout {
 			return errStuck
 		}
 	}

@@ -40,7 +40,7 @@ func (c *connection) close() {
 // dropUnstarted frees the tasks that no disk has, once the datamover is closed.
 func (s *session) dropUnstarted() {
 	for _, t := range s.tasks {
-		if t.unstarted() {
+		if t.withdrawable() {
 			s.stopWaiting(t)
 			s.nexus.Withdraw(&t.Command)
 		}

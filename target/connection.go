@@ -179,6 +179,9 @@ func (c *connection) Backlog() int {
 // DataReceived implements [iscsi.TargetEvents].
 func (c *connection) DataReceived(slot iscsi.Slot) { c.session.start(c.session.tasks[slot]) }
 
+// PieceSent implements [iscsi.PieceEvents].
+func (c *connection) PieceSent(slot iscsi.Slot) { c.session.start(c.session.tasks[slot]) }
+
 // DataLost implements [iscsi.TargetEvents].
 func (c *connection) DataLost(slot iscsi.Slot) { c.session.loseData(c.session.tasks[slot]) }
 

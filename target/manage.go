@@ -116,7 +116,7 @@ func (s *session) abortEach(m *manager, match func(*task) bool) (aborted bool) {
 // withdrawAborted ends the aborted commands that no disk has. The others come back by themselves.
 func (s *session) withdrawAborted() {
 	for _, t := range s.tasks {
-		if t.unstarted() && t.Aborted() {
+		if t.withdrawable() && t.Aborted() {
 			s.withdraw(t)
 		}
 	}

@@ -95,9 +95,12 @@ func (s *session) advance() (worked bool) {
 	}
 	done, aborts := s.nexus.Collect()
 	for _, c := range done {
-		if t := s.tasks[c.Slot]; t.stage == managing {
+		switch t := s.tasks[c.Slot]; {
+		case t.stage == managing:
 			t.stage = managed
-		} else {
+		case t.Continues:
+			s.movePiece(t)
+		default:
 			s.finish(t)
 		}
 	}

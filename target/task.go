@@ -11,7 +11,8 @@ import (
 )
 
 // stage is what a task waits for. A command passes through them in this order, skipping those that
-// it does not need; the functions below follow it.
+// it does not need; the functions below follow it. Between the pieces of a long command, it goes back
+// from running to fetching or to sending.
 type stage byte
 
 const (
@@ -19,6 +20,7 @@ const (
 	starved         // A buffer.
 	gathering       // Data that the initiator sends unasked.
 	fetching        // The rest of its data.
+	sending         // The datamover, to send a piece of its data.
 	running         // Its disk.
 	draining        // Unsolicited data that it no longer wants, before it may answer.
 	ending          // The datamover, to send its answer.
@@ -52,8 +54,13 @@ func (t *task) slot() iscsi.Slot { return iscsi.Slot(t.Slot) }
 
 func (t *task) enter(next stage) { t.stage, t.ticks = next, 0 }
 
-// unstarted reports whether the task is admitted, and still the session's to withdraw.
-func (t *task) unstarted() bool { return starved <= t.stage && t.stage <= fetching }
+// withdrawable reports whether the task is admitted, and its disk does not have it now.
+func (t *task) withdrawable() bool { return starved <= t.stage && t.stage <= sending }
+
+// awaitsPeer reports whether it is up to the initiator how long the task stays in its stage.
+func (t *task) awaitsPeer() bool {
+	return t.stage == gathering || t.stage == fetching || t.stage == sending || t.stage == draining || t.stage == ending
+}
 
 // command takes in a SCSI command.
 func (s *session) command(slot iscsi.Slot, pdu iscsi.PDU) error {
@@ -81,8 +88,9 @@ func (s *session) command(slot iscsi.Slot, pdu iscsi.PDU) error {
 		s.finish(t)
 		return nil
 	}
-	if t.need = t.Length; t.Direction == scsi.DataOut {
-		t.need = min(t.Length, out)
+	t.need = min(t.Length, lun.MaxTransfer)
+	if t.Direction == scsi.DataOut {
+		t.need = min(t.need, out)
 	}
 	if s.borrow(t) {
 		t.enter(gathering)
@@ -168,7 +176,18 @@ func (s *session) start(t *task) {
 	}
 }
 
-// withdraw ends a task that has not started.
+// movePiece follows a piece of a long command that is not its last. The datamover's event starts the next.
+func (s *session) movePiece(t *task) {
+	if t.Direction == scsi.DataOut {
+		t.enter(fetching)
+		s.mover.GetData(t.slot(), t.Piece(), 0)
+		return
+	}
+	t.enter(sending)
+	s.mover.(iscsi.PieceSender).PutPiece(t.slot(), t.Data)
+}
+
+// withdraw ends a task that its disk does not have.
 func (s *session) withdraw(t *task) {
 	s.stopWaiting(t)
 	s.nexus.Withdraw(&t.Command)
@@ -197,7 +216,7 @@ func (s *session) finish(t *task) {
 		if data = t.View(); data == nil {
 			data = t.Data
 		}
-		data = data[:min(t.Length, offered)]
+		data = data[:min(t.Length, offered)-t.Moved]
 	case scsi.DataOut:
 		offered = t.OfferedOut
 	case scsi.NoData:

@@ -57,7 +57,7 @@ type Mover interface {
 
 	// Poll handles a batch of what has arrived, and reports whether there was anything.
 	Poll() (bool, error)
-	// Flush starts sending what is queued, and reports whether that released any slot.
+	// Flush starts sending what is queued, and reports whether that caused any event.
 	Flush() (bool, error)
 	// Arm returns what to sleep on. Poll once more before sleeping.
 	Arm() (reactor.Interest, error)
@@ -85,10 +85,24 @@ type TargetMover interface {
 	// Buffers returns the arena that data must come from, once a normal session is enabled.
 	Buffers() *arena.Arena
 	// GetData fetches data[have:] for a write command that has sent the bytes before them unasked.
+	// Once that has finished, another call fetches the bytes that follow.
 	GetData(slot Slot, data []byte, have int)
 	// PutData sends a command's data, if any, then its response with a copy of the sense segment,
 	// and ends its slot.
 	PutData(slot Slot, data []byte, response *Header, sense []byte)
+}
+
+// PieceSender is a [TargetMover] that can send a command's data in several calls, as all of ours can.
+type PieceSender interface {
+	// PutPiece sends the next part of a read's data, and PutData the last. The mover's events must be
+	// [PieceEvents].
+	PutPiece(slot Slot, data []byte)
+}
+
+// PieceEvents is the layer above a [PieceSender].
+type PieceEvents interface {
+	// PieceSent says that the data of PutPiece may be changed. It does not come once the slot has been ended.
+	PieceSent(Slot)
 }
 
 // Relocator is a [TargetMover] whose PutData takes data from outside its arena too.

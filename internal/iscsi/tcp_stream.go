@@ -42,14 +42,15 @@ type tcpStream struct {
 	capacity Capacity
 	free     []Slot
 	made     Slot // Slots from here on have never been used.
-	ending   fifo.Queue[endingSlot]
+	ending   fifo.Queue[markedSlot]
 	stalled  bool // Whether input waits for a slot.
 	armed    bool // Whether the next Poll may leave the socket unread, since its descriptor will show input.
 
 	incoming incomingData
 }
 
-type endingSlot struct {
+// markedSlot is a slot that waits until the output has been sent up to a mark.
+type markedSlot struct {
 	slot Slot
 	mark socket.Mark
 }
@@ -97,7 +98,7 @@ func (s *tcpStream) Reserve(Opcode) (Slot, bool) {
 }
 
 // end frees a slot once all that is queued now has been sent.
-func (s *tcpStream) end(slot Slot) { s.ending.Push(endingSlot{slot, s.socket.Queued()}) }
+func (s *tcpStream) end(slot Slot) { s.ending.Push(markedSlot{slot, s.socket.Queued()}) }
 
 func padding(length int) int { return -length & 3 }
 

@@ -2,6 +2,7 @@ package iscsi
 
 import (
 	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/socket"
 )
 
@@ -17,6 +18,7 @@ type tcpTarget struct {
 	sequence     *Sequence
 	buffers      *arena.Arena
 	tasks        []targetTransfer
+	pieces       fifo.Queue[markedSlot]
 	r2ts         uint64
 	incomingSlot Slot        // That of a command whose immediate data is being placed.
 	bulkyEnd     socket.Mark // Of the last bulky reply.
@@ -27,6 +29,9 @@ type targetTransfer struct {
 	lun     uint64
 	taskTag uint32
 	r2tSN   uint32
+	dataIns uint32 // How many have been sent.
+	moved   int    // The bytes of earlier pieces.
+	sending bool   // Whether a piece waits for its PieceSent.
 
 	// The burst that has been asked for, while data is not nil.
 	data           []byte
@@ -101,47 +106,71 @@ func (t *tcpTarget) SendControl(slot Slot, h *Header, data []byte) {
 }
 
 func (t *tcpTarget) Release(slot Slot) {
-	t.cancelBurst(slot)
+	t.cancelTransfer(slot)
 	t.end(slot)
 }
 
-func (t *tcpTarget) cancelBurst(slot Slot) {
-	if task := entry(&t.tasks, slot); task.data != nil {
+func (t *tcpTarget) cancelTransfer(slot Slot) {
+	task := entry(&t.tasks, slot)
+	task.sending = false
+	if task.data != nil {
 		task.data = nil
 		t.dropIncoming(slot, TransferTag)
 	}
 }
 
+func (t *tcpTarget) PutPiece(slot Slot, data []byte) {
+	t.sendDataIn(&t.tasks[slot], data, nil)
+	t.tasks[slot].sending = true
+	t.pieces.Push(markedSlot{slot, t.socket.Queued()})
+}
+
 func (t *tcpTarget) PutData(slot Slot, data []byte, response *Header, sense []byte) {
-	t.cancelBurst(slot)
+	t.cancelTransfer(slot)
 	task := &t.tasks[slot]
 	// Only a status without an exception may ride on the last Data-In.
-	collapsed := len(data) > 0 && response.Status() == 0
-	var dataSN uint32
-	for offset := 0; offset < len(data); dataSN++ {
+	if len(data) > 0 && response.Status() == 0 {
+		t.sendDataIn(task, data, response)
+		t.end(slot)
+		return
+	}
+	t.sendDataIn(task, data, nil)
+	response.Set(ExpDataSN, task.dataIns+task.r2tSN)
+	t.SendControl(slot, response, sense)
+}
+
+// sendDataIn queues a task's next bytes, as whole sequences. The last PDU carries the status, unless that is nil.
+func (t *tcpTarget) sendDataIn(task *targetTransfer, data []byte, status *Header) {
+	for offset := 0; offset < len(data); task.dataIns++ {
 		burstEnd := min(len(data), (offset/t.params.MaxBurst+1)*t.params.MaxBurst)
 		end := min(burstEnd, offset+t.params.MaxSend)
 		h := NewHeader(OpDataIn, 0, task.taskTag)
 		h.Set(TransferTag, NoTag)
-		h.Set(DataSN, dataSN)
-		h.Set(BufferOffset, uint32(offset))
+		h.Set(DataSN, task.dataIns)
+		h.Set(BufferOffset, uint32(task.moved+offset))
 		if end == burstEnd {
 			h.Raise(Final)
 		}
-		if end == len(data) && collapsed {
-			h.Raise(HasStatus | response.Flags())
-			h.Set(Residual, response.Get(Residual))
+		if end == len(data) && status != nil {
+			h.Raise(HasStatus | status.Flags())
+			h.Set(Residual, status.Get(Residual))
 		}
 		t.sequence.Stamp(&h)
 		t.send(&h, data[offset:end], true)
 		offset = end
 	}
-	if collapsed {
-		t.end(slot)
-		return
+	task.moved += len(data)
+}
+
+func (t *tcpTarget) Flush() (released bool, err error) {
+	released, err = t.tcpStream.Flush()
+	for err == nil && t.pieces.Len() > 0 && t.pieces.Front().mark <= t.socket.Sent() {
+		if slot := t.pieces.Pop().slot; t.tasks[slot].sending {
+			t.tasks[slot].sending, released = false, true
+			t.target.(PieceEvents).PieceSent(slot)
+		}
 	}
-	response.Set(ExpDataSN, dataSN+task.r2tSN)
-	t.SendControl(slot, response, sense)
+	return released, err
 }
 
 func (t *tcpTarget) Relocate(data, buffer []byte) { t.socket.MoveLoan(data, buffer) }
@@ -162,7 +191,7 @@ func (t *tcpTarget) solicit(slot Slot) {
 	h.SetLUN(task.lun)
 	h.Set(TransferTag, task.transferTag)
 	h.Set(R2TSN, task.r2tSN)
-	h.Set(BufferOffset, uint32(task.have))
+	h.Set(BufferOffset, uint32(task.moved+task.have))
 	h.Set(DesiredLength, uint32(task.burstEnd-task.have))
 	task.r2tSN++
 	t.sequence.Stamp(&h)
@@ -197,10 +226,10 @@ func (t *tcpTarget) place(h *Header) ([]byte, bool, error) {
 			t.target.DataLost(slot)
 		}
 		return nil, true, nil
-	case h.Get(BufferOffset) != uint32(task.have):
-		return nil, false, Violation("Data-Out for offset %d came in place of %d", h.Get(BufferOffset), task.have)
+	case h.Get(BufferOffset) != uint32(task.moved+task.have):
+		return nil, false, Violation("Data-Out for offset %d came in place of %d", h.Get(BufferOffset), task.moved+task.have)
 	case end > task.burstEnd || h.Has(Final) && end < task.burstEnd:
-		return nil, false, Violation("Data-Out ends at byte %d, but its R2T at %d", end, task.burstEnd)
+		return nil, false, Violation("Data-Out ends at byte %d, but its R2T at %d", task.moved+end, task.moved+task.burstEnd)
 	}
 	return task.data[task.have:end], true, nil
 }
@@ -215,6 +244,7 @@ func (t *tcpTarget) placed(h *Header, payload []byte) error {
 	task.dataSN++
 	switch task.have {
 	case len(task.data):
+		task.moved += task.have
 		task.data = nil
 		t.target.DataReceived(slot)
 	case task.burstEnd:

@@ -15,6 +15,7 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
 	"github.com/goiser/goiser/test/internal/rig"
+	"github.com/goiser/goiser/verbs"
 )
 
 // The limits as the documentation states them.
@@ -147,17 +148,32 @@ func TestSessions(t *testing.T) {
 	expectSmall(t, server)
 }
 
+// A READ or WRITE may be far longer than Block Limits says, and runs in one buffer.
 func TestTransferLength(t *testing.T) {
+	const longest = 256 << 20
+	pattern := rig.Random(1, 3*maxTransfer+7*block)
 	for _, transport := range transports() {
-		s := newScene(t)
+		s := stageScene(t, rig.Disks(rig.Memory(t, longest+maxTransfer)))
 		p := s.offender(transport)
-		login(p, rig.TargetName)
-		read(t, p, maxTransfer)
-		const blocks = maxTransfer/block + 1
-		for _, reply := range []rig.Reply{
-			p.Do(0, scsi.Read(0, blocks), blocks*block, nil),
-			p.Do(0, scsi.Write(0, blocks, false), 0, filled(blocks*block)),
-		} {
+		if c, ok := p.Conn.(*iserConn); ok {
+			c.data = make([]byte, longest)
+			c.offer = verbs.Remote{Key: c.register(c.data).RemoteKey(), Address: verbs.Address(c.data)}
+		}
+		login(p, rig.TargetName, "MaxRecvDataSegmentLength=262144")
+		expectGood(t, p.Do(0, scsi.Write(0, uint32(len(pattern)/block), true), 0, stage(p, pattern)))
+		stage(p, make([]byte, len(pattern)))
+		rig.Same(t, "what was read back", read(t, p, len(pattern)), pattern)
+
+		p.Send(p.Command(0, scsi.Read(0, longest/block), iscsi.Reads, longest), nil)
+		for pdu := p.Receive(); !pdu.AdvancesStatSN() || pdu.Status() != 0; pdu = p.Receive() {
+			if lent := s.Status().BuffersLent; pdu.AdvancesStatSN() || lent > 4*maxTransfer {
+				t.Fatalf("%s: the longest read got %x, with %d bytes lent", transport, pdu.Header[:], lent)
+			}
+		}
+
+		const blocks = longest/block + 1
+		p.Send(p.Command(0, scsi.Write(0, blocks, false), iscsi.Writes, blocks*block), nil)
+		for _, reply := range []rig.Reply{p.Finish(nil), p.Do(0, scsi.Read(0, blocks), blocks*block, nil)} {
 			if reply.Sense.Code != scsi.CodeInvalidFieldInCDB {
 				t.Errorf("%s: got %v, %v", transport, reply.Status, reply.Sense)
 			}

@@ -62,11 +62,9 @@ func TestLongImmediateData(t *testing.T) {
 				}
 			}
 			rig.Eventually(t, "the buffer is back", func() bool { return s.Status().BuffersLent == 0 })
-			got, want := make([]byte, mib), make([]byte, mib)
+			want := make([]byte, mib)
 			copy(want, data[:test.stored])
-			_, err = second.Backend.ReadAt(got, 0)
-			rig.Check(t, err)
-			rig.Same(t, "the disk", got, want)
+			rig.Same(t, "the disk", contents(t, second.Backend, mib), want)
 		})
 	}
 }

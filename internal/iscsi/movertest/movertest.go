@@ -39,10 +39,14 @@ type Pair struct {
 	scratch  iscsi.Header // One on the stack would escape.
 }
 
+// pieceSize is the most that the target moves with one call. It is more than any first burst.
+const pieceSize = 400<<10 + 1
+
 type command struct {
 	tag    uint32
 	buffer []byte
 	place  []byte // On the disk.
+	moved  int    // The end of the latest piece.
 }
 
 // Join negotiates between two datamovers, and enables them. Each side's wishes pass through adjust.
@@ -205,27 +209,49 @@ func (p targetEvents) Received(slot iscsi.Slot, pdu iscsi.PDU) error {
 		p.take(slot, pdu, 0)
 	} else {
 		copy(c.buffer, c.place)
-		p.respond(slot, c.buffer)
+		p.PieceSent(slot)
 	}
 	return nil
 }
 
+// nextPiece returns the next part of the buffer, and whether it is the last.
+func (c *command) nextPiece() (piece []byte, last bool) {
+	piece = c.buffer[c.moved:min(len(c.buffer), c.moved+pieceSize)]
+	c.moved += len(piece)
+	return piece, c.moved == len(c.buffer)
+}
+
 // take stores unsolicited data, and after the last fetches the rest.
 func (p targetEvents) take(slot iscsi.Slot, pdu iscsi.PDU, offset int) {
-	buffer := p.commands[slot].buffer
-	switch have := offset + copy(buffer[offset:], pdu.Data); {
-	case have == len(buffer):
+	c := &p.commands[slot]
+	switch have := offset + copy(c.buffer[offset:], pdu.Data); {
+	case have == len(c.buffer):
+		c.moved = have
 		p.DataReceived(slot)
 	case pdu.Has(iscsi.Final):
-		p.Target.GetData(slot, buffer, have)
+		piece, _ := c.nextPiece()
+		p.Target.GetData(slot, piece, have)
 	}
 }
 
 func (targetEvents) DataLost(iscsi.Slot) { panic("movertest: a Data-Out was lost") }
 
 func (p targetEvents) DataReceived(slot iscsi.Slot) {
-	copy(p.commands[slot].place, p.commands[slot].buffer)
+	c := &p.commands[slot]
+	if piece, _ := c.nextPiece(); len(piece) > 0 {
+		p.Target.GetData(slot, piece, 0)
+		return
+	}
+	copy(c.place, c.buffer)
 	p.respond(slot, nil)
+}
+
+func (p targetEvents) PieceSent(slot iscsi.Slot) {
+	if piece, last := p.commands[slot].nextPiece(); last {
+		p.respond(slot, piece)
+	} else {
+		p.Target.(iscsi.PieceSender).PutPiece(slot, piece)
+	}
 }
 
 func (p targetEvents) respond(slot iscsi.Slot, data []byte) {

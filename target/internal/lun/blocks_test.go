@@ -55,7 +55,7 @@ func TestBadCDBs(t *testing.T) {
 		"9e 1f":                           invalidCDB,
 		"28 20 00000000 00 0001":          invalidCDB, // protection
 		"28 00 00000000 00 0001 04":       invalidCDB, // NACA
-		"28 00 00000000 00 0801":          invalidCDB, // more than MaxTransfer
+		"2e 00 00000000 00 0801":          invalidCDB, // more than MaxTransfer
 		"88 00 ffffffffffffffff 00000002": outOfRange,
 		"88 00 0080000000000000 00000001": outOfRange, // wraps, in bytes
 		"28 00 00020001 00 0000":          outOfRange,
@@ -246,7 +246,7 @@ func TestLargeBlocks(t *testing.T) {
 	h.want(good, scsi.Write(0x3fff, 1, false), block)
 	h.replies(scsi.Read(0x3fff, 1), fmt.Sprintf("%x", block))
 	h.want(outOfRange, scsi.Read(0x4000, 1), nil)
-	h.want(invalidCDB, scsi.Read(0, 257), nil)
+	h.want(invalidCDB, scsi.CDB{byte(scsi.OpVerify10), 7: 1, 8: 1}, nil)
 	h.want(good, scsi.CompareAndWrite(0, 128), make([]byte, MaxTransfer))
 	h.want(invalidCDB, scsi.CompareAndWrite(0, 129), make([]byte, 129*2*4096))
 }

@@ -11,7 +11,7 @@
 //     and that no gate has closed (gate.go). So to stop a command, mark it or close a
 //     gate, and then fence the volume.
 //  4. Collect returns it, with any error turned into sense (failure.go), and it leaves
-//     the task set.
+//     the task set. A long READ or WRITE goes back to step 2 for each of its pieces (pieces.go).
 package lun
 
 import (
@@ -23,7 +23,7 @@ import (
 	"github.com/goiser/goiser/target/internal/volume"
 )
 
-// MaxTransfer is the most data that one command can move, in bytes.
+// MaxTransfer is the most data that a command can move at once, in bytes. Block Limits reports it.
 const MaxTransfer = 1 << 20
 
 var be = binary.BigEndian
@@ -47,12 +47,17 @@ type Command struct {
 	Status scsi.Status
 	// Silent says that the command's own nexus aborted it: no response is sent.
 	Silent bool
-	// Length is, after Admit, the size of buffer that the CDB needs. When the
-	// command is done it is the bytes produced (data-in) or called for (data-out).
+	// Continues says that Collect has returned the command with a piece done, and that it is not yet
+	// done itself. The transport sends Data, or fills Piece, and then calls Start or Withdraw.
+	Continues bool
+	// Length is, after Admit, the data that the CDB calls for. When the command
+	// is done it is the bytes produced (data-in) or called for (data-out).
 	Length int
+	// Moved is how many of those bytes were in earlier pieces.
+	Moved int
 
-	// Data is set by the transport between Admit and Start: Length bytes, or for
-	// data-out as many of them as were offered. Stale bytes in it are never
+	// Data is set by the transport between Admit and Start: Length bytes but at most MaxTransfer,
+	// or for data-out as many of them as were offered. Stale bytes in it are never
 	// reported, and a peer that changes it meanwhile harms only its own command.
 	Data []byte
 
@@ -60,6 +65,7 @@ type Command struct {
 	path      *path // nil if the LUN has no disk
 	operation *operation
 	extent    volume.Range
+	rest      int64 // the bytes that follow extent, in later pieces
 	sense     scsi.Sense
 
 	epoch uint32 // the path's, at Admit
@@ -110,7 +116,7 @@ func (c *Command) Fail(sense scsi.Sense) {
 func (c *Command) endWith(status scsi.Status) {
 	c.Status = status
 	if c.Direction != scsi.DataOut {
-		c.Length = 0
+		c.Length = c.Moved
 	}
 }
 
@@ -128,6 +134,7 @@ func (c *Command) AppendSense(b []byte) []byte {
 func (c *Command) reset(n *Nexus, p *path) {
 	c.nexus, c.path, c.operation, c.op.Client, c.op.Err, c.op.MayView = n, p, nil, (*client)(c), nil, false
 	c.Direction, c.Length, c.Status, c.Silent = scsi.NoData, 0, scsi.StatusGood, false
+	c.Moved, c.rest = 0, 0
 	if c.fate.Load() != fateOpen { // a load is far cheaper than a store
 		c.fate.Store(fateOpen)
 	}

@@ -133,12 +133,16 @@ func decodeExtentToEnd(c *Command) error {
 	return nil
 }
 
-// decodeTransfer is for the commands that MaxTransfer applies to.
+// decodeTransfer is for the commands whose length has a limit.
 func decodeTransfer(c *Command) error {
 	if err := decodeExtent(c); err != nil {
 		return err
 	}
-	if c.extent.Length > MaxTransfer {
+	limit := int64(MaxTransfer)
+	if c.operation.traits&(plainRead|plainWrite) != 0 {
+		limit = MaxLongTransfer
+	}
+	if c.extent.Length > limit {
 		return c.badBlockCount()
 	}
 	return nil

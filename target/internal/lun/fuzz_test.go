@@ -56,10 +56,10 @@ func checkCommand(t *testing.T, s sample) {
 	before := d.reservations.Load()
 
 	c := h.do(s.cdb, s.out)
-	if c.Length > MaxTransfer || len(c.AppendSense(nil)) > 126 {
+	if c.Length > MaxLongTransfer || len(c.AppendSense(nil)) > 126 {
 		t.Fatalf("% x: %d bytes, and sense %x", s.cdb, c.Length, c.AppendSense(nil))
 	}
-	if c.Direction == scsi.DataIn && bytes.Contains(c.Data[:c.Length], []byte{stale, stale, stale, stale}) {
+	if c.Direction == scsi.DataIn && bytes.Contains(c.data(), []byte{stale, stale, stale, stale}) {
 		t.Errorf("% x reports stale bytes", s.cdb)
 	}
 	if c.Status == scsi.StatusGood {

@@ -193,7 +193,7 @@ func (h *host) admit(c *Command) *Command {
 		h.admitted[c] = true
 	}
 	if c.Direction == scsi.DataIn {
-		c.Data = bytes.Repeat([]byte{stale}, c.Length)
+		c.Data = bytes.Repeat([]byte{stale}, min(c.Length, MaxTransfer))
 	}
 	c.Data = c.Data[:min(len(c.Data), c.Length)]
 	return c

@@ -86,7 +86,7 @@ func (n *Nexus) Start(c *Command) (done bool) {
 	return true
 }
 
-// Withdraw ends an admitted command that was never started. If it was aborted,
+// Withdraw ends an admitted command that was never started, or is between pieces. If it was aborted,
 // it gets its Status, or is Silent.
 func (n *Nexus) Withdraw(c *Command) { c.retire() }
 
@@ -108,8 +108,8 @@ func (c *Command) retire() {
 // Collect, and last the channel's Submit, since Collect and Withdraw can start dormant commands.
 func (n *Nexus) Channel() *ioq.Channel { return n.channel }
 
-// Collect returns the commands that have finished, in a slice that is valid
-// until the next call. With aborts, commands of this nexus have been aborted
+// Collect returns the commands that have finished, or that have finished a piece, in a slice
+// that is valid until the next call. With aborts, commands of this nexus have been aborted
 // since the last call: the owner withdraws those that it has not started.
 func (n *Nexus) Collect() (done []*Command, aborts bool) {
 	aborts = n.aborts.Load() && n.aborts.Swap(false)
@@ -117,7 +117,9 @@ func (n *Nexus) Collect() (done []*Command, aborts bool) {
 	for _, op := range n.channel.Collect() {
 		c := (*Command)(op.Client.(*client))
 		c.finish(op.Err)
-		c.retire()
+		if !c.nextPiece() {
+			c.retire()
+		}
 		n.collected = append(n.collected, c)
 	}
 	if aborts {

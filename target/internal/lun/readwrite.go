@@ -17,6 +17,7 @@ func decodeRead(c *Command) error {
 		return err
 	}
 	c.expect(scsi.DataIn, int(c.extent.Length))
+	c.cutFirstPiece(c.OfferedIn)
 	return nil
 }
 
@@ -30,6 +31,7 @@ func decodeWrite(c *Command) error {
 	if c.OfferedOut < c.Length {
 		c.extent.Length = int64(c.OfferedOut &^ (c.disk().blockSize() - 1))
 	}
+	c.cutFirstPiece(c.OfferedOut)
 	return nil
 }
 
