@@ -31,6 +31,8 @@ type Status struct {
 type PortalStatus struct {
 	// Address is as the configuration gives it.
 	Address string `json:"address"`
+	// Local is what it listens on, if it serves any transport.
+	Local netip.AddrPort `json:"local,omitzero"`
 	// Transports are those that it serves now.
 	Transports []Transport `json:"transports"`
 	// Up is whether it serves all that it must. If it does not, Reason says why.
@@ -151,6 +153,9 @@ func (c *catalog) portalStatus() []PortalStatus {
 	portals := make([]PortalStatus, len(c.configured))
 	for i, p := range c.configured {
 		portals[i] = PortalStatus{Address: p.Address, Transports: append([]Transport{}, p.transports...), Up: p.fault == nil}
+		if len(p.transports) > 0 {
+			portals[i].Local = p.addr
+		}
 		if p.fault != nil {
 			portals[i].Reason = p.fault.Error()
 		}

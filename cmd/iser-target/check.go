@@ -1,16 +1,23 @@
 package main
 
 import (
-	"errors"
+	"bufio"
+	"context"
 	"fmt"
-	"io/fs"
-	"os"
+	"time"
 
 	"github.com/spf13/cobra"
+	"go.uber.org/zap"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/manager"
+	"github.com/goiser/goiser/target"
 )
+
+// statusPatience is how long check waits for a running server to say what it holds.
+const statusPatience = 5 * time.Second
 
 func checkCommand() *cobra.Command {
 	var file string
@@ -19,8 +26,9 @@ func checkCommand() *cobra.Command {
 		Short: "Check a configuration file",
 		Long: `Check a configuration file, and list the disks that it serves.
 
-It reads the secrets and looks for the disks, but opens no disk and no port, so it is safe beside a
-running server. A missing disk is a warning.`,
+It warns of each disk and each portal that a server would have to go on without, and the exit status
+is still 0. It takes no lock, writes nothing and listens nowhere, so it is safe beside a running server.
+Run it as the server's user.`,
 		Example: "  iser-target check /etc/goiser/target.toml",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if file != "" {
@@ -37,36 +45,29 @@ running server. A missing disk is a warning.`,
 }
 
 func check(cmd *cobra.Command, file string) error {
-	plan, err := config.Load(file, os.Readlink)
+	m := manager.New(func(readlink config.Readlink) (*config.Plan, error) { return config.Load(file, readlink) }, zap.NewNop())
+	plan, err := m.Load(cmd.Context())
 	if err != nil {
 		return err
 	}
-	for _, store := range plan.Stores {
-		if store.Kind != config.File {
-			continue
-		}
-		switch info, err := os.Stat(store.Path); {
-		case errors.Is(err, fs.ErrNotExist):
-			if !store.Create {
-				plan.Warnings = append(plan.Warnings, store.Missing())
-			}
-		case err != nil:
-			return plan.Explain(store.Errorf("path", "%w; correct the path, or run this as the server's user", err))
-		case !info.Mode().IsRegular() && info.Mode().Type() != fs.ModeDevice:
-			return plan.Explain(store.Errorf("path", "%q cannot be served; name a file or a block device", store.Path))
-		}
+	// What a running server holds is no fault. Without an answer, it is taken to hold nothing.
+	ctx, cancel := context.WithTimeout(cmd.Context(), statusPatience)
+	defer cancel()
+	var running *target.Status
+	if status, err := daemon.AskStatus(ctx, plan.Server.StateDir); err == nil {
+		running = &status.Status
 	}
-	for _, warning := range plan.Warnings {
+	for _, warning := range m.Inspect(cmd.Context(), plan, running) {
 		warn(cmd, warning.Error())
 	}
-	out := cmd.OutOrStdout()
+	out := bufio.NewWriter(cmd.OutOrStdout())
 	for _, t := range plan.Server.Targets {
 		for _, disk := range t.Disks {
 			fmt.Fprintf(out, "%s LUN %d: %s\n", cli.Printable(t.Name), disk.LUN, cli.Printable(disk.Name))
 		}
 	}
-	_, err = fmt.Fprintln(out, "the configuration is valid")
-	return err
+	fmt.Fprintln(out, "the configuration is valid")
+	return out.Flush()
 }
 
 func warn(cmd *cobra.Command, warning string) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
@@ -86,11 +87,9 @@ func serve(cmd *cobra.Command, load manager.Loader, stopTimeout time.Duration, l
 	if err != nil {
 		return err
 	}
-	var urls string
-	for _, url := range server.URLs() {
-		urls += url + "\n"
+	if urls := server.URLs(); len(urls) > 0 {
+		fmt.Fprintln(cmd.OutOrStdout(), strings.Join(urls, "\n"))
 	}
-	fmt.Fprint(cmd.OutOrStdout(), urls)
 	notify(systemd.SdNotifyReady, log)
 	for {
 		select {

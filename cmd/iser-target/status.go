@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"cmp"
 	"context"
 	"fmt"
@@ -67,9 +68,15 @@ func measure(ctx context.Context, stateDir string, interval time.Duration) (repo
 }
 
 func (r report) print(out io.Writer) error {
-	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	buffered := bufio.NewWriter(out) // The table writes each cell and each gap on its own.
+	w := tabwriter.NewWriter(buffered, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "iser-target %s, process %d, up %v\n", r.Version, r.PID, since(r.Started))
-	var disks, faults, registrations, sessions, traffic [][]any
+	var portals, disks, faults, registrations, sessions, traffic [][]any
+	for _, p := range r.Portals {
+		if !p.Up {
+			portals = append(portals, []any{p.Address, p.Reason})
+		}
+	}
 	for _, d := range r.Disks {
 		if !d.Ready {
 			faults = append(faults, []any{d.Target, d.LUN, d.Health, d.Reason})
@@ -88,13 +95,14 @@ func (r report) print(out io.Writer) error {
 	}
 	table(w, "TARGET,LUN,STATE,SIZE,SERIAL,RESERVATION,DISK", disks)
 	table(w, "TARGET,LUN,NOT READY,REASON", faults)
+	table(w, "PORTAL DOWN,REASON", portals)
 	table(w, "TARGET,LUN,KEY,REGISTERED BY,ISID", registrations)
 	table(w, "INITIATOR,ISID,FROM,TARGET,TRANSPORT,REGISTRATION,IN FLIGHT,UP", sessions)
 	if len(sessions) == 0 {
 		fmt.Fprintln(w, "\nno sessions")
 	}
 	table(w, "TARGET,LUN,TRANSPORT,OPERATION,IOPS,THROUGHPUT,ERRORS,MEAN,99% WITHIN", traffic)
-	return w.Flush()
+	return cmp.Or(w.Flush(), buffered.Flush())
 }
 
 func since(t time.Time) time.Duration { return time.Since(t).Round(time.Second) }

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/imagefile"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend/rbd"
 )
@@ -42,7 +43,7 @@ func (p *planner) disk(key Key, targetName string, disk Disk) target.Disk {
 	if block := int64(max(planned.BlockSize, 512)); store.Size != 0 && store.Size < block {
 		p.fail(key.with("size"), "%d bytes are less than one block; add a unit, as in %[1]dG", store.Size)
 	}
-	store.Name = planned.Name
+	store.Name, store.Disk = planned.Name, planned
 	if other, twice := p.stores[store.Name]; !twice {
 		p.stores[store.Name], p.Stores = store, append(p.Stores, store)
 	} else if store.Path != "" && (other.Source != store.Source || other.Settings != store.Settings) {
@@ -58,6 +59,13 @@ func (p *planner) store(key Key, disk Disk) Store {
 		ConfigFile: p.path(key.with("ceph_config"), disk.CephConfig),
 		User:       strings.TrimSpace(disk.CephUser),
 		Keyring:    p.path(key.with("ceph_keyring"), disk.CephKeyring),
+	}
+	switch imagefile.Format(strings.ToLower(strings.TrimSpace(disk.Format))) {
+	case "":
+	case imagefile.Raw:
+		store.Raw = true
+	default:
+		p.fail(key.with("format"), "%q cannot be served, only \"raw\"; convert the image with qemu-img convert -O raw", disk.Format)
 	}
 	kind, rest := SplitPath(disk.Path)
 	pathKey := key.with("path")

@@ -31,8 +31,8 @@ type Plan struct {
 	// Metrics is the address for HTTP, or empty.
 	Metrics string
 	Pprof   bool
-	// FilesAsFound is how a command line treats files: it never resizes one, and a missing one is
-	// a mistake, not a disk that comes later.
+	// FilesAsFound is how a command line treats files: it never resizes one, a missing one is
+	// a mistake and not a disk that comes later, and the server does not start without any.
 	FilesAsFound bool
 	Warnings     []error
 }
@@ -56,9 +56,6 @@ func (p *planner) fail(key Key, format string, args ...any) {
 func (p *planner) warn(key Key, format string, args ...any) {
 	p.Warnings = append(p.Warnings, key.Errorf(format, args...))
 }
-
-// MaxWarnings bounds the warnings of a reload that are given a line.
-const MaxWarnings = 20
 
 // Plan checks the configuration and reads its secrets. Relative paths start at dir.
 func (c *Config) Plan(dir string, origin Origin, readlink Readlink) (*Plan, error) {

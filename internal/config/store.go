@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend/rbd"
 )
 
@@ -25,6 +26,8 @@ type Store struct {
 	Name string
 	// Key is where the first of them was configured.
 	Key Key
+	// Disk is the first of them.
+	Disk target.Disk
 	// Unresolved says that the links in its path could not be read. Name may then be wrong, so the
 	// store must not be opened.
 	Unresolved bool
@@ -37,6 +40,8 @@ type Settings struct {
 	// Size is the size that the store should have, or 0 for whatever it has.
 	Size                          int64
 	Create, AllowShrink, ReadOnly bool
+	// Raw serves a new disk's file even if it looks like an image of another format.
+	Raw bool
 }
 
 // Source is the part of a [Store] that cannot change while it is open.
@@ -57,12 +62,25 @@ func (s Store) Errorf(key, format string, args ...any) error {
 // IsDevice reports whether the path is where devices are, whether or not there is one.
 func (s Store) IsDevice() bool { return s.Kind == File && inDev(s.Path) }
 
+// HasPath reports whether Path names a file or a device of this machine.
+func (s Store) HasPath() bool { return s.Kind == File || s.GotgtStore == "file" }
+
+// KeepsName reports whether the configuration would still give the store its name. A link that has
+// appeared in its path since then gives it another, and with that another stored identity.
+func (s Store) KeepsName(readlink Readlink) bool {
+	if !s.HasPath() {
+		return true
+	}
+	name, _ := stableName(s.Path, readlink)
+	return name == s.Path
+}
+
 // Missing returns the warning for a file that does not exist and is not to be created.
 func (s Store) Missing() error {
 	if s.IsDevice() || s.Kind != File {
-		return fmt.Errorf("%q does not exist, so its LUN is not ready; supply it and reload", s.Path)
+		return fmt.Errorf("%q does not exist, so its LUN is not ready; supply it", s.Path)
 	}
-	return fmt.Errorf("%q does not exist, so its LUN is not ready; supply it and reload, or give size and create = true", s.Path)
+	return fmt.Errorf("%q does not exist, so its LUN is not ready; supply it, or give size and create = true", s.Path)
 }
 
 // SplitPath returns the kind of storage that a disk's path names, and the rest of the path.

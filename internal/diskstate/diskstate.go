@@ -64,12 +64,17 @@ type Former struct {
 	moved     map[Kind]bool
 }
 
-// SetAside durably renames a disk's state files, in place of any that were set aside before. The
-// result is never nil, and after an error it can still restore what was renamed.
-func SetAside(dir, name string) (*Former, error) {
+// SetAside durably renames a disk's state files, in place of any that were set aside before. With
+// keepIdentity it leaves that file to the new disk. The result is never nil, and after an error it can
+// still restore what was renamed.
+func SetAside(dir, name string, keepIdentity bool) (*Former, error) {
 	f := &Former{dir: dir, name: name, moved: map[Kind]bool{}}
 	found := false
 	for _, kind := range []Kind{Reservations, Identity} {
+		if kind == Identity && keepIdentity {
+			f.moved[kind] = false
+			continue
+		}
 		path := Path(dir, name, kind)
 		err := os.Rename(path, path+formerSuffix)
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {

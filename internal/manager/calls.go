@@ -86,7 +86,7 @@ func (cs *calls) unfinished() []*call {
 
 // slotsOf returns the semaphore of a store's filesystem. Any other kind of store has its own.
 func (cs *calls) slotsOf(store config.Store) chan struct{} {
-	if store.Kind != config.File && store.GotgtStore != "file" || store.IsDevice() {
+	if !store.HasPath() || store.IsDevice() {
 		return make(chan struct{}, 1)
 	}
 	mount := cs.mounts.pointOf(store.Path)

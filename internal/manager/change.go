@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"maps"
 	"math"
-	"os"
 	"slices"
 	"time"
 
@@ -16,6 +15,9 @@ import (
 )
 
 const readdRemedy = "remove the disk and reload, then add it again"
+
+// drainings has a channel, by name, for each store that the server has yet to let go of.
+type drainings = map[string]<-chan struct{}
 
 // change leads from the stores that are open to those of a plan. All that it does before the server
 // has accepted the plan can be undone.
@@ -26,8 +28,10 @@ type change struct {
 	options  ReloadOptions
 	patience time.Duration
 	next     stores
-	ready    stores // Those of next that are open. The server gets the others without a backend.
-	undo     []func() *call
+	ready    stores           // Those of next that are open. The server gets the others without a backend.
+	faults   map[string]error // Why the others are not, by name.
+	seen     map[string]bool  // Which of those have something at their path.
+	undo     []func(drainings) *call
 	overdue  []*call // Those whose success would change what is served.
 	warnings []error
 }
@@ -38,17 +42,18 @@ func (m *Manager) newChange(plan *config.Plan, patience time.Duration) *change {
 	}
 	m.calls.refreshMounts()
 	maps.DeleteFunc(m.stores, func(_ string, s *store) bool { return s.opening.ended() && s.backend == nil })
-	return &change{Manager: m, wanted: plan, patience: patience, next: stores{}, ready: stores{}, warnings: slices.Clone(plan.Warnings)}
+	return &change{
+		Manager: m, wanted: plan, patience: patience, next: stores{}, ready: stores{},
+		faults: map[string]error{}, seen: map[string]bool{}, warnings: slices.Clone(plan.Warnings),
+	}
 }
 
 func (c *change) mayTouch(wanted config.Store) bool { return c.only == nil || c.only[wanted.Name] }
 
-func (c *change) warn(err error) {
-	if len(c.warnings) < config.MaxWarnings {
-		err = c.wanted.Explain(err)
-	}
-	c.warnings = append(c.warnings, err)
-}
+// awaitsLinks reports whether a store's name may be wrong. A retry has read its links since.
+func (c *change) awaitsLinks(wanted config.Store) bool { return wanted.Unresolved && c.only == nil }
+
+func (c *change) warn(err error) { c.warnings = append(c.warnings, c.wanted.Explain(err)) }
 
 func (c *change) await(ctx context.Context, calls []*call) {
 	c.overdue = append(c.overdue, await(ctx, c.patience, calls)...)
@@ -74,14 +79,14 @@ func (c *change) open(ctx context.Context) (refusal error) {
 			refusal = cmp.Or(refusal, checkKept(s.opened, wanted))
 		case !c.mayTouch(wanted):
 			continue
-		case wanted.Unresolved && c.wanted.FilesAsFound:
+		case c.awaitsLinks(wanted) && c.wanted.FilesAsFound:
 			refusal = cmp.Or(refusal, wanted.Errorf("path", "the filesystem of %q does not answer; check it", wanted.Path))
 			continue
-		case wanted.Unresolved:
-			c.warn(wanted.Errorf("path", "the filesystem of %q does not answer, so its LUN is not ready; reload when it does", wanted.Path))
+		case c.awaitsLinks(wanted):
+			c.leaveOut(wanted, fmt.Errorf("the filesystem of %q does not answer; check it", wanted.Path))
 			continue
 		default:
-			s = c.openStore(wanted, 0)
+			s = c.openStore(wanted, false)
 		}
 		c.next[wanted.Name], openings = s, append(openings, s.opening)
 	}
@@ -115,10 +120,17 @@ func (c *change) take(wanted config.Store) error {
 		c.ready[wanted.Name] = s
 	default:
 		delete(c.next, wanted.Name)
+		c.seen[wanted.Name] = s.found != nil
+		if s.found != nil && !isDisk(s.found) {
+			return notADiskError{s.opening.err}
+		}
 		return s.opening.err
 	}
 	return nil
 }
+
+// notADiskError is the error of a path that leads to neither a file nor a block device.
+type notADiskError struct{ error }
 
 // judge returns the error of an opening if that refuses the whole plan.
 func (c *change) judge(wanted config.Store, err error) error {
@@ -126,38 +138,71 @@ func (c *change) judge(wanted config.Store, err error) error {
 	switch {
 	case err == nil, missing && wanted.Create:
 	case missing && !c.wanted.FilesAsFound:
-		c.warnings = append(c.warnings, wanted.Missing())
-	case missing && wanted.IsDevice():
+		c.faults[wanted.Name], c.warnings = wanted.Missing(), append(c.warnings, wanted.Missing())
+	case missing && wanted.IsDevice() && c.outages[wanted.Name] == nil:
 		return wanted.Errorf("path", "there is no device %q; correct its name", wanted.Path)
 	case wanted.Kind == config.RBD && !c.wanted.FilesAsFound:
-		c.warnings = append(c.warnings, fmt.Errorf("%q is not ready until a reload can open it: %w", wanted.Name, err))
+		c.leaveOut(wanted, err)
 	default:
-		return wanted.Errorf("path", "%w", err)
+		return c.fail(wanted, err)
 	}
 	return nil
+}
+
+// tolerates reports whether a store's fault costs only its own disk. That is so at the start, and for
+// as long as a disk stays down and its settings stay the same. Any other fault refuses a reload.
+func (c *change) tolerates(wanted config.Store) bool {
+	down := c.outages[wanted.Name]
+	return c.plan == nil || down != nil && down.store.Source == wanted.Source && down.store.Settings == wanted.Settings
+}
+
+// fail leaves a store out if its fault is tolerated, and otherwise returns the plan's refusal.
+func (c *change) fail(wanted config.Store, fault error) error {
+	mistyped := c.wanted.FilesAsFound && c.plan == nil && (errors.Is(fault, fs.ErrNotExist) || errors.As(fault, new(notADiskError)))
+	if mistyped || !c.tolerates(wanted) {
+		return wanted.Errorf("path", "%w", fault)
+	}
+	c.leaveOut(wanted, fault)
+	return nil
+}
+
+// leaveOut records why a store's disk goes without a backend.
+func (c *change) leaveOut(wanted config.Store, fault error) {
+	c.faults[wanted.Name] = fault
+	c.warn(wanted.Errorf("path", "LUN %d is not ready: %w", wanted.Disk.LUN, fault))
+}
+
+// checkAnyDisk refuses a command line of which no disk can be served.
+func (c *change) checkAnyDisk() error {
+	if !c.wanted.FilesAsFound || len(c.ready) > 0 {
+		return nil
+	}
+	first := c.wanted.Stores[0]
+	return first.Errorf("path", "%w", c.faults[first.Name])
+}
+
+// mustCreate reports whether a store's file was found missing, and is to be created.
+func (c *change) mustCreate(wanted config.Store) bool {
+	return c.next[wanted.Name] == nil && c.faults[wanted.Name] == nil && wanted.Create && c.mayTouch(wanted)
 }
 
 func (c *change) create(ctx context.Context) (refusal error) {
 	var creations []*call
 	for _, wanted := range c.wanted.Stores {
-		if c.next[wanted.Name] != nil || !wanted.Create || wanted.Unresolved || !c.mayTouch(wanted) {
+		if !c.mustCreate(wanted) {
 			continue
 		}
-		s := c.openStore(wanted, wanted.Size)
+		s := c.openStore(wanted, true)
 		c.next[wanted.Name], creations = s, append(creations, s.opening)
-		c.undo = append(c.undo, func() *call {
-			return c.calls.start(wanted, nil, func() error {
-				if s.backend == nil {
-					return nil
-				}
-				return os.Remove(wanted.Path)
-			})
-		})
+		c.undo = append(c.undo, func(draining drainings) *call { return c.calls.start(wanted, draining[wanted.Name], s.uncreate) })
 	}
 	c.await(ctx, creations)
 	for _, creation := range creations {
 		if err := c.take(creation.store); err != nil {
-			refusal = cmp.Or(refusal, creation.store.Errorf("path", "%w", err))
+			refusal = cmp.Or(refusal, c.fail(creation.store, err))
+		} else if s := c.ready[creation.store.Name]; s != nil && s.former != nil && s.former.IdentityFile() != "" {
+			c.warn(creation.store.Errorf("path", "%q was missing, and has been created as a new, empty disk; the former disk's identity is kept in %q",
+				creation.store.Path, s.former.IdentityFile()))
 		}
 	}
 	return refusal

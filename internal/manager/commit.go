@@ -17,7 +17,7 @@ import (
 func (c *change) serverConfig() target.Config {
 	server := c.wanted.Server
 	server.Logger, server.Targets = c.log, slices.Clone(server.Targets)
-	server.GuardLUNs = !c.options.Force
+	server.GuardLUNs, server.AllowDegraded = !c.options.Force, true
 	for i := range server.Targets {
 		t := &server.Targets[i]
 		t.Disks = slices.Clone(t.Disks)
@@ -33,7 +33,7 @@ func (c *change) serverConfig() target.Config {
 // submit has the server apply the plan. A store that has opened, and stalls before the server has
 // taken it up, is left out until it answers.
 func (c *change) submit(ctx context.Context) (target.Change, error) {
-	draining := map[string]<-chan struct{}{}
+	draining := drainings{}
 	for patience := applyPatience; ; {
 		bounded, cancel := context.WithTimeoutCause(ctx, patience, errNotTakenUp)
 		applied, err := c.server.Apply(bounded, c.serverConfig())
@@ -64,7 +64,7 @@ func (c *change) blamed(err error) *store {
 }
 
 func (c *change) warnUnanswered(wanted config.Store) {
-	c.warn(wanted.Errorf("path", "the storage of %q has not answered, so its LUN is not ready until it does", wanted.Name))
+	c.leaveOut(wanted, fmt.Errorf("the storage of %q has not answered; check it", wanted.Name))
 }
 
 // warnOfSwaps records what a forced reload does to logged-in hosts.
@@ -75,10 +75,10 @@ func (c *change) warnOfSwaps(applied target.Change) {
 }
 
 // abandon undoes the change, and returns its cause. The server may still have some of the backends.
-func (c *change) abandon(cause error, draining map[string]<-chan struct{}) error {
+func (c *change) abandon(cause error, draining drainings) error {
 	var calls []*call
 	for _, undo := range c.undo {
-		calls = append(calls, undo())
+		calls = append(calls, undo(draining))
 	}
 	calls = append(calls, c.closeExcept(c.next, c.stores, draining)...)
 	await(context.Background(), reloadPatience, calls)
@@ -95,7 +95,7 @@ func (c *change) abandon(cause error, draining map[string]<-chan struct{}) error
 }
 
 // closeExcept starts to close the stores that kept does not have, each once the server has let go of it.
-func (c *change) closeExcept(all, kept stores, draining map[string]<-chan struct{}) (closings []*call) {
+func (c *change) closeExcept(all, kept stores, draining drainings) (closings []*call) {
 	for name, s := range all {
 		if kept[name] != s {
 			closings = append(closings, c.calls.start(s.opened, draining[name], s.close))
@@ -119,8 +119,7 @@ func (c *change) finish(applied target.Change) Report {
 		report.Changes = append(report.Changes, again.Lines...)
 	}
 	c.review()
-	c.plan, c.stores = c.wanted, c.next
-	c.catchUp(c.overdue)
+	c.adopt()
 	for _, warning := range c.warnings {
 		c.log.Warn("check the configuration", zap.Error(warning))
 		report.Warnings = append(report.Warnings, warning.Error())
@@ -128,9 +127,32 @@ func (c *change) finish(applied target.Change) Report {
 	return report
 }
 
+// adopt makes the change's plan and stores the manager's.
+func (c *change) adopt() {
+	c.plan, c.stores = c.wanted, c.next
+	c.noteOutages()
+	c.catchUp(c.overdue)
+}
+
+// dropRejected closes the stores that the server has gone on without, though it was given them.
+func (c *change) dropRejected(draining drainings) {
+	var closings []*call
+	for _, disk := range c.server.Status().Disks {
+		if s := c.ready[disk.Name]; s != nil && disk.Health == target.HealthMissing {
+			delete(c.ready, disk.Name)
+			delete(c.next, disk.Name)
+			delete(c.stores, disk.Name)
+			c.seen[disk.Name] = s.found != nil
+			c.leaveOut(s.opened, fmt.Errorf("cannot serve %q: %s", disk.Name, disk.Reason))
+			closings = append(closings, c.calls.start(s.opened, draining[disk.Name], s.close))
+		}
+	}
+	await(c.ctx, reloadPatience, closings)
+}
+
 // awaitDropped closes the stores that the plan has dropped, and waits for the commands that were
 // running on the disks that it has changed.
-func (c *change) awaitDropped(ctx context.Context, draining map[string]<-chan struct{}) {
+func (c *change) awaitDropped(ctx context.Context, draining drainings) {
 	calls := c.closeExcept(c.stores, c.next, draining)
 	for name, drained := range draining {
 		if s := c.ready[name]; s != nil {
@@ -163,6 +185,11 @@ func (c *change) review() {
 			stalled++
 		}
 		c.reviewSize(wanted, disk)
+	}
+	for i, portal := range c.server.Status().Portals {
+		if !portal.Up {
+			c.warn(config.Key{"portal", i}.Errorf("the server goes on without it, and tries again every second: %s", portal.Reason))
+		}
 	}
 	if stalled > 0 {
 		c.warn(fmt.Errorf("disks that are stalled keep their sizes, and there are %d; `iser-target status` lists them", stalled))

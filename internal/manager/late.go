@@ -28,7 +28,7 @@ func (m *Manager) catchUp(overdue []*call) {
 				if c.err == nil || c.store.Create && errors.Is(c.err, fs.ErrNotExist) {
 					answered[c.store.Name] = true
 				} else {
-					m.log.Error("storage has answered late, with an error; correct the cause, and reload", zap.String("disk", c.store.Name), zap.Error(c.err))
+					m.log.Error("storage has answered late, with an error; correct the cause", zap.String("disk", c.store.Name), zap.Error(c.err))
 				}
 			case <-m.ctx.Done():
 				return
@@ -53,9 +53,9 @@ func (m *Manager) reapply(answered map[string]bool) error {
 	report, err := m.apply(ctx, m.plan, answered, ReloadOptions{})
 	switch {
 	case err != nil && ctx.Err() == nil:
-		m.log.Error("storage has answered late, and cannot be served; correct the cause, and reload", zap.Error(err))
+		m.log.Error("storage has come right, and cannot be served; correct the cause, and reload", zap.Error(err))
 	case len(report.Changes) > 0:
-		m.log.Info("storage has answered late, and is served now", zap.Strings("changes", report.Changes))
+		m.log.Info("storage has come right, and is served now", zap.Strings("changes", report.Changes))
 	}
 	return err
 }

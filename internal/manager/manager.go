@@ -2,19 +2,23 @@
 // names, and applies each new plan as a difference from the last.
 //
 // Any call into storage can block for ever, so each is made in the background (calls.go). A change
-// waits only for the storage that it touches, and goes on without any that does not answer.
+// waits only for the storage that it touches, and goes on without any that does not answer. A disk that
+// is down is looked at again and again, and served when it comes right (outage.go).
 package manager
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/diskstate"
 	"github.com/goiser/goiser/target"
 )
 
@@ -66,6 +70,9 @@ type Manager struct {
 
 	mu            sync.Mutex
 	cancelCurrent context.CancelCauseFunc // That of the change which has the turn.
+	// outages has the plan's stores that are not open, by name. It is replaced, never changed, and
+	// only by whoever has the turn, who may therefore read it without the lock.
+	outages map[string]*outage
 
 	// turn holds a token during a change, and guards what follows.
 	turn   chan struct{}
@@ -98,17 +105,22 @@ func (m *Manager) Load(ctx context.Context) (*config.Plan, error) {
 }
 
 // Start serves a plan. Once the portals listen it calls confirm, whose error stops the server again.
-// If Start fails, no disk has been created or resized.
+// A disk or a portal with a fault is left out until it comes right. If Start fails, no disk has been
+// created or resized.
 func (m *Manager) Start(ctx context.Context, plan *config.Plan, confirm func() error) error {
 	m.turn <- struct{}{}
 	defer func() { <-m.turn }()
 	c := m.newChange(plan, startPatience)
-	err := c.prepare(ctx)
+	err := c.prepareStart(ctx)
 	if err == nil {
 		m.server, err = target.Start(c.serverConfig())
 	}
 	if err == nil {
-		if err = confirm(); err != nil {
+		c.dropRejected(nil)
+		if err = c.checkAnyDisk(); err == nil {
+			err = confirm()
+		}
+		if err != nil {
 			err = errors.Join(err, m.server.Close())
 		}
 	}
@@ -116,7 +128,24 @@ func (m *Manager) Start(ctx context.Context, plan *config.Plan, confirm func() e
 		return c.abandon(err, nil)
 	}
 	c.finish(target.Change{})
+	m.retries.Go(m.watchOutages)
 	return nil
+}
+
+// prepareStart is prepare before there is a server to hold the state directory.
+func (c *change) prepareStart(ctx context.Context) error {
+	// Creating a file sets its former state aside, which must not happen under another server.
+	if _, err := os.Stat(c.wanted.Server.StateDir); !errors.Is(err, fs.ErrNotExist) {
+		lock, err := diskstate.Lock(c.wanted.Server.StateDir)
+		if err != nil {
+			return config.Key{"state_dir"}.Errorf("%w", err)
+		}
+		defer lock.Close()
+	}
+	if err := c.prepare(ctx); err != nil {
+		return err
+	}
+	return c.checkAnyDisk()
 }
 
 // Server returns the server, once Start has succeeded.
@@ -196,11 +225,30 @@ func (m *Manager) apply(ctx context.Context, plan *config.Plan, only map[string]
 	if err := c.prepare(ctx); err != nil {
 		return Report{}, c.abandon(err, nil)
 	}
+	if c.isFruitlessRetry() {
+		c.adopt()
+		return Report{}, nil
+	}
 	applied, err := c.submit(ctx)
 	if err != nil {
 		return Report{}, c.abandon(err, applied.Draining)
 	}
+	c.dropRejected(applied.Draining)
+	if c.isFruitlessRetry() {
+		c.adopt()
+		return Report{}, nil
+	}
 	return c.finish(applied), nil
+}
+
+// isFruitlessRetry reports whether the change was for certain stores only, and none of them is open.
+func (c *change) isFruitlessRetry() bool {
+	for name := range c.only {
+		if c.ready[name] != nil {
+			return false
+		}
+	}
+	return c.only != nil
 }
 
 // Stop asks the initiators to log out, and waits for them until ctx ends. It then flushes and closes

@@ -4,10 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"path/filepath"
 	"slices"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/target/backend"
@@ -47,15 +44,19 @@ func (c *change) describe(ctx context.Context) (Report, error) {
 func (c *change) pretendToCreate(ctx context.Context) error {
 	var checks []*call
 	for _, wanted := range c.wanted.Stores {
-		if c.next[wanted.Name] == nil && wanted.Create && !wanted.Unresolved {
+		if c.mustCreate(wanted) {
 			c.ready[wanted.Name] = &store{opened: wanted, backend: backend.NewNull(wanted.Size)}
-			checks = append(checks, c.calls.start(wanted, nil, func() error { return unix.Access(filepath.Dir(wanted.Path), unix.W_OK) }))
+			checks = append(checks, c.calls.start(wanted, nil, func() error { return checkFolder(wanted) }))
 		}
 	}
 	await(ctx, c.patience, checks)
 	for _, check := range checks {
-		if check.ended() && check.err != nil {
-			return check.store.Errorf("path", "cannot create %q: %w; check its folder", check.store.Path, check.err)
+		if !check.ended() || check.err == nil {
+			continue
+		}
+		delete(c.ready, check.store.Name)
+		if err := c.fail(check.store, check.err); err != nil {
+			return err
 		}
 	}
 	return nil

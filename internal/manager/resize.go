@@ -13,7 +13,7 @@ import (
 
 // resizable returns a store if the plan may set its size, and otherwise nil.
 func (c *change) resizable(wanted config.Store) *store {
-	if s := c.ready[wanted.Name]; s != nil && c.mayTouch(wanted) && s.regular && wanted.Size != 0 && !wanted.ReadOnly && !c.wanted.FilesAsFound {
+	if s := c.ready[wanted.Name]; s != nil && c.mayTouch(wanted) && s.isRegularFile() && wanted.Size != 0 && !wanted.ReadOnly && !c.wanted.FilesAsFound {
 		return s
 	}
 	return nil
@@ -46,8 +46,15 @@ func (c *change) grow(ctx context.Context) (refusal error) {
 	}
 	c.await(ctx, growths)
 	for _, growth := range growths {
-		if growth.ended() && growth.err != nil {
-			refusal = cmp.Or(refusal, growth.store.Errorf("size", "%w", growth.err))
+		if !growth.ended() || growth.err == nil {
+			continue
+		}
+		s, wanted := c.ready[growth.store.Name], growth.store
+		if err := wanted.Errorf("size", "%w", growth.err); c.tolerates(wanted) || s.ungrown == wanted.Size {
+			s.ungrown = wanted.Size
+			c.warn(err)
+		} else {
+			refusal = cmp.Or(refusal, err)
 		}
 	}
 	return refusal
@@ -63,7 +70,7 @@ func (c *change) startGrowth(s *store, wanted config.Store) *call {
 		return s.file().Resize(wanted.Size)
 	})
 	s.resizing, s.cutting = growth, false
-	c.undo = append(c.undo, func() *call {
+	c.undo = append(c.undo, func(drainings) *call {
 		s.resizing = nil
 		// A growth that ends late stays, since a later reload may have served it by then.
 		grown := growth.ended() && growth.err == nil && had < wanted.Size

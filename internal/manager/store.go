@@ -1,10 +1,18 @@
 package manager
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/diskstate"
+	"github.com/goiser/goiser/internal/imagefile"
+	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/target/backend/gotgt"
 	"github.com/goiser/goiser/target/backend/rbd"
@@ -17,34 +25,115 @@ type store struct {
 	resizing *call // The latest, if there has been one.
 	cutting  bool  // Whether that makes it smaller.
 
+	// ungrown is a size that the file could not be given when it was opened, which refuses no reload.
+	ungrown int64
+
 	// The opening sets these. Read them only once it has ended.
-	backend backend.Backend // Nil if it has failed.
-	regular bool            // Whether it is a regular file.
-	size    int64           // As last seen.
+	backend backend.Backend   // Nil if it has failed.
+	found   fs.FileInfo       // Nil unless it has a path, and something was there.
+	former  *diskstate.Former // Nil unless the opening has created its file.
+	size    int64             // As last seen.
 }
 
-// stores are by name. One whose file is missing is left out.
+// stores are by name. One that could not be opened is left out.
 type stores map[string]*store
 
-// openStore starts to open a store. With a size, it creates a file that does not exist.
-func (m *Manager) openStore(wanted config.Store, createSize int64) *store {
-	s := &store{opened: wanted}
-	s.opening = m.calls.start(wanted, nil, func() error {
-		b, err := openBackend(wanted, createSize)
+// openStore starts to open a store. With create, it first creates its file.
+func (c *change) openStore(wanted config.Store, create bool) *store {
+	s, stateDir := &store{opened: wanted}, c.wanted.Server.StateDir
+	s.opening = c.calls.start(wanted, nil, func() (err error) {
+		if create {
+			err = s.create(stateDir)
+		}
+		if err == nil {
+			err = s.open(stateDir)
+		}
 		if err != nil {
-			return err
+			return errors.Join(err, s.uncreate())
 		}
-		if wanted.Kind == config.File {
-			info, err := os.Stat(wanted.Path)
-			s.regular = err == nil && info.Mode().IsRegular()
-		}
-		s.backend, s.size = b, b.Size()
 		return nil
 	})
 	return s
 }
 
-func openBackend(store config.Store, createSize int64) (backend.Backend, error) {
+func (s *store) open(stateDir string) error {
+	if s.opened.HasPath() {
+		s.found, _ = os.Stat(s.opened.Path) // Opening it gives the better error.
+	}
+	if err := cmp.Or(checkDescriptorsLeft(s.opened), vet(s.opened, s.found, stateDir)); err != nil {
+		return err
+	}
+	b, err := openBackend(s.opened)
+	if err != nil {
+		return err
+	}
+	if s.opened.HasPath() && s.found == nil { // It has not been vetted.
+		return errors.Join(fmt.Errorf("cannot serve %q: it appeared while being opened: try again", s.opened.Path), b.Close())
+	}
+	s.backend, s.size = b, b.Size()
+	return nil
+}
+
+// spareDescriptors is how many the disks leave for the portals, the state files and the first sessions.
+const spareDescriptors = 128
+
+func checkDescriptorsLeft(wanted config.Store) error {
+	var limit unix.Rlimit
+	if !wanted.HasPath() || unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) != nil {
+		return nil
+	}
+	// A new descriptor gets the lowest number that is free.
+	next, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err == nil {
+		_ = unix.Close(next)
+	}
+	if errors.Is(err, unix.EMFILE) || err == nil && uint64(next) >= limit.Cur-min(spareDescriptors, limit.Cur/2) {
+		return fmt.Errorf("cannot serve %q: the server is at its limit of %d open files: raise that with LimitNOFILE or ulimit -n", wanted.Path, limit.Cur)
+	}
+	return nil
+}
+
+// create makes the store's file, as a new disk. Whatever state an earlier file of that name has left is
+// set aside, since hosts must not take the empty file for their disk.
+func (s *store) create(stateDir string) error {
+	err := imagefile.Create(s.opened.Path, s.opened.Size, func() (err error) {
+		// An identity that has never had a file behind it stays, because hosts may have seen it already.
+		unused, _ := target.IsNew(stateDir, target.Disk{Name: s.opened.Name})
+		s.former, err = diskstate.SetAside(stateDir, s.opened.Name, unused)
+		return err
+	})
+	if err == nil || errors.Is(err, fs.ErrExist) && s.former == nil {
+		return nil
+	}
+	return creationError(s.opened, err)
+}
+
+func creationError(wanted config.Store, err error) error {
+	remedy := "check that its folder exists, and that this user may write to it"
+	if errors.Is(err, unix.EFBIG) {
+		remedy = "give a size that its filesystem can hold"
+	}
+	return fmt.Errorf("cannot create %q: %w; %s", wanted.Path, withoutPath(err), remedy)
+}
+
+// uncreate undoes create, if that has made a file.
+func (s *store) uncreate() error {
+	former := s.former
+	if former == nil {
+		return nil
+	}
+	s.former = nil
+	if err := os.Remove(s.opened.Path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err // The former identity must not return to a file that is still there.
+	}
+	return former.Restore()
+}
+
+func (s *store) isRegularFile() bool {
+	return s.opened.Kind == config.File && s.found != nil && s.found.Mode().IsRegular()
+}
+
+func openBackend(store config.Store) (backend.Backend, error) {
 	switch store.Kind {
 	case config.Memory:
 		return backend.NewMemory(store.Size)
@@ -58,7 +147,7 @@ func openBackend(store config.Store, createSize int64) (backend.Backend, error) 
 		return gotgt.Open(store.GotgtStore, store.Path, gotgt.Options{ReadOnly: store.ReadOnly})
 	case config.File:
 	}
-	return backend.OpenFile(store.Path, backend.FileOptions{ReadOnly: store.ReadOnly, Direct: store.Direct, CreateSize: createSize})
+	return backend.OpenFile(store.Path, backend.FileOptions{ReadOnly: store.ReadOnly, Direct: store.Direct})
 }
 
 // close is the work of a call, which therefore follows the opening.

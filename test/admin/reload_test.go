@@ -93,7 +93,10 @@ func TestAMissingFileAndABadReloadHarmNothingElse(t *testing.T) {
 	identity := s.status().Disks[2].NAA
 
 	rig.Check(t, os.WriteFile(s.path("late.img"), make([]byte, 1<<20), 0o600))
-	if first, second := s.reload(), s.reload(); !strings.Contains(first, "LUN 2") || second != "no changes\n" {
+	// The server may have found the file by itself, and then says so in its log.
+	if first, second := s.reload(), s.reload(); first == "no changes\n" {
+		rig.Eventually(t, "the log tells of the disk", func() bool { return strings.Contains(s.Log(), "come right") })
+	} else if !strings.Contains(first, "LUN 2") || second != "no changes\n" {
 		t.Errorf("the reloads said %q and %q", first, second)
 	}
 	expectKeys(0, 0, 0)

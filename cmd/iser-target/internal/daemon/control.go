@@ -76,7 +76,7 @@ func listenForControl(stateDir string) (net.Listener, error) {
 func (d *Daemon) controlHandler() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET "+statusRoute, func(w http.ResponseWriter, _ *http.Request) {
-		_ = json.NewEncoder(w).Encode(Status{cli.Version(), os.Getpid(), d.started, d.server.URLs(), d.server.Status()})
+		_ = json.NewEncoder(w).Encode(Status{cli.Version(), os.Getpid(), d.started, d.server.URLs(), d.manager.Status()})
 	})
 	reload := func(w http.ResponseWriter, r *http.Request) {
 		options := manager.ReloadOptions{Force: r.URL.Query().Get(forceParameter) == "true", DryRun: r.URL.Path == previewRoute}

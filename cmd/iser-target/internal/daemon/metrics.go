@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/pprof"
+	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -29,19 +31,25 @@ func (d *Daemon) metricsHandler(withProfiles bool) http.Handler {
 }
 
 func (d *Daemon) health(w http.ResponseWriter, _ *http.Request) {
-	var faults string
-	for _, disk := range d.server.Status().Disks {
+	var faults strings.Builder
+	status := d.manager.Status()
+	for _, portal := range status.Portals {
+		if !portal.Up {
+			fmt.Fprintf(&faults, "portal %s is down: %s\n", cli.Printable(portal.Address), cli.Printable(portal.Reason))
+		}
+	}
+	for _, disk := range status.Disks {
 		if !disk.Ready {
-			faults += fmt.Sprintf("%s LUN %d is not ready: %s: %s\n", cli.Printable(disk.Target), disk.LUN, disk.Health, cli.Printable(disk.Reason))
+			fmt.Fprintf(&faults, "%s LUN %d is not ready: %s: %s\n", cli.Printable(disk.Target), disk.LUN, disk.Health, cli.Printable(disk.Reason))
 		}
 	}
 	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
-	if faults == "" {
+	if faults.Len() == 0 {
 		fmt.Fprintln(w, "ok")
 		return
 	}
 	w.WriteHeader(http.StatusServiceUnavailable)
-	fmt.Fprint(w, faults)
+	fmt.Fprint(w, faults.String())
 }
 
 // collector makes metrics out of a status, at each scrape. No label comes from the wire, so no
@@ -61,6 +69,8 @@ func (c collector) Collect(metrics chan<- prometheus.Metric) {
 	for reason, n := range status.LoginFailures {
 		out.counter("login_failures_total", "Logins that failed.", n, prometheus.Labels{"reason": reason})
 	}
+	down := slices.DeleteFunc(status.Portals, func(p target.PortalStatus) bool { return p.Up })
+	out.gauge("portals_down", "Portals that cannot serve all that they must.", float64(len(down)), nil)
 	out.sessions(status)
 	for _, disk := range status.Disks {
 		labels := prometheus.Labels{"target": disk.Target, "lun": strconv.Itoa(int(disk.LUN))}

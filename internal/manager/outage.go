@@ -1,0 +1,169 @@
+package manager
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/target"
+)
+
+const (
+	// The disks that are down are looked at every lookInterval, and lookCost later for each of them,
+	// so that a server with thousands still uses little CPU.
+	lookInterval = 2 * time.Second
+	lookCost     = time.Millisecond
+	// A store that looks right and still does not open is tried again after retryInterval.
+	retryInterval = 10 * time.Second
+	// writerPatience is how long a file that another program has open for writing must stay unchanged.
+	writerPatience = time.Minute
+)
+
+// outage is a store of the plan that is not open.
+type outage struct {
+	store    config.Store
+	stateDir string
+
+	mu      sync.Mutex
+	opening *call // Nil unless one was under way when the outage was noted.
+	cause   error
+	// existed says that the file has been seen. If it goes, somebody is at work on it, and only a
+	// reload may create it.
+	existed bool
+
+	// Only watchOutages and its looks use these.
+	looking *call
+	found   fs.FileInfo // By the last look.
+	tried   time.Time
+}
+
+// noteOutages records the stores that the server lacks. One that a retry has left alone keeps its record.
+func (c *change) noteOutages() {
+	outages := map[string]*outage{}
+	for _, wanted := range c.wanted.Stores {
+		if c.ready[wanted.Name] != nil {
+			continue
+		}
+		o := c.outages[wanted.Name]
+		if o == nil || c.only == nil {
+			o = &outage{store: wanted, stateDir: c.wanted.Server.StateDir}
+		}
+		o.mu.Lock()
+		if fault := c.faults[wanted.Name]; fault != nil {
+			o.cause, o.existed, o.opening = fault, o.existed || c.seen[wanted.Name], nil
+		}
+		if s := c.next[wanted.Name]; s != nil {
+			o.opening = s.opening
+		}
+		o.mu.Unlock()
+		outages[wanted.Name] = o
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.outages = outages
+}
+
+func (m *Manager) currentOutages() map[string]*outage {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.outages
+}
+
+// Status returns the server's status, with the cause for each disk that has no storage.
+func (m *Manager) Status() target.Status {
+	status, outages := m.server.Status(), m.currentOutages()
+	for i, disk := range status.Disks {
+		if o := outages[disk.Name]; o != nil && disk.Health == target.HealthMissing {
+			o.mu.Lock()
+			status.Disks[i].Reason = o.cause.Error()
+			o.mu.Unlock()
+		}
+	}
+	return status
+}
+
+// watchOutages serves each disk that is down as soon as it has come right, until Stop.
+func (m *Manager) watchOutages() {
+	for {
+		select {
+		case <-m.ctx.Done():
+			return
+		case <-time.After(lookInterval + time.Duration(len(m.currentOutages()))*lookCost):
+		}
+		outages := m.currentOutages()
+		var looks []*call
+		for _, o := range outages {
+			if o.isDue() {
+				o.looking = m.calls.start(o.store, nil, o.look)
+				looks = append(looks, o.looking)
+			}
+		}
+		await(m.ctx, lookInterval, looks)
+		right := map[string]bool{}
+		for _, look := range looks {
+			if look.ended() && look.err == nil {
+				right[look.store.Name], outages[look.store.Name].tried = true, time.Now()
+			}
+		}
+		if len(right) > 0 {
+			_ = m.reapply(right) // It logs the outcome.
+		}
+	}
+}
+
+func (o *outage) isDue() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return (o.opening == nil || o.opening.ended()) && (o.looking == nil || o.looking.ended()) && time.Since(o.tried) >= retryInterval
+}
+
+// look returns nil if the store is worth opening now.
+func (o *outage) look() error {
+	before := o.found
+	found, err := look(o.store, o.stateDir)
+	o.found = found
+	if !o.store.KeepsName(os.Readlink) {
+		err = fmt.Errorf("%q leads through a link now, which makes it another disk; reload to serve that", o.store.Path)
+	}
+	unsettled := err == nil && found != nil && found.Mode().IsRegular() && isBeingWritten(o.store.Path, before, found)
+
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.existed = o.existed || found != nil
+	if err == nil && found == nil && o.existed {
+		err = fmt.Errorf("%q has gone; supply it, or reload to have it created", o.store.Path)
+	}
+	if unsettled {
+		err = fmt.Errorf("%q may still be being written; it is served once it stays unchanged, or at a reload", o.store.Path)
+	}
+	// A first look cannot tell whether a file is changing, so the known cause stands.
+	if err != nil && (!unsettled || before != nil) {
+		o.cause = err
+	}
+	return err
+}
+
+// isBeingWritten reports whether a file may still be on its way, as from cp or a download. Served now,
+// it would be too short, and its rest would land on top of the initiators' writes.
+func isBeingWritten(path string, before, now fs.FileInfo) bool {
+	if before == nil || !os.SameFile(before, now) || before.Size() != now.Size() || !before.ModTime().Equal(now.ModTime()) {
+		return true
+	}
+	if time.Since(now.ModTime()).Abs() >= writerPatience {
+		return false
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close() // That ends the lease.
+	// The kernel refuses a read lease while anybody has the file open for writing.
+	_, err = unix.FcntlInt(file.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
+	return errors.Is(err, unix.EAGAIN)
+}
