@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,7 +24,14 @@ import (
 	"github.com/goiser/goiser/initiator/blockdev/internal/ublk"
 )
 
-const sizeInterval = 250 * time.Millisecond
+const (
+	watchInterval = 250 * time.Millisecond
+	// failureLogInterval is the least time between two lines about failed requests.
+	failureLogInterval = 10 * time.Second
+)
+
+// errDenied marks a refusal by the kernel to make a device, as opposed to one on the way to the disk.
+var errDenied = errors.New("a security policy forbids the device")
 
 // Options configure a device.
 type Options struct {
@@ -74,18 +82,29 @@ func Attach(ctx context.Context, url string, options Options) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &Device{
-		label: options.Label, frontend: cmp.Or(options.Frontend, Ublk), resumed: orphan != nil,
-		logger: cmp.Or(options.Initiator.Logger, zap.NewNop()),
-	}
+	frontend := cmp.Or(options.Frontend, Ublk)
 	if options.Frontend == "" && Ublk.Check() != nil {
-		d.frontend = Loop
+		frontend = Loop
 	}
+	d, err := attach(ctx, url, options, frontend, orphan)
+	// A policy may allow the driver's control device, and yet forbid the devices that it makes.
+	if errors.Is(err, errDenied) && frontend == Ublk && options.Frontend == "" && Loop.Check() == nil {
+		options.logger().Warn("cannot use ublk, so using loop", zap.Error(err))
+		return attach(ctx, url, options, Loop, nil)
+	}
+	return d, err
+}
+
+func (o Options) logger() *zap.Logger { return cmp.Or(o.Initiator.Logger, zap.NewNop()) }
+
+func attach(ctx context.Context, url string, options Options, frontend Frontend, orphan *ublk.Device) (*Device, error) {
+	d := &Device{label: options.Label, frontend: frontend, resumed: orphan != nil, logger: options.logger()}
 	shape := options.shape(d.frontend)
 	if orphan != nil {
 		shape = orphan.Shape()
 	}
-	if err = d.connect(ctx, url, options, shape); err == nil {
+	err := d.connect(ctx, url, options, shape)
+	if err == nil {
 		err = d.serve(ctx, options, shape, orphan)
 	}
 	if err != nil {
@@ -93,6 +112,7 @@ func Attach(ctx context.Context, url string, options Options) (*Device, error) {
 		return nil, err
 	}
 	d.watching.Go(d.followSize)
+	d.watching.Go(d.logFailures)
 	return d, nil
 }
 
@@ -155,12 +175,15 @@ func (d *Device) create(ctx context.Context, geometry block.Geometry, shape bloc
 	if spared := spare(); !spared && err == nil {
 		return errors.Join(ctx.Err(), d.server.Stop(), d.server.Close())
 	}
+	if errors.Is(err, fs.ErrPermission) {
+		return fmt.Errorf("%w: %w", errDenied, err)
+	}
 	return err
 }
 
 // followSize grows the device with its disk. It never shrinks it under its users.
 func (d *Device) followSize() {
-	ticker := time.NewTicker(sizeInterval)
+	ticker := time.NewTicker(watchInterval)
 	defer ticker.Stop()
 	for tried := d.Size(); ; {
 		select {
@@ -187,6 +210,25 @@ func (d *Device) followSize() {
 	}
 }
 
+// logFailures gives the cause of failed requests, since an application often gets only EIO. The
+// threads that serve the device must not wait for a log.
+func (d *Device) logFailures() {
+	failures := d.server.Failures()
+	var logged int64
+	for pause := watchInterval; ; {
+		select {
+		case <-d.Done():
+			return
+		case <-time.After(pause):
+		}
+		pause = watchInterval
+		if count := failures.Count(); count > logged {
+			d.logger.Warn("requests have failed", zap.Int64("count", count-logged), zap.NamedError("last", failures.Last()))
+			logged, pause = count, failureLogInterval
+		}
+	}
+}
+
 // Path returns the device's path in /dev.
 func (d *Device) Path() string { return d.server.Path() }
 
@@ -203,7 +245,7 @@ func (d *Device) ReadOnly() bool { return d.readOnly }
 func (d *Device) Resumed() bool { return d.resumed }
 
 // Failures returns how many of the kernel's requests have failed.
-func (d *Device) Failures() int64 { return d.server.Failures() }
+func (d *Device) Failures() int64 { return d.server.Failures().Count() }
 
 // Queues returns the device's queues. The device owns them, so call only those of their methods
 // that are safe from any goroutine.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math/bits"
+	"os"
 	"runtime"
 
 	"golang.org/x/sys/unix"
@@ -28,11 +29,10 @@ const (
 // Check says why this process cannot use the front end, if so, with the remedy. The empty Frontend
 // stands for any.
 func (f Frontend) Check() error {
-	var capabilities [2]unix.CapUserData
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
-	if err == nil && capabilities[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
+	if !privileged() {
 		return errors.New("block devices need the privilege CAP_SYS_ADMIN; run as root, and in a container add that capability")
 	}
+	var err error
 	switch f {
 	case Ublk:
 		err = ublk.Check()
@@ -51,12 +51,19 @@ func (f Frontend) Check() error {
 	return nil
 }
 
+// privileged reports whether the process has CAP_SYS_ADMIN, or cannot tell.
+func privileged() bool {
+	var capabilities [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
+	return err != nil || capabilities[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
+}
+
 // server is a front end at work.
 type server interface {
 	Path() string
 	Done() <-chan struct{}
 	Grow(size int64) error
-	Failures() int64
+	Failures() *block.Failures
 	Stop() error
 	Close() error
 }
@@ -72,21 +79,27 @@ const (
 	minBuffer, maxBuffer = 32 << 10, 512 << 10
 )
 
-// shapeFor fills in the defaults, for a process with so many processors and bytes that it may pin.
-func shapeFor(frontend Frontend, queues, depth, cpus, lockable int) block.Shape {
+// shapeFor fills in the defaults, for a process with so many processors and bytes that it may pin,
+// and pages of the given size.
+func shapeFor(frontend Frontend, queues, depth, cpus, lockable, pageSize int) block.Shape {
 	if queues == 0 {
 		queues = min(max(cpus/2, 1), maxDefaultQueues)
 	}
 	if queues = min(queues, cpus); frontend == Loop {
 		queues = 1
 	}
+	// ublk rounds a buffer down to whole pages. Where they are large, fewer buffers take the same memory.
+	smallest, budget := max(minBuffer, pageSize), min(bufferBudget, lockable/2)
 	if depth == 0 {
 		depth = max(defaultDepth/queues, 32)
+		if queues*depth*smallest > budget {
+			depth = depth * minBuffer / smallest
+		}
 	}
-	share := min(max(min(bufferBudget, lockable/2)/(queues*depth), minBuffer), maxBuffer)
+	share := max(min(budget/(queues*depth), maxBuffer), smallest)
 	return block.Shape{Queues: queues, Depth: depth, BufferSize: 1 << (bits.Len(uint(share)) - 1)}
 }
 
 func (o Options) shape(frontend Frontend) block.Shape {
-	return shapeFor(frontend, o.Queues, o.Initiator.Depth, runtime.NumCPU(), arena.LockLimit())
+	return shapeFor(frontend, o.Queues, o.Initiator.Depth, runtime.NumCPU(), arena.LockLimit(), os.Getpagesize())
 }

@@ -20,7 +20,23 @@ func TestShape(t *testing.T) {
 		"shallow":            {Loop, 0, 1, 2, math.MaxInt, block.Shape{Queues: 1, Depth: 1, BufferSize: 512 << 10}},
 		"8 MiB to be pinned": {Ublk, 0, 0, 2, 8 << 20, block.Shape{Queues: 1, Depth: 128, BufferSize: 32 << 10}},
 	} {
-		if got := shapeFor(c.frontend, c.queues, c.depth, c.cpus, c.lockable); got != c.want {
+		if got := shapeFor(c.frontend, c.queues, c.depth, c.cpus, c.lockable, 4096); got != c.want {
+			t.Errorf("%s: got %+v, want %+v", name, got, c.want)
+		}
+	}
+}
+
+func TestBufferIsNeverSmallerThanAPage(t *testing.T) {
+	const page = 64 << 10
+	for name, c := range map[string]struct {
+		depth, lockable int
+		want            block.Shape
+	}{
+		"ample memory":       {0, math.MaxInt, block.Shape{Queues: 1, Depth: 128, BufferSize: 256 << 10}},
+		"8 MiB to be pinned": {0, 8 << 20, block.Shape{Queues: 1, Depth: 64, BufferSize: page}},
+		"deep":               {1024, math.MaxInt, block.Shape{Queues: 1, Depth: 1024, BufferSize: page}},
+	} {
+		if got := shapeFor(Ublk, 0, c.depth, 2, c.lockable, page); got != c.want {
 			t.Errorf("%s: got %+v, want %+v", name, got, c.want)
 		}
 	}

@@ -2,7 +2,9 @@ package blockdev
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"io/fs"
 
 	"golang.org/x/sys/unix"
 
@@ -17,11 +19,21 @@ func Find(label string) (path string, frontend Frontend, err error) {
 	if path := loop.Find(label); path != "" {
 		return path, Loop, nil
 	}
-	device, err := ublk.Find(label)
+	device, err := findUblk(label)
 	if device == nil {
 		return "", "", err
 	}
 	return device.Path(), Ublk, nil
+}
+
+// findUblk finds nothing if a security policy keeps this process from the driver. It cannot have made
+// any of the ublk devices, and other programs' devices must not keep it from using loop.
+func findUblk(label string) (*ublk.Device, error) {
+	device, err := ublk.Find(label)
+	if errors.Is(err, fs.ErrPermission) && privileged() {
+		return nil, nil
+	}
+	return device, err
 }
 
 // Remove ends the device with the given label, if there is one. Its server must have died. Without
@@ -40,7 +52,7 @@ func Remove(label string, force bool) error {
 			return lingers(path)
 		}
 	}
-	device, err := ublk.Find(label)
+	device, err := findUblk(label)
 	if device == nil {
 		return err
 	}
@@ -66,7 +78,7 @@ func lingers(path string) error {
 
 // adopt returns the orphan with the given label if it can be resumed, and removes any other.
 func adopt(label string, frontend Frontend) (*ublk.Device, error) {
-	orphan, err := ublk.Find(label)
+	orphan, err := findUblk(label)
 	if err != nil {
 		return nil, err
 	}

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/goiser/goiser/test/internal/guest"
 	"github.com/goiser/goiser/test/internal/rig"
 )
@@ -117,4 +119,66 @@ func TestGuestInterruptedAttach(t *testing.T) {
 	}
 	m.isEmpty()
 	noUblkIsLeft(t)
+}
+
+func TestGuestVectoredIOOnLoop(t *testing.T) { scatteredBuffersWork(guestMachine(t, "loop")) }
+func TestGuestErrors(t *testing.T)           { errorsKeepTheirCause(ublkMachine(t)) }
+
+// Each resume gets one more descriptor than the last, and so fails one step later.
+func TestGuestFailedResumeCanBeRetried(t *testing.T) {
+	m := ublkMachine(t)
+	s := serveOn(t, "iscsi", rig.FreeAddress(t), rig.File(t, 8*mib))
+	device := m.attach("--queues", "2", s.url)
+	needed, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", m.only().PID))
+	rig.Check(t, err)
+	m.kill()
+	var failures []string
+	for limit := len(needed) - 1; ; limit++ {
+		cmd := m.command("attach", s.url)
+		limited := rig.Command(t, "prlimit", append([]string{fmt.Sprint("--nofile=", limit)}, cmd.Args...)...)
+		limited.Env = cmd.Env
+		result := rig.Try(t, limited)
+		if result.Status == 0 {
+			break
+		}
+		if !strings.Contains(result.Stderr, "too many open files") {
+			t.Fatalf("got %+v after %q", result, failures)
+		}
+		failures = append(failures, result.Stderr)
+	}
+	if !strings.Contains(strings.Join(failures, ""), "set up io_uring") {
+		t.Errorf("no resume failed for want of a ring: %q", failures)
+	}
+	roundTrip(t, device, s.image, 4096, 0)
+}
+
+// A node on a filesystem that allows no devices is refused with EACCES, as by a security module.
+func TestGuestDeniedUblkGivesWayToLoop(t *testing.T) {
+	other, m := ublkMachine(t), ublkMachine(t)
+	s, dir := serveOn(t, "iscsi", rig.FreeAddress(t), rig.File(t, 8*mib)), t.TempDir()
+	rig.Check(t, unix.Mount("none", dir, "tmpfs", unix.MS_NODEV, ""))
+	defer func() { _ = unix.Unmount(dir, unix.MNT_DETACH) }()
+	forbidden := filepath.Join(dir, "node")
+	rig.Check(t, unix.Mknod(forbidden, unix.S_IFCHR|0o600, int(unix.Mkdev(1, 3))))
+	usesLoop := func() {
+		t.Helper()
+		m.refuses("permission denied", "attach", "--frontend", "ublk", s.url)
+		device := m.run("attach", s.url)
+		if e := m.only(); e.Frontend != "loop" {
+			t.Errorf("got %+v", e)
+		}
+		roundTrip(t, device, s.image, 4096, 0)
+		m.run("detach", device)
+	}
+
+	rig.Check(t, os.Symlink(forbidden, "/dev/ublkc0"))
+	defer os.Remove("/dev/ublkc0")
+	usesLoop()
+	rig.Check(t, os.Remove("/dev/ublkc0"))
+	noUblkIsLeft(t)
+
+	other.attach("--name", "other", s.url)
+	rig.Check(t, unix.Mount(forbidden, "/dev/ublk-control", "", unix.MS_BIND, ""))
+	defer func() { _ = unix.Unmount("/dev/ublk-control", 0) }()
+	usesLoop()
 }

@@ -43,8 +43,12 @@ func Attribute(dir, name string) string {
 
 // Number returns the device number of a folder of sysfs.
 func Number(dir string) (uint64, error) {
+	text, err := os.ReadFile(filepath.Join(dir, "dev"))
+	if err != nil && !errors.Is(err, unix.ENODEV) { // That is the answer while a device is being removed.
+		return 0, err
+	}
 	var major, minor uint32
-	if _, err := fmt.Sscanf(Attribute(dir, "dev"), "%d:%d", &major, &minor); err != nil {
+	if _, err := fmt.Sscanf(string(text), "%d:%d", &major, &minor); err != nil {
 		return 0, fmt.Errorf("%s: %w", dir, fs.ErrNotExist)
 	}
 	return unix.Mkdev(major, minor), nil

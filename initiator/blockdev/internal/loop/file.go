@@ -78,7 +78,7 @@ func (s *server) describe(in *fuse.InHeader) {
 			Major: protocolMajor, Minor: protocolMinor,
 			Flags:         fuse.CAP_ASYNC_READ | fuse.CAP_ASYNC_DIO | fuse.CAP_BIG_WRITES | fuse.CAP_MAX_PAGES,
 			MaxBackground: uint16(2 * len(s.slots)), CongestionThreshold: uint16(2 * len(s.slots)),
-			MaxWrite: uint32(s.bufferSize), MaxPages: uint16(s.bufferSize/os.Getpagesize() + 1),
+			MaxWrite: uint32(s.bufferSize), MaxPages: usualMaxPages,
 		}))
 	case opLookup:
 		s.reply(in.Unique, 0, bytesOf(&fuse.EntryOut{NodeId: fileNode, Attr: s.attributes(fileNode)}))

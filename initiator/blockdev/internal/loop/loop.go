@@ -83,13 +83,14 @@ type Server struct {
 
 // Serve makes a device for disk, and owns the queue until Close returns.
 func Serve(label string, geometry block.Geometry, shape block.Shape, disk *initiator.Queue) (*Server, error) {
-	connection, root, err := mount(shape.BufferSize)
+	bufferSize := requestSize(shape.BufferSize, geometry.BlockSize, maxPages())
+	connection, root, err := mount(bufferSize)
 	if err != nil {
 		return nil, err
 	}
 	defer unix.Close(root)
 	s := &Server{label: label, done: make(chan struct{})}
-	s.file = server{connection: connection, disk: disk, bufferSize: shape.BufferSize, slots: make([]slot, shape.Depth)}
+	s.file = server{connection: connection, disk: disk, bufferSize: bufferSize, slots: make([]slot, shape.Depth)}
 	if geometry.Holes {
 		s.file.holeSize = geometry.DiscardSize
 	}
@@ -167,8 +168,8 @@ func (s *Server) Grow(size int64) error {
 	return control(s.path, s.label, unix.LOOP_SET_CAPACITY)
 }
 
-// Failures returns how many requests have failed.
-func (s *Server) Failures() int64 { return s.file.failures.Load() }
+// Failures returns the account of the requests that have failed.
+func (s *Server) Failures() *block.Failures { return &s.file.failures }
 
 // Stop is [Clear].
 func (s *Server) Stop() error { return Clear(s.path, s.label) }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/initiator/blockdev/internal/block"
 )
 
 const outHeaderSize = int(unsafe.Sizeof(fuse.OutHeader{}))
@@ -29,7 +30,7 @@ type server struct {
 	holeSize   int // Zero if the disk cannot punch holes.
 	size       atomic.Int64
 	ended      atomic.Bool
-	failures   atomic.Int64
+	failures   block.Failures
 
 	slots []slot
 	free  []int // The slot that was used last, and so is warm, comes first off the end.
@@ -107,8 +108,8 @@ func (s *server) begin(tag int) {
 func (s *server) finish(r *initiator.Request) {
 	switch unique := s.slots[r.Tag].unique; {
 	case r.Err != nil:
-		s.failures.Add(1)
-		s.reply(unique, unix.EIO, nil)
+		// The loop driver passes on the error of a read or a write, and turns that of anything else into EIO.
+		s.reply(unique, s.failures.Record(r.Err), nil)
 	case r.Op == initiator.OpWrite:
 		s.written.Size = uint32(len(r.Data))
 		s.reply(unique, 0, bytesOf(&s.written))

@@ -23,16 +23,22 @@ type driver struct {
 }
 
 func findDriver() (driver, error) {
-	var d driver
-	err := exchange(d, cmdGetFeatures, anyDevice, new(uint64))
-	// The driver's own answer is a bare number; anything else failed on the way to it.
-	if _, answered := err.(unix.Errno); answered { //nolint:errorlint // See above.
+	return driverFor(exchange(driver{}, cmdGetFeatures, anyDevice, new(uint64)))
+}
+
+// driverFor interprets the outcome of a command that only newer drivers know.
+func driverFor(err error) (driver, error) {
+	// The command's own result is a bare number; anything else failed before it was sent.
+	_, sent := err.(unix.Errno) //nolint:errorlint // See above.
+	switch {
+	case sent && errors.Is(err, fs.ErrPermission):
+		return driver{}, fmt.Errorf("send a command to %s: %w (let SELinux, or another security module, allow io_uring commands)", controlPath, err)
+	case sent:
 		return driver{legacy: true}, nil
+	case errors.Is(err, fs.ErrNotExist):
+		return driver{}, errors.New("there is no " + controlPath + " (run modprobe ublk_drv, on Linux 6.0 or later)")
 	}
-	if errors.Is(err, fs.ErrNotExist) {
-		return d, errors.New("there is no " + controlPath + " (run modprobe ublk_drv, on Linux 6.0 or later)")
-	}
-	return d, err
+	return driver{}, err
 }
 
 func (d driver) encode(c command) uint32 {
@@ -57,26 +63,49 @@ func exchange[T any](d driver, c command, device uint32, buffer *T) error {
 }
 
 func (d driver) send(c command, argument controlCommand, patience time.Duration) error {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	control, err := unix.Open(controlPath, unix.O_RDWR|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return fmt.Errorf("open %s: %w", controlPath, err)
-	}
-	defer unix.Close(control)
-	r, err := uring.New(1, uring.LockedThread)
+	channel, err := d.open()
 	if err != nil {
 		return err
 	}
-	defer r.Close()
+	defer channel.close()
+	return channel.send(c, argument, patience)
+}
 
+// channel is what sending one control command takes.
+type channel struct {
+	driver  driver
+	control int
+	ring    *uring.Ring
+}
+
+func (d driver) open() (*channel, error) {
+	control, err := unix.Open(controlPath, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", controlPath, err)
+	}
+	ring, err := uring.New(1, uring.LockedThread)
+	if err != nil {
+		_ = unix.Close(control)
+		return nil, err
+	}
+	return &channel{d, control, ring}, nil
+}
+
+func (ch *channel) close() {
+	ch.ring.Close()
+	_ = unix.Close(ch.control)
+}
+
+func (ch *channel) send(c command, argument controlCommand, patience time.Duration) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	argument.queue = noQueue
-	*uring.Command[controlCommand](r, control, d.encode(c), 0) = argument
+	*uring.Command[controlCommand](ch.ring, ch.control, ch.driver.encode(c), 0) = argument
 	for start := time.Now(); time.Since(start) < patience; {
-		if err := r.Enter(patience - time.Since(start)); err != nil {
+		if err := ch.ring.Enter(patience - time.Since(start)); err != nil {
 			return err
 		}
-		if done, ok := r.Pop(); ok && done.Result < 0 {
+		if done, ok := ch.ring.Pop(); ok && done.Result < 0 {
 			return unix.Errno(-done.Result)
 		} else if ok {
 			return nil

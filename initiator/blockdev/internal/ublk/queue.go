@@ -1,7 +1,6 @@
 package ublk
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"runtime"
@@ -12,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/initiator/blockdev/internal/block"
 	"github.com/goiser/goiser/internal/reactor"
 	"github.com/goiser/goiser/internal/uring"
 )
@@ -23,50 +23,64 @@ const diskReady = maxDepth
 // straight to and from each tag's part of the initiator's registered memory.
 type queue struct {
 	driver     driver
-	char       int // The character device.
 	number     uint16
 	bufferSize int
 	disk       *initiator.Queue
 	requests   []initiator.Request // By tag.
 	abandoned  atomic.Bool
-	failures   atomic.Int64
+	failures   *block.Failures
 
 	ring        *uring.Ring
-	descriptors []descriptor
+	char        int // The character device.
+	mapped      []byte
+	descriptors []descriptor // They lie in mapped.
 	liveTags    int
 	polling     bool
 	slice       reactor.Slice
 }
 
-// serve returns when the driver has taken back every tag, or after abandon.
-func (q *queue) serve() error {
-	// The tags belong to the thread that fetches them. It is never unlocked, and so ends with them.
-	runtime.LockOSThread()
-
+// mapDescriptors maps the queue's part of the character device.
+func (q *queue) mapDescriptors(char int) (err error) {
 	const descriptorSize = int(unsafe.Sizeof(descriptor{}))
 	page := os.Getpagesize()
 	stride := (maxDepth*descriptorSize + page - 1) / page * page
-	mapped, err := unix.Mmap(q.char, int64(q.number)*int64(stride), len(q.requests)*descriptorSize,
+	q.mapped, err = unix.Mmap(char, int64(q.number)*int64(stride), len(q.requests)*descriptorSize,
 		unix.PROT_READ, unix.MAP_SHARED|unix.MAP_POPULATE)
 	if err != nil {
 		return fmt.Errorf("map a queue's descriptors: %w", err)
 	}
-	defer func() { _ = unix.Munmap(mapped) }()
-	q.descriptors = unsafe.Slice((*descriptor)(unsafe.Pointer(&mapped[0])), len(q.requests))
-	if q.ring, err = uring.New(len(q.requests)+1, uring.LockedThread); err != nil {
-		return err
+	q.char, q.descriptors = char, unsafe.Slice((*descriptor)(unsafe.Pointer(&q.mapped[0])), len(q.requests))
+	return nil
+}
+
+// release frees the ring, and the descriptors if they were mapped.
+func (q *queue) release() {
+	q.ring.Close()
+	if q.mapped != nil {
+		_ = unix.Munmap(q.mapped)
 	}
-	defer q.ring.Close()
+}
+
+// serve fetches every tag, even after abandon, and sends the outcome to fetched. It returns when the
+// driver has taken back every tag, or after abandon.
+func (q *queue) serve(fetched chan<- error) error {
+	// The tags belong to the thread that fetches them. It is never unlocked, and so ends with them.
+	runtime.LockOSThread()
+	defer q.release()
 
 	for tag := range q.requests {
 		q.push(cmdFetch, tag, 0)
 	}
-	for q.liveTags = len(q.requests); q.liveTags > 0 && !q.abandoned.Load(); {
-		if err := q.turn(); err != nil {
-			return err
-		}
+	q.liveTags = len(q.requests)
+	var err error
+	for err == nil && q.ring.Queued() > 0 {
+		err = q.exchange(0)
 	}
-	return nil
+	fetched <- err
+	for err == nil && q.liveTags > 0 && !q.abandoned.Load() {
+		err = q.turn()
+	}
+	return err
 }
 
 // abandon makes serve return. To the driver that looks like the server's death.
@@ -86,6 +100,11 @@ func (q *queue) turn() error {
 		q.slice.Renew(time.Now()) // No request waits for this thread now.
 		patience = q.arm()
 	}
+	return q.exchange(patience)
+}
+
+// exchange submits what was pushed, and begins the requests that arrive within patience.
+func (q *queue) exchange(patience time.Duration) error {
 	if err := q.ring.Enter(patience); err != nil {
 		return err
 	}
@@ -154,12 +173,5 @@ func (q *queue) result(r *initiator.Request) int32 {
 	if r.Err == nil {
 		return int32(len(r.Data))
 	}
-	q.failures.Add(1)
-	switch {
-	case errors.Is(r.Err, initiator.ErrReservationConflict):
-		return -int32(unix.EBADE)
-	case errors.Is(r.Err, initiator.ErrNoSpace):
-		return -int32(unix.ENOSPC)
-	}
-	return -int32(unix.EIO)
+	return -int32(q.failures.Record(r.Err))
 }

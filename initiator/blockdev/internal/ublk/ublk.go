@@ -2,6 +2,7 @@
 package ublk
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/initiator/blockdev/internal/block"
+	"github.com/goiser/goiser/internal/uring"
 )
 
 const (
@@ -30,6 +32,8 @@ type Server struct {
 	queues []*queue
 	done   chan struct{}
 	errs   []error // By queue.
+
+	failures block.Failures
 
 	// Nothing is sent to a stopped device: its number may be another's, and resizing it crashes
 	// the first kernels that can resize.
@@ -51,6 +55,7 @@ func Serve(label string, geometry block.Geometry, shape block.Shape, disks []*in
 	if err := block.MakeNode(d.Path(), block.SysDir(d.Path()), unix.S_IFBLK); err != nil {
 		return nil, errors.Join(err, s.Stop(), s.Close())
 	}
+	awaitPartitions(d.Path(), block.SysDir(d.Path()), scanPatience, s.done)
 	return s, nil
 }
 
@@ -69,28 +74,33 @@ func (d *Device) Resume(geometry block.Geometry, disks []*initiator.Queue) (s *S
 	return s, size, err
 }
 
-// serve starts the queues and then sends start, which waits until they have fetched every tag.
+// serve starts the queues, and sends start once they have fetched every tag.
 func (d *Device) serve(start command, disks []*initiator.Queue) (*Server, error) {
-	name := fmt.Sprintf("ublkc%d", d.info.id)
-	s := &Server{device: d, done: make(chan struct{}), errs: make([]error, len(disks))}
-	err := block.MakeNode("/dev/"+name, charClass+name, unix.S_IFCHR)
+	starter, err := d.driver.open()
 	if err != nil {
 		return nil, err
 	}
-	if s.char, err = unix.Open("/dev/"+name, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
-		return nil, fmt.Errorf("open /dev/%s: %w", name, err)
+	s := &Server{device: d, done: make(chan struct{}), errs: make([]error, len(disks))}
+	if err := s.prepare(disks); err != nil {
+		starter.close()
+		return nil, err
 	}
-	shape := d.Shape()
-	for i, disk := range disks {
-		s.queues = append(s.queues, &queue{
-			driver: d.driver, char: s.char, number: uint16(i), bufferSize: shape.BufferSize,
-			disk: disk, requests: make([]initiator.Request, shape.Depth),
-		})
+	fetched := make(chan error, len(disks))
+	go s.run(fetched)
+	for range disks {
+		err = cmp.Or(err, <-fetched)
 	}
-	go s.run()
+	if err != nil {
+		// The start would wait for those tags for as long as this process lives.
+		starter.close()
+		return nil, fmt.Errorf("start %s: %w", d.Path(), s.Close())
+	}
 
 	started := make(chan error, 1)
-	go func() { started <- d.driver.tell(start, d.info.id, uint64(os.Getpid())) }()
+	go func() {
+		defer starter.close()
+		started <- starter.send(start, controlCommand{device: d.info.id, data: uint64(os.Getpid())}, forever)
+	}()
 	select {
 	case err = <-started:
 	case <-s.done:
@@ -102,11 +112,50 @@ func (d *Device) serve(start command, disks []*initiator.Queue) (*Server, error)
 	return s, nil
 }
 
-func (s *Server) run() {
+// prepare makes the queues, and maps their descriptors only when nothing else is left to fail. The
+// mapping ties the device to this process. Linux 6.1 and 6.12 undo that only for a server whose queues
+// have fetched their tags, so a resume that failed in between could never be tried again.
+func (s *Server) prepare(disks []*initiator.Queue) (err error) {
+	defer func() {
+		if err != nil {
+			for _, q := range s.queues {
+				q.release()
+			}
+		}
+	}()
+	shape := s.device.Shape()
+	for i, disk := range disks {
+		ring, err := uring.New(shape.Depth+1, uring.LockedThread)
+		if err != nil {
+			return err
+		}
+		s.queues = append(s.queues, &queue{
+			driver: s.device.driver, number: uint16(i), bufferSize: shape.BufferSize, ring: ring,
+			disk: disk, requests: make([]initiator.Request, shape.Depth), failures: &s.failures,
+		})
+	}
+	name := fmt.Sprintf("ublkc%d", s.device.info.id)
+	if err := block.MakeNode("/dev/"+name, charClass+name, unix.S_IFCHR); err != nil {
+		return err
+	}
+	if s.char, err = unix.Open("/dev/"+name, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
+		return fmt.Errorf("open /dev/%s: %w", name, err)
+	}
+	for _, q := range s.queues {
+		if err := q.mapDescriptors(s.char); err != nil {
+			_ = unix.Close(s.char)
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Server) run(fetched chan<- error) {
 	var running sync.WaitGroup
 	for i, q := range s.queues {
 		running.Go(func() {
-			if s.errs[i] = q.serve(); s.errs[i] != nil {
+			s.errs[i] = q.serve(fetched)
+			if s.errs[i] != nil {
 				s.abandon()
 			}
 		})
@@ -140,13 +189,8 @@ func (s *Server) Grow(size int64) error {
 	return s.device.driver.tell(cmdUpdateSize, s.device.info.id, uint64(size>>sectorShift))
 }
 
-// Failures returns how many requests have failed.
-func (s *Server) Failures() (count int64) {
-	for _, q := range s.queues {
-		count += q.failures.Load()
-	}
-	return count
-}
+// Failures returns the account of the requests that have failed.
+func (s *Server) Failures() *block.Failures { return &s.failures }
 
 // Stop ends the block device, once the requests in flight are done.
 func (s *Server) Stop() (err error) {
