@@ -242,7 +242,7 @@ func TestHealthIsShownWithItsReason(t *testing.T) {
 		reason string
 	}{
 		{target.HealthStalled, "has not answered"}, {target.HealthFailed, "was deleted"},
-		{target.HealthFailed, "was replaced"}, {target.HealthMissing, "not open"},
+		{target.HealthFailed, "was replaced"}, {target.HealthMissing, "does not exist"},
 	} {
 		awaitHealth(t, s.status, lun, disk.health, disk.reason)
 		says(t, s.run("status", "--interval=0"), string(disk.health), disk.reason)
