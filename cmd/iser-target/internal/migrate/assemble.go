@@ -66,11 +66,11 @@ func (im *importer) target(e export, served claims) (config.Target, bool) {
 		im.note("%q: left out: %v", e.name, err)
 		return t, false
 	}
-	luns, claimed := make(map[int]bool), claims{}
+	luns, claimed := make(map[int]config.Disk), claims{}
 	slices.SortStableFunc(e.disks, func(a, b config.Disk) int { return cmp.Compare(*a.LUN, *b.LUN) })
 	for _, disk := range e.disks {
 		err := cmp.Or(verifyTarget(config.Target{Name: e.name, Disks: []config.Disk{disk}}), served.check(disk), claimed.check(disk))
-		if luns[*disk.LUN] {
+		if _, taken := luns[*disk.LUN]; taken {
 			err = fmt.Errorf("%q has a number that is taken", disk.Path)
 		}
 		if err != nil {
@@ -78,11 +78,11 @@ func (im *importer) target(e export, served claims) (config.Target, bool) {
 			continue
 		}
 		claimed.add(disk)
-		t.Disks, luns[*disk.LUN] = append(t.Disks, disk), true
+		t.Disks, luns[*disk.LUN] = append(t.Disks, disk), disk
 	}
 	for _, g := range e.grants {
 		if rule, ok := im.rule(e.name, g, luns); ok {
-			t.Allow = append(t.Allow, rule)
+			t.Allow = append(t.Allow, im.protect(e.name, rule, g, luns))
 		}
 	}
 	if len(t.Disks) == 0 || len(t.Allow) == 0 {
@@ -93,14 +93,15 @@ func (im *importer) target(e export, served claims) (config.Target, bool) {
 	return t, true
 }
 
-func (im *importer) rule(name string, g grant, exists map[int]bool) (config.Rule, bool) {
+func (im *importer) rule(name string, g grant, disks map[int]config.Disk) (config.Rule, bool) {
+	exists := func(lun int) bool { return disks[lun].LUN != nil }
 	rule := g.Rule
 	if g.luns != nil {
 		rule.LUNs = []string{}
 	}
 	for _, seen := range slices.Sorted(maps.Keys(g.luns)) {
 		switch lun := g.luns[seen]; {
-		case !exists[lun]:
+		case !exists(lun):
 		case lun == seen:
 			rule.LUNs = append(rule.LUNs, fmt.Sprint(lun))
 		default:
@@ -110,7 +111,7 @@ func (im *importer) rule(name string, g grant, exists map[int]bool) (config.Rule
 	verifyRule := func() error {
 		t := config.Target{Name: name, Allow: []config.Rule{rule}}
 		for _, lun := range slices.Compact(slices.Sorted(maps.Values(g.luns))) {
-			if exists[lun] {
+			if exists(lun) {
 				t.Disks = append(t.Disks, config.Disk{LUN: &lun, Path: "null:1M"})
 			}
 		}
@@ -132,6 +133,22 @@ func (im *importer) rule(name string, g grant, exists map[int]bool) (config.Rule
 	// A rule for one initiator stays, without disks, or a later and wider one would apply.
 	rule, g.luns = config.Rule{Initiator: rule.Initiator, LUNs: []string{}}, nil
 	return rule, !isWildcard(rule.Initiator) && verifyRule() == nil
+}
+
+// protect adds a grant's write protection to its rule.
+func (im *importer) protect(name string, rule config.Rule, g grant, disks map[int]config.Disk) config.Rule {
+	luns, all := g.protectedLUNs(disks)
+	if len(luns) == 0 || rule.LUNs != nil && len(rule.LUNs) == 0 {
+		return rule
+	}
+	im.note("%s: an initiator with read-only access can no longer reserve the disk, or change its mode pages", name)
+	rule.ReadOnly = all
+	if !all {
+		for _, lun := range luns {
+			rule.ReadOnlyLUNs = append(rule.ReadOnlyLUNs, fmt.Sprint(lun))
+		}
+	}
+	return rule
 }
 
 // isWildcard reports whether a peer's name for one initiator would mean all of them to us.

@@ -48,6 +48,11 @@ func (im *importer) readGotgt(text string) error {
 	for _, name := range slices.Sorted(maps.Keys(gotgt.Targets)) {
 		t := gotgt.Targets[name]
 		e := export{name: name, grants: []grant{{Rule: config.Rule{Initiator: config.Anyone}}}}
+		for _, text := range slices.Sorted(maps.Keys(t.Groups)) {
+			if tag, err := strconv.Atoi(text); err == nil {
+				im.noteTag(name, tag)
+			}
+		}
 		for _, id := range slices.Sorted(slices.Values(slices.Concat(slices.Collect(maps.Values(t.Groups))...))) {
 			if portal, err := netip.ParseAddrPort(addresses[id]); err == nil {
 				e.portals = append(e.portals, portal)
@@ -89,5 +94,7 @@ func (im *importer) gotgtDisk(lun int, storage gotgtStorage) config.Disk {
 	if shift := storage.BlockShift; shift != 0 && shift != 9 {
 		disk.BlockSize = fmt.Sprint(uint64(1) << shift)
 	}
+	const blocksPerPhysical = 8 // gotgt says so of every disk.
+	setPhysicalBlock(&disk, logicalBlockOf(disk)*blocksPerPhysical)
 	return disk
 }

@@ -2,14 +2,12 @@ package migrate
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net/netip"
 	"reflect"
 	"slices"
 	"strings"
 
-	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/internal/config"
 )
 
@@ -31,18 +29,25 @@ type lioConfig struct {
 }
 
 type lioObject struct {
-	Plugin     string     `json:"plugin"`
-	Name       string     `json:"name"`
-	Path       string     `json:"dev"`
-	Size       int64      `json:"size"`
-	Serial     string     `json:"wwn"`
-	ReadOnly   bool       `json:"readonly"`
-	Null       bool       `json:"nullio"`
-	WriteBack  bool       `json:"write_back"`
-	ALUA       []struct{} `json:"alua_tpgs"`
+	Plugin    string `json:"plugin"`
+	Name      string `json:"name"`
+	Path      string `json:"dev"`
+	Size      int64  `json:"size"`
+	Serial    string `json:"wwn"`
+	ReadOnly  bool   `json:"readonly"`
+	Null      bool   `json:"nullio"`
+	WriteBack bool   `json:"write_back"`
+	ALUA      []struct {
+		State int `json:"alua_access_state"`
+	} `json:"alua_tpgs"`
 	Attributes struct {
-		BlockSize  int `json:"block_size"`
-		Protection int `json:"pi_prot_type"`
+		BlockSize       int  `json:"block_size"`
+		Protection      int  `json:"pi_prot_type"`
+		Reservations    *int `json:"emulate_pr"`
+		CompareAndWrite *int `json:"emulate_caw"`
+		ExtendedCopy    *int `json:"emulate_3pc"`
+		AlwaysPersist   int  `json:"force_pr_aptpl"`
+		UnmapZeroes     int  `json:"unmap_zeroes_data"`
 	} `json:"attributes"`
 }
 
@@ -146,13 +151,16 @@ func (im *importer) lioTarget(name string, groups []lioGroup, objects map[string
 			im.note("%s: portal group %d is left out, as it is disabled, or has no LUN or no portal", name, group.Tag)
 			continue
 		}
-		switch e := im.lioGroup(name, group, objects); {
+		e := im.lioGroup(name, group, objects)
+		switch {
 		case len(e.grants) == 0:
 			im.note("%s: portal group %d is left out, as it admits nobody", name, group.Tag)
 		case first == nil:
 			first = &e
+			im.noteTag(name, group.Tag)
 		case reflect.DeepEqual(e.disks, first.disks) && reflect.DeepEqual(e.grants, first.grants):
 			first.portals, first.rdma = append(first.portals, e.portals...), first.rdma || e.rdma
+			im.noteTag(name, group.Tag)
 		default:
 			im.note("%s: portal group %d is left out, as its LUNs or access differ from the first group's", name, group.Tag)
 		}
@@ -171,6 +179,9 @@ func (im *importer) lioGroup(name string, group lioGroup, objects map[string]lio
 			continue
 		}
 		e.portals, e.rdma = append(e.portals, netip.AddrPortFrom(addr.Unmap(), cmp.Or(portal.Port, 3260))), e.rdma || portal.ISER
+	}
+	if alias := group.Parameters["TargetAlias"]; alias != "" && alias != "LIO Target" {
+		im.note("%s: its alias %q is not carried over", name, alias)
 	}
 	for _, digest := range []string{"HeaderDigest", "DataDigest"} {
 		if strings.EqualFold(group.Parameters[digest], "CRC32C") {
@@ -191,55 +202,3 @@ func (im *importer) lioGroup(name string, group lioGroup, objects map[string]lio
 	}
 	return e
 }
-
-func (im *importer) lioDisk(object lioObject) (config.Disk, error) {
-	disk := config.Disk{ReadOnly: object.ReadOnly}
-	size := cli.Size(object.Size).String()
-	switch fold(object.Plugin) {
-	case "block":
-		disk.Path = im.filePath(object.Path)
-	case "fileio":
-		if disk.Path = im.filePath(object.Path); object.Size != 0 {
-			disk.Size = size // LIO serves this size, even from a shorter file.
-		}
-		if !object.WriteBack {
-			im.note("%s: writes are now cached until an initiator flushes them; the disk tells it so", object.path())
-		}
-	case "ramdisk":
-		if disk.Path = "memory:" + size; object.Null {
-			disk.Path = "null:" + size
-		}
-	case "":
-		return disk, errors.New("the file does not define it")
-	default:
-		return disk, fmt.Errorf("there is no backend like %q", object.Plugin)
-	}
-	if block := object.Attributes.BlockSize; block != 0 && block != 512 {
-		disk.BlockSize = fmt.Sprint(block)
-	}
-	if disk.Serial = object.Serial; disk.Serial != "" {
-		disk.NAA = lioNAA(disk.Serial)
-	} else {
-		im.note("%s: gets a new identity, as the file gives it none", object.path())
-	}
-	if object.Attributes.Protection != 0 {
-		im.note("%s: its protection information is not carried over", object.path())
-	}
-	if len(object.ALUA) > 1 {
-		im.note("%s: its ALUA groups are not carried over; every path is active", object.path())
-	}
-	return disk, nil
-}
-
-// lioNAA is format 6, LIO's company ID, and the serial number's first 25 hex digits.
-func lioNAA(serial string) string {
-	digits := strings.Map(func(r rune) rune {
-		if strings.ContainsRune(hexDigits, r) {
-			return r
-		}
-		return -1
-	}, strings.ToLower(serial))
-	return ("6001405" + digits + strings.Repeat("0", 25))[:32]
-}
-
-const hexDigits = "0123456789abcdef"

@@ -8,7 +8,7 @@ import (
 )
 
 // lioAccess returns a group's rules and, for each LUN that somebody reaches, whether anybody may
-// write to it. A disk of ours is read-only to all or to none, so a reader among writers loses it.
+// write to it.
 func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]bool) {
 	method, set := group.Parameters["AuthMethod"]
 	groupNeedsCHAP := onByDefault(group.Attributes.Authentication) || set && !strings.Contains(method, "None")
@@ -51,13 +51,9 @@ func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]boo
 
 	var grants []grant
 	for _, acl := range admitted {
-		g := grant{Rule: config.Rule{Initiator: acl.Initiator, Auth: acl.ours()}, luns: make(map[int]int)}
+		g := grant{Rule: config.Rule{Initiator: acl.Initiator, Auth: acl.ours()}, luns: make(map[int]int), readOnly: make(map[int]bool)}
 		for _, mapping := range acl.LUNs {
-			if mapping.ReadOnly && writable[mapping.LUN] {
-				im.note("%s LUN %d: %q loses it, as it was read-only to that initiator and not to others", name, mapping.LUN, acl.Initiator)
-			} else {
-				g.luns[mapping.Seen] = mapping.LUN
-			}
+			g.luns[mapping.Seen], g.readOnly[mapping.Seen] = mapping.LUN, mapping.ReadOnly
 		}
 		if acl.Initiator == config.Anyone && len(g.luns) == len(group.LUNs) {
 			g.luns = nil
@@ -65,7 +61,7 @@ func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]boo
 		grants = append(grants, g)
 		if demoMode && acl.User != "" && group.User != "" && acl.User != group.User {
 			// Or the initiator could pass over its own rule, with the credentials of the last.
-			grants = append(grants, grant{config.Rule{Initiator: acl.Initiator, Auth: group.ours()}, map[int]int{}})
+			grants = append(grants, grant{Rule: config.Rule{Initiator: acl.Initiator, Auth: group.ours()}, luns: map[int]int{}})
 		}
 	}
 	return grants, writable

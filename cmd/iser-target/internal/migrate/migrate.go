@@ -45,7 +45,8 @@ type export struct {
 // grant is a rule whose LUNs are still numbers.
 type grant struct {
 	config.Rule
-	luns map[int]int // as seen -> the target's; nil for all
+	luns     map[int]int  // as seen -> the target's; nil for all
+	readOnly map[int]bool // by the number as seen
 }
 
 func (im *importer) note(format string, args ...any) {
@@ -66,17 +67,41 @@ func Import(path, text string, names []string) (*Result, error) {
 			return nil, fmt.Errorf("%s does not serve a target %q; check the name", path, name)
 		}
 	}
-	im.exports = slices.DeleteFunc(im.exports, func(e export) bool {
-		return names != nil && !slices.ContainsFunc(names, func(name string) bool { return strings.EqualFold(e.name, name) })
-	})
+	if names != nil {
+		im.keepOnly(names)
+	}
+	im.shareWithReaders()
 	im.assemble()
 	if len(im.result.Config.Targets) > 0 {
 		im.note("every disk has a new vendor and product name, and no reservations; check multipath and udev rules that match those")
+		im.note("every disk has a new T10 vendor ID, so links in /dev/disk/by-id that hold the old vendor's name go away; those made from the NAA stay")
+		im.note("every disk has a write cache and takes 1 MiB at a time by its Block Limits page; its storage decides on UNMAP and the rotation rate")
 	}
 	if err := verify(im.result.Config); err != nil {
 		return nil, fmt.Errorf("%s cannot be carried over: %w", path, err)
 	}
 	return &im.result, nil
+}
+
+// keepOnly drops the other targets, and the notes about them.
+func (im *importer) keepOnly(names []string) {
+	dropped := map[string]bool{}
+	for _, e := range im.exports {
+		dropped[e.name] = !slices.ContainsFunc(names, func(name string) bool { return strings.EqualFold(e.name, name) })
+	}
+	im.exports = slices.DeleteFunc(im.exports, func(e export) bool { return dropped[e.name] })
+	im.result.Notes = slices.DeleteFunc(im.result.Notes, func(note string) bool {
+		subject, _, _ := strings.Cut(note, " ")
+		return dropped[strings.TrimSuffix(subject, ":")]
+	})
+}
+
+// noteTag names a portal group tag that is not ours.
+func (im *importer) noteTag(target string, tag int) {
+	const ours = 1
+	if tag != ours {
+		im.note("%s: its portal group tag changes from %d to %d; let the initiators discover it again", target, tag, ours)
+	}
 }
 
 var jsonStart = regexp.MustCompile(`^\s*[{\[]`)

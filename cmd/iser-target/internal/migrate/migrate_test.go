@@ -90,9 +90,9 @@ func TestRulesThatCannotBeKeptAdmitNobody(t *testing.T) {
 	}
 }
 
-// TestLIOAccessIsNeverWidened compares, for random portal groups, what LIO and the result let each
+// TestLIOAccessIsKept compares, for random portal groups, what LIO and the result let each
 // initiator do.
-func TestLIOAccessIsNeverWidened(t *testing.T) {
+func TestLIOAccessIsKept(t *testing.T) {
 	type object = map[string]any
 	names, users := []string{"iqn.2026-01.com.example:a", "iqn.2026-01.com.example:b", "iqn.2026-01.com.example:c"}, []string{"", "ann", "bob"}
 	random := rand.New(rand.NewPCG(1, 2))
@@ -148,6 +148,10 @@ func TestLIOAccessIsNeverWidened(t *testing.T) {
 						if got > r.luns[disk.LUN] || got > 0 && needsCHAP == 1 && (user == "" || user != r.user) {
 							t.Fatalf("%s as %q has right %d to LUN %d after:\n%s", name, user, got, disk.LUN, text)
 						}
+						// Whoever has the right credentials keeps all that they had.
+						if user == r.user && (needsCHAP == 0 || user != "") && got != r.luns[disk.LUN] {
+							t.Fatalf("%s has right %d to LUN %d, and had %d, after:\n%s", name, got, disk.LUN, r.luns[disk.LUN], text)
+						}
 						kept += got
 					}
 				}
@@ -171,7 +175,7 @@ func rightTo(t target.Target, initiator, user string, disk target.Disk) int {
 	if _, mapped := rules[0].LUNs[disk.LUN]; !mapped && rules[0].LUNs != nil {
 		return 0
 	}
-	if disk.ReadOnly {
+	if disk.ReadOnly || rules[0].ReadOnly || slices.Contains(rules[0].ReadOnlyLUNs, disk.LUN) {
 		return 1
 	}
 	return 2

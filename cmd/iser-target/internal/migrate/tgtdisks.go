@@ -67,7 +67,7 @@ func (t tgtImporter) disks(name string, tid int, target *section) (disks []confi
 func tgtStores(target *section) (stores []tgtStore) {
 	// A target's block-size is not among these: tgt-admin reads only a store's own.
 	inherited := newSection()
-	for _, option := range []string{"lun", "scsi_id", "scsi_sn", "readonly", "online", "device-type", "bs-type", "bsopts", "bsoflags", "params"} {
+	for _, option := range []string{"lun", "scsi_id", "scsi_sn", "readonly", "online", "device-type", "bs-type", "bsopts", "bsoflags", "lbppbe", "params"} {
 		inherited.values[option] = target.take(option)
 	}
 	for _, kind := range []string{"backing-store", "direct-store"} {
@@ -149,7 +149,29 @@ func (t tgtImporter) disk(where string, store tgtStore) (disk config.Disk, err e
 	if store.kind == "direct-store" && (store.options["scsi_sn"] == "" || disk.BlockSize == "") {
 		t.note("%s: tgt took the serial number and block size from the device; set serial and block_size to what sg_inq and sg_readcap show", where)
 	}
+	t.physicalBlock(where, &disk, store)
 	return disk, nil
+}
+
+// physicalBlock follows tgt. Without lbppbe, a physical block is a file's preferred size for I/O, and on
+// a device it is a logical block.
+func (t tgtImporter) physicalBlock(where string, disk *config.Disk, store tgtStore) {
+	if exponent, err := strconv.ParseUint(store.options["lbppbe"], 10, 4); err == nil {
+		store.take("lbppbe")
+		setPhysicalBlock(disk, logicalBlockOf(*disk)<<exponent)
+		return
+	}
+	kind, _ := config.SplitPath(disk.Path)
+	switch storage := lookAt(disk.Path); {
+	case kind == config.RBD:
+		t.noteUnknownPhysicalBlock(where, "tgt took it from the size of the image's objects")
+	case store.kind == "direct-store":
+		t.noteUnknownPhysicalBlock(where, "tgt took it from the device")
+	case storage.isFile || storage.isDevice:
+		setPhysicalBlock(disk, storage.preferredIO)
+	default:
+		t.noteUnknownPhysicalBlock(where, "tgt took it from the file, which is not on this machine")
+	}
 }
 
 // tgtNAA is format 6, then a hex digit for each of the last characters of the scsi_id: the

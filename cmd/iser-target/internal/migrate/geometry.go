@@ -1,0 +1,82 @@
+package migrate
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/config"
+)
+
+// The other targets take some of what initiators see from the storage, and not from their files. An
+// import looks at the storage's metadata for that, and never opens the storage.
+
+const (
+	defaultBlockSize = 512
+	// maxPhysicalExponent is the most that READ CAPACITY can report.
+	maxPhysicalExponent = 15
+)
+
+// storageFacts describes a file or a block device. The zero value means that there is neither.
+type storageFacts struct {
+	isFile, isDevice bool
+	// A file has these.
+	size, preferredIO int64
+	// A device has these, unless sysfs cannot be read.
+	logicalBlock, physicalBlock int64
+}
+
+func lookAt(path string) storageFacts {
+	var stat unix.Stat_t
+	if unix.Stat(path, &stat) != nil {
+		return storageFacts{}
+	}
+	switch stat.Mode & unix.S_IFMT {
+	case unix.S_IFREG:
+		return storageFacts{isFile: true, size: stat.Size, preferredIO: int64(stat.Blksize)} //nolint:unconvert // It is narrower on arm64.
+	case unix.S_IFBLK:
+		return storageFacts{
+			isDevice: true, logicalBlock: queueLimit(stat.Rdev, "logical_block_size"), physicalBlock: queueLimit(stat.Rdev, "physical_block_size"),
+		}
+	}
+	return storageFacts{}
+}
+
+// queueLimit returns a limit of a block device, or zero. A partition has those of its whole disk.
+func queueLimit(device uint64, name string) int64 {
+	for _, queue := range []string{"queue", "../queue"} {
+		if text, err := os.ReadFile(fmt.Sprintf("/sys/dev/block/%d:%d/%s/%s", unix.Major(device), unix.Minor(device), queue, name)); err == nil {
+			limit, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+			return limit
+		}
+	}
+	return 0
+}
+
+// logicalBlockOf returns the block size that a disk will have, or zero if that is not a number.
+func logicalBlockOf(disk config.Disk) int64 {
+	if disk.BlockSize == "" {
+		return defaultBlockSize
+	}
+	size, _ := strconv.ParseInt(strings.TrimSpace(disk.BlockSize), 10, 32)
+	return max(size, 0)
+}
+
+// setPhysicalBlock makes a physical block hold at least a number of bytes, and a power of two of the
+// logical blocks. With zero bytes, the two sizes are the same.
+func setPhysicalBlock(disk *config.Disk, bytes int64) {
+	size := logicalBlockOf(*disk)
+	for exponent := 0; size < bytes && exponent < maxPhysicalExponent; exponent++ {
+		size *= 2
+	}
+	if size != 0 {
+		disk.PhysicalBlockSize = fmt.Sprint(size)
+	}
+}
+
+func (im *importer) noteUnknownPhysicalBlock(where, why string) {
+	im.note("%s: its physical block size may change, as %s; set physical_block_size to what lsblk -t shows on an initiator", where, why)
+}
