@@ -36,6 +36,7 @@ test: lint api ## Install what is missing, lint, and run every test, the guest's
 	go test -race -count=1 -tags ceph ./target/backend/rbd
 
 test-ceph: ## Install Ceph, and test rbd: disks on a one-node cluster in a temporary folder (root)
+	test/guest/run --install
 	test/guest/run --install-ceph
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -parallel 4 -tags ceph ./target/backend/rbd ./test/ceph
 

@@ -59,7 +59,8 @@ func TestInstallThePackage(t *testing.T) {
 		dpkg-deb --extract "$package" "$TO"
 		cd "$TO"
 		ls usr/share/man/man8/iser-{target-serve,init-copy}.8.gz usr/share/bash-completion/completions/iser-{target,init}
-		test -z "$(find etc ! -type d)"
+		test "$(find etc ! -type d)" = etc/multipath/conf.d/goiser.conf
+		dpkg-deb --info "$package" conffiles | grep -x /etc/multipath/conf.d/goiser.conf
 		usr/bin/iser-target --version | grep -F "$(dpkg-deb --field "$package" Version)"
 		usr/bin/iser-target check usr/share/goiser/target.toml.example
 		sed -i "s#=/usr/bin/iser#=$TO/usr/bin/iser#" lib/systemd/system/*

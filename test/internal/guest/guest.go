@@ -40,6 +40,9 @@ type Options struct {
 	MemoryMiB int
 	// Timeout bounds the tests, and defaults to 5 minutes.
 	Timeout time.Duration
+	// Forward lists TCP ports on the host's 127.0.0.1, which the guest reaches at the address in LAB_HOST.
+	// It finds the list in LAB_FORWARD.
+	Forward []string
 	// MaySkip matches the full names of tests that are expected to skip on this device, for those
 	// that cannot call [Only].
 	MaySkip *regexp.Regexp
@@ -69,6 +72,7 @@ func Run(t *testing.T, options Options, pkg, pattern string) {
 		"PATH="+bin+":"+os.Getenv("PATH"),
 		"LAB_OUT="+t.TempDir(),
 		"LAB_RDMA="+string(cmp.Or(options.Device, RXE)),
+		"LAB_FORWARD="+strings.Join(options.Forward, " "),
 		"LAB_MEM="+strconv.Itoa(cmp.Or(options.MemoryMiB, 2048)),
 		fmt.Sprintf("LAB_TIMEOUT=%.0f", (timeout+2*time.Minute).Seconds()))
 	output, err := cmd.CombinedOutput()
