@@ -20,18 +20,14 @@ func TestMultipathFollowsATakeover(t *testing.T) {
 	gateways[1].login(t, "a").seesActive(1)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	rig.Check(t, err)
-	var ports []string
-	for _, address := range []string{gateways[0].address, gateways[1].address, listener.Addr().String()} {
-		_, port, _ := net.SplitHostPort(address)
-		ports = append(ports, port)
-	}
+	servers := []string{gateways[0].address, gateways[1].address, listener.Addr().String()}
 
 	ended := make(chan struct{})
 	defer func() { <-ended }()
 	go func() {
 		defer close(ended)
 		defer listener.Close()
-		t.Run("guest", func(t *testing.T) { guest.Run(t, guest.Options{Forward: ports}, "./test/multipath", "^TestTakeover") })
+		t.Run("guest", func(t *testing.T) { guest.Run(t, guest.Options{Forward: servers}, "./test/multipath", "^TestTakeover") })
 	}()
 	orders, err := listener.Accept()
 	if err != nil {

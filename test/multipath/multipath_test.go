@@ -57,15 +57,14 @@ func TestRestartGivesNoError(t *testing.T) {
 }
 
 // test/ceph runs this test. It has the cluster and two gateways on the host, and forwards the gateways'
-// ports and then one on which it takes orders.
+// addresses and then one on which it takes orders.
 func TestTakeoverGivesNoError(t *testing.T) {
 	guest.Inside(t)
-	ports := strings.Fields(os.Getenv("LAB_FORWARD"))
-	if len(ports) != 3 {
+	servers := strings.Fields(os.Getenv("LAB_FORWARD"))
+	if len(servers) != 3 {
 		t.Skip("needs the gateways of test/ceph")
 	}
-	at := func(i int) string { return net.JoinHostPort(os.Getenv("LAB_HOST"), ports[i]) }
-	host, err := net.Dial("tcp", at(2))
+	host, err := net.Dial("tcp", servers[2])
 	rig.Check(t, err)
 	defer host.Close()
 	answers := bufio.NewReader(host)
@@ -76,7 +75,7 @@ func TestTakeoverGivesNoError(t *testing.T) {
 		rig.Check(t, err)
 	}
 
-	d := newDevice(t, map[string]string{at(0): "tcp", at(1): "tcp"})
+	d := newDevice(t, map[string]string{servers[0]: "tcp", servers[1]: "tcp"})
 	d.awaitPaths("active ghost", "active ready")
 	load := d.startLoad()
 	for gateway := range 2 { // The first is active at the start.

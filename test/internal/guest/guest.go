@@ -40,8 +40,8 @@ type Options struct {
 	MemoryMiB int
 	// Timeout bounds the tests, and defaults to 5 minutes.
 	Timeout time.Duration
-	// Forward lists TCP ports on the host's 127.0.0.1, which the guest reaches at the address in LAB_HOST.
-	// It finds the list in LAB_FORWARD.
+	// Forward lists the host:port of TCP servers on the host's loopback network. The guest finds its
+	// own addresses for them in LAB_FORWARD, in the same order.
 	Forward []string
 	// MaySkip matches the full names of tests that are expected to skip on this device, for those
 	// that cannot call [Only].
