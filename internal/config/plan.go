@@ -99,6 +99,7 @@ func (p *Plan) Blame(err error) error {
 		"StateDir": {"state_dir"}, "HugePages": {"huge_pages"}, "BlockSize": {"block_size"}, "Backend": {"path"},
 		"PhysicalBlockSize": {"physical_block_size"},
 		"ReadOnly":          {"read_only"}, "AllowShrink": {"allow_shrink"}, "CHAP": {"user"}, "MutualCHAP": {"mutual_user"},
+		"ReadOnlyLUNs": {"read_only_luns"}, "PreviousCHAP": {"previous_secret"}, "PreviousMutualCHAP": {"previous_mutual_secret"},
 		"DiscoveryCHAP": {"discovery", "user"}, "DiscoveryMutualCHAP": {"discovery", "mutual_user"},
 	}
 	var key Key

@@ -48,12 +48,14 @@ func look(t *testing.T, address, name string, lun uint16) string {
 	capacity := bytes.Clone(ask(scsi.ReadCapacity10(), 8))
 	protected := ask(scsi.ModeSense6(0x3f, 255), 255)[2]&0x80 != 0
 	first := ask(scsi.Read(0, 1), int(capacity[6])<<8)[0]
-	return fmt.Sprintf("serial %q, NAA %x, capacity %x, protected %t, data %d", serial[4:4+int(serial[3])], naa, capacity, protected, first)
+	physicalExponent := ask(scsi.ReadCapacity16(32), 32)[13]
+	return fmt.Sprintf("serial %q, NAA %x, capacity %x, physical exponent %d, protected %t, data %d",
+		serial[4:4+int(serial[3])], naa, capacity, physicalExponent, protected, first)
 }
 
 func TestADiskFromTGTLooksTheSame(t *testing.T) {
 	t.Parallel()
-	const apple, pear = "iqn.2026-01.test.lab:apple", "iqn.2026-01.test.lab:pear"
+	const apple, backup, pear = "iqn.2026-01.test.lab:apple", "iqn.2026-01.test.lab:backup", "iqn.2026-01.test.lab:pear"
 	guest.Need(t, "tgt-admin")
 	tgt := rig.ServeTGT(t, rig.File(t, 1<<20))
 	tgt.Admin("--op", "delete", "--mode", "target", "--tid", "1", "--force")
@@ -62,11 +64,22 @@ func TestADiskFromTGTLooksTheSame(t *testing.T) {
 	for n := range byte(5) {
 		stores = append(stores, rig.File(t, int64(n+1)<<20, n+1))
 	}
+	device := strings.TrimSpace(rig.Run(t, "losetup", "--find", "--show", rig.File(t, 1<<20, 6)))
+	t.Cleanup(func() { rig.Run(t, "losetup", "--detach", device) })
+	stores = append(stores, device)
 	rig.Check(t, os.WriteFile(file, fmt.Appendf(nil, `
 <target `+pear+`>
 	backing-store %[2]s
 	backing-store %[1]s
 	readonly 1
+</target>
+<target `+backup+`>
+	<backing-store %[4]s>
+		scsi_sn SN-42
+		scsi_id My-Disk-0123456789abcdef0123456789ABCD
+		readonly 1
+		allow-in-use yes
+	</backing-store>
 </target>
 <target `+apple+`>
 	initiator-address 127.0.0.0/8
@@ -80,6 +93,10 @@ func TestADiskFromTGTLooksTheSame(t *testing.T) {
 	</backing-store>
 	<backing-store %[5]s>
 		lun 26
+		lbppbe 1
+	</backing-store>
+	<backing-store %[6]s>
+		lun 27
 	</backing-store>
 </target>
 `, stores...), 0o600))
@@ -87,8 +104,8 @@ func TestADiskFromTGTLooksTheSame(t *testing.T) {
 
 	lookAtAll := func(address string) (disks []string) {
 		return []string{
-			look(t, address, apple, 1), look(t, address, apple, 2), look(t, address, apple, 26),
-			look(t, address, pear, 1), look(t, address, pear, 2),
+			look(t, address, apple, 1), look(t, address, apple, 2), look(t, address, apple, 26), look(t, address, apple, 27),
+			look(t, address, backup, 1), look(t, address, pear, 1), look(t, address, pear, 2),
 		}
 	}
 	before := lookAtAll(tgt.Address)
@@ -116,7 +133,7 @@ func TestADiskFromLIOLooksTheSame(t *testing.T) {
 		return guest.Peers(t, `
 			disk=$(kernel_login "$1" "$2" iser)
 			cd "/sys/block/${disk##*/}"
-			echo "$(tail -c +5 device/vpd_pg80 | tr -d '\0') $(<device/wwid) $(<size) $(<ro) $(head -c 5 "$disk")"
+			echo "$(tail -c +5 device/vpd_pg80 | tr -d '\0') $(<device/wwid) $(<size) $(<queue/physical_block_size) $(<ro) $(head -c 5 "$disk")"
 			kernel_logout "$1" "$2"`, name, port)
 	}
 	guest.Peers(t, `
