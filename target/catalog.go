@@ -2,6 +2,7 @@ package target
 
 import (
 	"cmp"
+	"iter"
 	"net/netip"
 
 	"github.com/goiser/goiser/internal/iscsi"
@@ -30,6 +31,8 @@ type servedTarget struct {
 	Target
 	disks  map[uint16]*disk
 	grants []*grant
+	// byInitiator has indexes into grants, by folded name. Those for any initiator are under "".
+	byInitiator map[string][]int
 }
 
 // grant is a rule, with the disks that it shows.
@@ -50,7 +53,7 @@ type caller struct {
 }
 
 func newServedTarget(config Target, disks map[uint16]*disk) *servedTarget {
-	t := &servedTarget{Target: config, disks: disks}
+	t := &servedTarget{Target: config, disks: disks, byInitiator: map[string][]int{}}
 	all := map[uint16]*lun.Disk{}
 	for number, d := range disks {
 		all[number] = d.Disk
@@ -59,6 +62,7 @@ func newServedTarget(config Target, disks map[uint16]*disk) *servedTarget {
 	if len(rules) == 0 {
 		rules = []Rule{{}}
 	}
+	var allReadOnly map[uint16]bool // The rules that show every disk read-only share it.
 	for _, rule := range rules {
 		g := &grant{Rule: rule, entries: disks, disks: all}
 		if rule.LUNs != nil {
@@ -67,15 +71,49 @@ func newServedTarget(config Target, disks map[uint16]*disk) *servedTarget {
 				g.entries[seen], g.disks[seen] = disks[number], all[number]
 			}
 		}
-		g.readOnly = g.readOnlyLUNs()
-		t.grants = append(t.grants, g)
+		if rule.ReadOnly && rule.LUNs == nil {
+			if allReadOnly == nil {
+				allReadOnly = g.readOnlyLUNs()
+			}
+			g.readOnly = allReadOnly
+		} else {
+			g.readOnly = g.readOnlyLUNs()
+		}
+		t.add(g)
 		if rule.PreviousCHAP != (Credentials{}) {
 			previous := *g
 			previous.CHAP, previous.MutualCHAP = rule.previousCredentials()
-			t.grants = append(t.grants, &previous)
+			t.add(&previous)
 		}
 	}
 	return t
+}
+
+func (t *servedTarget) add(g *grant) {
+	name := iscsi.FoldName(g.Initiator)
+	t.byInitiator[name] = append(t.byInitiator[name], len(t.grants))
+	t.grants = append(t.grants, g)
+}
+
+// grantsNaming yields, in order, the grants that are for an initiator or for any.
+func (t *servedTarget) grantsNaming(initiator string) iter.Seq[*grant] {
+	return func(yield func(*grant) bool) {
+		named, unnamed := t.byInitiator[iscsi.FoldName(initiator)], t.byInitiator[""]
+		if initiator == "" {
+			named = nil
+		}
+		for len(named)+len(unnamed) > 0 {
+			var next int
+			if len(unnamed) == 0 || len(named) > 0 && named[0] < unnamed[0] {
+				next, named = named[0], named[1:]
+			} else {
+				next, unnamed = unnamed[0], unnamed[1:]
+			}
+			if !yield(t.grants[next]) {
+				return
+			}
+		}
+	}
 }
 
 // previousCredentials returns what each end proves when the initiator still has the previous secret.
@@ -89,9 +127,9 @@ func (t *servedTarget) grantsFor(who caller) (grants []*grant) {
 	if t == nil || len(t.Access) == 0 && !who.loopback {
 		return nil
 	}
-	for _, g := range t.grants {
+	for g := range t.grantsNaming(who.name) {
 		switch {
-		case !g.matches(who):
+		case !g.covers(who.address):
 		case g.needsCHAP():
 			grants = append(grants, g)
 		case len(grants) == 0:
@@ -118,10 +156,9 @@ func (g *grant) provedBy(who caller) bool { return !g.needsCHAP() || g.CHAP == w
 
 func (g *grant) needsCHAP() bool { return g.CHAP.User != "" }
 
-func (g *grant) matches(who caller) bool {
-	address := who.address.WithZone("")
-	return (g.Initiator == "" || iscsi.FoldName(g.Initiator) == iscsi.FoldName(who.name)) &&
-		(!g.Network.IsValid() || g.Network.Contains(address) || g.Network.Addr().Is4In6() && g.Network.Contains(netip.AddrFrom16(address.As16())))
+func (g *grant) covers(address netip.Addr) bool {
+	address = address.WithZone("")
+	return !g.Network.IsValid() || g.Network.Contains(address) || g.Network.Addr().Is4In6() && g.Network.Contains(netip.AddrFrom16(address.As16()))
 }
 
 // number returns the target's number for a LUN of the initiator's.
