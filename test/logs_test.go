@@ -23,6 +23,7 @@ func statistics(t *testing.T, peer *rig.Peer, lun uint16) (counters [4]uint64) {
 }
 
 func TestLogPagesFollowTheDisk(t *testing.T) {
+	later := rig.Memory(t, mib) // It must outlive the server.
 	server := serve(t, tcp, rig.Disks(rig.Memory(t, mib), rig.Memory(t, mib)))
 	reload := func() {
 		_, err := server.Reload(server.Config)
@@ -48,7 +49,7 @@ func TestLogPagesFollowTheDisk(t *testing.T) {
 	server.Config.Targets = rig.Disks().Targets
 	reload()
 	peer.Attentions(0)
-	server.Config.Targets = rig.Disks(rig.Memory(t, mib)).Targets
+	server.Config.Targets = rig.Disks(later).Targets
 	reload()
 	peer.Attentions(0)
 	peer.Do(0, scsi.Read(0, 2), 2*block, nil)
