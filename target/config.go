@@ -51,8 +51,8 @@ type Config struct {
 	Logger *zap.Logger
 
 	// GuardLUNs makes a reload to this configuration fail with [ErrLUNInUse] if a logged-in host would
-	// find a disk with another [Disk.Name] behind one of its LUNs. That includes a LUN which an
-	// earlier reload has taken from the host, since the host may still have its device.
+	// find a disk with another [Disk.Name] or stored identity behind one of its LUNs. That includes a LUN
+	// which an earlier reload has taken from the host, since the host may still have its device.
 	GuardLUNs bool
 
 	// AllowDegraded makes a fault of one disk or portal at [Start] cost only that one, and [Status]

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -22,12 +23,35 @@ type swap struct {
 }
 
 func (s swap) String() string {
-	return fmt.Sprintf("LUN %d of %s, which %s is logged in to, from %q to %q", s.lun, s.target, s.initiator, s.from, s.to)
+	to := strconv.Quote(s.to)
+	if s.to == s.from {
+		to = "a new disk of that name"
+	}
+	return fmt.Sprintf("LUN %d of %s, which %s is logged in to, from %q to %s", s.lun, s.target, s.initiator, s.from, to)
+}
+
+// knownDisk tells one disk from another, even after it has been closed.
+type knownDisk struct {
+	name string
+	// serial is the stored one, which changes when a file is created anew under the same name. It is empty
+	// if that is not known, or if the disk has never been served.
+	serial string
+}
+
+func (d *disk) known() knownDisk {
+	if d.defaults.BlockSize == 0 {
+		return knownDisk{name: d.config.Name}
+	}
+	return knownDisk{d.config.Name, d.defaults.Serial}
+}
+
+func (k knownDisk) differsFrom(other knownDisk) bool {
+	return k.name != other.name || k.serial != "" && other.serial != "" && k.serial != other.serial
 }
 
 // lostLUNs has the disks that reloads have taken from one session, by the initiator's numbers. The
 // host may still have a device, and a mounted filesystem, for each of them.
-type lostLUNs map[uint16]string
+type lostLUNs map[uint16]knownDisk
 
 // swapSearch compares what logged-in hosts know with what the next catalog would show them.
 type swapSearch struct {
@@ -105,29 +129,29 @@ func (t *servedTarget) grantsOnReturn(who caller) (grants []*grant, stays bool) 
 }
 
 func (s *swapSearch) compare(was, next *grant, lost lostLUNs) comparison {
-	found, known := s.compared[[2]*grant{was, next}]
-	if known && len(lost) == 0 {
+	found, done := s.compared[[2]*grant{was, next}]
+	if done && len(lost) == 0 {
 		return found
 	}
 	found = comparison{lost: lostLUNs{}}
-	follow := func(lun uint16, name string) {
+	follow := func(lun uint16, known knownDisk) {
 		switch d := next.entries[lun]; {
-		case d != nil && d.config.Name != name:
-			found.swaps = append(found.swaps, swap{lun: lun, from: name, to: d.config.Name})
-		case d == nil || !d.mayBeInUse():
-			found.lost[lun] = name
+		case d != nil && d.known().differsFrom(known):
+			found.swaps = append(found.swaps, swap{lun: lun, from: known.name, to: d.config.Name})
+		case d == nil || d.known().serial == "": // Nothing shows yet that the same disk is back.
+			found.lost[lun] = known
 		}
 	}
 	for lun, d := range was.entries {
 		if _, isLost := lost[lun]; !isLost && d.mayBeInUse() {
-			follow(lun, d.config.Name)
+			follow(lun, d.known())
 		}
 		if next.entries[lun] == d && next.readOnly[lun] && !was.readOnly[lun] && d.config.Backend != nil {
 			found.protected = append(found.protected, d)
 		}
 	}
-	for lun, name := range lost {
-		follow(lun, name)
+	for lun, known := range lost {
+		follow(lun, known)
 	}
 	if len(lost) == 0 {
 		s.compared[[2]*grant{was, next}] = found
@@ -138,8 +162,7 @@ func (s *swapSearch) compare(was, next *grant, lost lostLUNs) comparison {
 // mayBeInUse reports whether a host can have read from the disk, even before a restart or from another
 // server. A path that has never led to anything, such as a mistyped one, can be corrected freely.
 func (d *disk) mayBeInUse() bool {
-	hasBeenServed := d.defaults.BlockSize != 0
-	return d.config.Backend != nil || hasBeenServed || d.config.hasIdentity() || d.fault != nil
+	return d.config.Backend != nil || d.known().serial != "" || d.config.hasIdentity() || d.fault != nil
 }
 
 // lines describes each swap once, however many sessions a host has.

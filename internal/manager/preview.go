@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend"
 )
 
@@ -27,7 +28,7 @@ func (c *change) describe(ctx context.Context) (Report, error) {
 			return Report{}, err
 		}
 	}
-	previewed, err := c.server.Preview(ctx, c.serverConfig())
+	previewed, err := c.server.Preview(ctx, c.previewConfig())
 	if err != nil {
 		return Report{}, err
 	}
@@ -37,6 +38,23 @@ func (c *change) describe(ctx context.Context) (Report, error) {
 		report.Warnings = append(report.Warnings, warning.Error())
 	}
 	return report, nil
+}
+
+// previewConfig is serverConfig, with another name for each file that would be created in place of one
+// that has been served. A reload gives such a file a new identity, which a dry run must not store.
+func (c *change) previewConfig() target.Config {
+	server := c.serverConfig()
+	for _, t := range server.Targets {
+		for i, disk := range t.Disks {
+			if disk.Backend == nil || c.next[disk.Name] != nil {
+				continue
+			}
+			if isNew, _ := target.IsNew(server.StateDir, target.Disk{Name: disk.Name}); !isNew {
+				t.Disks[i].Name += " (created anew)"
+			}
+		}
+	}
+	return server
 }
 
 // pretendToCreate checks the folder of each file that a reload would create, and gives its disk a

@@ -161,6 +161,25 @@ func TestASwapToAMissingFileIsRefused(t *testing.T) {
 	}
 }
 
+func TestAFileThatIsCreatedAnewIsAnotherDisk(t *testing.T) {
+	t.Parallel()
+	other, created := diskEntry(1, "b"), diskEntry(0, "a")+"create = true\nsize = '1M'\n"
+	s := newTenants(t, other+created)
+	host := s.login(otherInitiator)
+	s.write(other)
+	s.reload()
+	rig.Check(t, os.Rename(s.path("a.img"), s.path("away")))
+	s.write(other + created)
+	for _, args := range [][]string{{"reload", "--dry-run"}, {"reload"}} {
+		if result := s.run(args...); result.Status != 1 || !strings.Contains(result.Stderr, "--force") {
+			t.Fatalf("%q: %+v", args, result)
+		}
+	}
+	rig.Check(t, os.Link(s.path("away"), s.path("a.img"))) // This fails if the refused reload has left its file.
+	s.reload()
+	expectLetter(t, host, 0, "a")
+}
+
 func TestHarmlessChangesNeedNoForce(t *testing.T) {
 	t.Parallel()
 	own := ruleEntry(otherInitiator, "luns = ['0=0']")
