@@ -3,10 +3,16 @@ package target
 import (
 	"errors"
 	"net"
+	"net/netip"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/verbs"
+	"github.com/goiser/goiser/verbs/iwarp"
 )
 
 func TestStartKeepsItsErrorsUnlessItMayDegrade(t *testing.T) {
@@ -40,5 +46,38 @@ func TestStartKeepsItsErrorsUnlessItMayDegrade(t *testing.T) {
 		if err := server.Close(); err != nil {
 			t.Error(err)
 		}
+	}
+}
+
+// lateDevice is a provider that has no device until it is given one.
+type lateDevice struct {
+	verbs.Provider
+	present atomic.Bool
+}
+
+func (d *lateDevice) Listen(addr netip.AddrPort) (verbs.Listener, error) {
+	if !d.present.Load() {
+		return nil, verbs.ErrNoDevice
+	}
+	return d.Provider.Listen(netip.AddrPortFrom(addr.Addr(), 0)) // The portal's own TCP listener has the port.
+}
+
+func TestAPortalServesTCPWhileItWaitsForItsDevice(t *testing.T) {
+	device := &lateDevice{Provider: iwarp.New(iwarp.Options{})}
+	server, err := Start(Config{AllowDegraded: true, Portals: []Portal{{Address: "127.0.0.1:0", Transports: []Transport{TCP, ISER}, Provider: device}}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer server.Close()
+	before := server.Status().Portals[0]
+	if before.Up || !slices.Equal(before.Transports, []Transport{TCP}) {
+		t.Errorf("without its device the portal is %+v", before)
+	}
+	device.present.Store(true)
+	for deadline := time.Now().Add(time.Minute); !server.Status().Portals[0].Up && time.Now().Before(deadline); {
+		time.Sleep(10 * time.Millisecond)
+	}
+	if after := server.Status().Portals[0]; !slices.Equal(after.Transports, []Transport{TCP, ISER}) || after.Local != before.Local {
+		t.Errorf("with its device the portal is %+v", after)
 	}
 }
