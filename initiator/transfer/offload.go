@@ -45,10 +45,11 @@ func (c *copier) findOffload(ctx context.Context) (*offload, error) {
 	if o.prefix == nil {
 		return nil, nil
 	}
-	const parametersLength = 44
+	// LIO refuses the command unless there is room for more than its whole answer.
+	const parametersLength, room = 44, 512
 	cdb := scsi.CDB{byte(scsi.OpReceiveCopyResults), byte(scsi.ActionCopyParameters)}
-	binary.BigEndian.PutUint32(cdb[cdbLengthAt:], parametersLength)
-	parameters, err := to.ask(ctx, cdb[:], parametersLength)
+	binary.BigEndian.PutUint32(cdb[cdbLengthAt:], room)
+	parameters, err := to.ask(ctx, cdb[:], room)
 	if len(parameters) < parametersLength || !o.takeLimits(parameters) {
 		return nil, err
 	}
