@@ -128,7 +128,7 @@ func (f *attachFlags) run(cmd *cobra.Command, urls []string) error {
 func (o *attachOrder) check(urls []string) error {
 	o.URLs = urls
 	for _, text := range urls {
-		if _, err := parseDiskURL(text); err != nil {
+		if err := checkDiskURL(text); err != nil {
 			return err
 		}
 	}

@@ -110,7 +110,7 @@ func (c *connection) deviceOptions() (regpool.Strategy, ibv.Polling, error) {
 
 // optionsFor is options, after checking that url names a disk.
 func (c *connection) optionsFor(url string) (initiator.Options, error) {
-	if _, err := parseDiskURL(url); err != nil {
+	if err := checkDiskURL(url); err != nil {
 		return initiator.Options{}, err
 	}
 	return c.options()
@@ -136,13 +136,13 @@ func parseURL(text string) (initiator.URL, error) {
 	return url, nil
 }
 
-// parseDiskURL also insists on a target and a LUN.
-func parseDiskURL(text string) (initiator.URL, error) {
+// checkDiskURL treats a URL without a target and a LUN as wrong usage too.
+func checkDiskURL(text string) error {
 	url, err := parseURL(text)
 	if err == nil && url.LUN == initiator.NoLUN {
 		err = cli.Usagef("%v names no disk; write it as %s://%s/TARGET/LUN, and run `iser-init discover` for the targets", url, url.Transport, url.Address())
 	}
-	return url, err
+	return err
 }
 
 // failureOf says what a failed request was for.

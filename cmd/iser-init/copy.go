@@ -92,8 +92,7 @@ func parseEnd(text string, dash transfer.End) (transfer.End, error) {
 	case text == "-":
 		return dash, nil
 	case urlStart.MatchString(text):
-		_, err := parseDiskURL(text)
-		return transfer.Disk(text), err
+		return transfer.Disk(text), checkDiskURL(text)
 	}
 	return transfer.Path(text), nil
 }
