@@ -80,12 +80,19 @@ func (m *Manager) Status() target.Status {
 	status, outages := m.server.Status(), m.currentOutages()
 	for i, disk := range status.Disks {
 		if o := outages[disk.Name]; o != nil && disk.Health == target.HealthMissing {
-			o.mu.Lock()
-			status.Disks[i].Reason = o.cause.Error()
-			o.mu.Unlock()
+			status.Disks[i].Reason = o.reason()
 		}
 	}
 	return status
+}
+
+func (o *outage) reason() string {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.opening != nil && o.opening.ended() && o.opening.err != nil { // It has failed since it was noted.
+		return o.opening.err.Error()
+	}
+	return o.cause.Error()
 }
 
 // watchOutages serves each disk that is down as soon as it has come right, until Stop.
@@ -144,7 +151,7 @@ func (o *outage) look() error {
 	}
 	// A first look cannot tell whether a file is changing, so the known cause stands.
 	if err != nil && (!unsettled || before != nil) {
-		o.cause = err
+		o.cause, o.opening = err, nil
 	}
 	return err
 }
