@@ -7,6 +7,7 @@ import (
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
@@ -124,4 +125,15 @@ func TestRefusalsInTheLogAreBounded(t *testing.T) {
 	equal(t, "lines", len(linesWith(server, "command declined")), 32)
 	peer.Do(0, scsi.Read(mib, 1), block, nil)
 	equal(t, "warnings", len(linesWith(server, "command refused")), 1)
+}
+
+func TestLongCommandsAreCountedAndLoggedOnce(t *testing.T) {
+	const blocks = 3 * mib / block
+	server := serve(t, tcp, rig.Disks(backend.NewNull(1<<30)))
+	peer := login(t, server, alice)
+	wantStatus(t, "a long read", peer.Do(0, scsi.Read(0, blocks), blocks*block, nil), scsi.StatusGood)
+	wantStatus(t, "a long write", peer.Do(0, scsi.Write(0, blocks, false), 0, make([]byte, blocks*block)), scsi.StatusGood)
+	equal(t, "the counters", statistics(t, peer, 0), [4]uint64{1, 1, blocks, blocks})
+	peer.Do(0, scsi.Read(0, 1<<20), 512*mib, nil)
+	equal(t, "lines", len(linesWith(server, "command refused", "READ(16)", "a length of 1048576 blocks")), 1)
 }
