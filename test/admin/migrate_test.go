@@ -118,6 +118,20 @@ func TestADiskFromTGTLooksTheSame(t *testing.T) {
 	}
 }
 
+func TestImportTakesBlockSizesFromLIOsDevice(t *testing.T) {
+	t.Parallel()
+	guest.NeedRoot(t)
+	device := strings.TrimSpace(rig.Run(t, "losetup", "--find", "--show", "--sector-size", "4096", rig.File(t, 1<<20)))
+	t.Cleanup(func() { rig.Run(t, "losetup", "--detach", device) })
+	saved := fmt.Appendf(nil, `{"storage_objects": [{"plugin": "block", "name": "d", "dev": %q, "wwn": "1"}],
+		"targets": [{"fabric": "iscsi", "wwn": %q, "tpgs": [{"tag": 1, "attributes": {"authentication": 0, "generate_node_acls": 1},
+		"luns": [{"index": 0, "storage_object": "/backstores/block/d"}], "portals": [{"ip_address": "127.0.0.1"}]}]}]}`, device, rig.TargetName)
+	text := rig.Run(t, "iser-target", "import", rig.File(t, int64(len(saved)), saved...))
+	if !strings.Contains(text, ` block_size = "4096"`) || !strings.Contains(text, ` physical_block_size = "4096"`) {
+		t.Errorf("the sizes are not the device's:\n%s", text)
+	}
+}
+
 func TestInTheGuest(t *testing.T) {
 	t.Parallel()
 	guest.Run(t, guest.Options{}, "./test/admin", "^TestADiskFromLIO")

@@ -61,9 +61,9 @@ func (r *rotation) configure(current, previous int) {
 		"[[target.disk]]\nlun = 0\npath = 'memory:8M'\n[[target.allow]]\nuser = 'host'\nmutual_user = 'target'\n%s", r.address, rig.TargetName, secrets)
 }
 
-// reload reports whether it has ended the host's sessions.
-func (r *rotation) reload(current, previous int) (ended bool) {
-	r.configure(current, previous)
+// reload gives the target the second generation, and reports whether that has ended the host's sessions.
+func (r *rotation) reload(previous int) (ended bool) {
+	r.configure(2, previous)
 	return strings.Contains(rig.Run(r.t, "iser-target", "reload", "--config", filepath.Join(r.dir, "target.toml")), "ended the sessions")
 }
 
@@ -88,7 +88,7 @@ func (r *rotation) finish() {
 // These are the steps of docs/security.md, with a lost connection after each.
 func TestSecretsChangeWithThePreviousOnesKept(t *testing.T) {
 	r := newRotation(t)
-	if r.reload(2, 1) {
+	if r.reload(1) {
 		t.Error("adding the new secrets ended the session")
 	}
 	r.reconnect()
@@ -96,7 +96,7 @@ func TestSecretsChangeWithThePreviousOnesKept(t *testing.T) {
 	r.reconnect()
 	r.setTargetProof(2)
 	r.reconnect()
-	if r.reload(2, 0) {
+	if r.reload(0) {
 		t.Error("the session still had the previous secret")
 	}
 	r.reconnect()
@@ -110,7 +110,7 @@ func TestSecretsChangeOnTheHostFirst(t *testing.T) {
 	r.setHostSecret(2)
 	r.setTargetProof(2)
 	r.reconnect()
-	if !r.reload(2, 0) {
+	if !r.reload(0) {
 		t.Error("the old secret's session goes on")
 	}
 	r.load.progresses()
@@ -119,7 +119,7 @@ func TestSecretsChangeOnTheHostFirst(t *testing.T) {
 
 func TestSecretsChangeOnTheTargetFirst(t *testing.T) {
 	r := newRotation(t)
-	r.reload(2, 0)
+	r.reload(0)
 	r.load.waits()
 	rig.Eventually(t, "the old secret is refused", func() bool { return strings.Contains(r.server.Log(), "wrong CHAP") })
 	r.setHostSecret(2)
