@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/target/backend/rbd"
 )
 
 const readdRemedy = "remove the disk and reload, then add it again"
@@ -158,7 +159,8 @@ func (c *change) tolerates(wanted config.Store) bool {
 
 // fail leaves a store out if its fault is tolerated, and otherwise returns the plan's refusal.
 func (c *change) fail(wanted config.Store, fault error) error {
-	mistyped := c.wanted.FilesAsFound && c.plan == nil && (errors.Is(fault, fs.ErrNotExist) || errors.As(fault, new(notADiskError)))
+	mistyped := c.wanted.FilesAsFound && c.plan == nil &&
+		(errors.Is(fault, fs.ErrNotExist) || errors.Is(fault, rbd.ErrNoImage) || errors.As(fault, new(notADiskError)))
 	if mistyped || !c.tolerates(wanted) {
 		return wanted.Errorf("path", "%w", fault)
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/backend/rbd"
 )
 
 const (
@@ -80,19 +81,19 @@ func (m *Manager) Status() target.Status {
 	status, outages := m.server.Status(), m.currentOutages()
 	for i, disk := range status.Disks {
 		if o := outages[disk.Name]; o != nil && disk.Health == target.HealthMissing {
-			status.Disks[i].Reason = o.reason()
+			status.Disks[i].Reason = o.latestCause().Error()
 		}
 	}
 	return status
 }
 
-func (o *outage) reason() string {
+func (o *outage) latestCause() error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.opening != nil && o.opening.ended() && o.opening.err != nil { // It has failed since it was noted.
-		return o.opening.err.Error()
+		return o.opening.err
 	}
-	return o.cause.Error()
+	return o.cause
 }
 
 // watchOutages serves each disk that is down as soon as it has come right, until Stop.
@@ -125,6 +126,10 @@ func (m *Manager) watchOutages() {
 }
 
 func (o *outage) isDue() bool {
+	// An image that appears may still be filling, as under `rbd import`, and nothing says when that ends.
+	if errors.Is(o.latestCause(), rbd.ErrNoImage) {
+		return false
+	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return (o.opening == nil || o.opening.ended()) && (o.looking == nil || o.looking.ended()) && time.Since(o.tried) >= retryInterval

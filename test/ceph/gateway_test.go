@@ -233,11 +233,12 @@ func TestOtherDisksServeBesideBadImages(t *testing.T) {
 	t.Parallel()
 	image, wrongKey := newImage(t, "16M"), filepath.Join(t.TempDir(), "keyring")
 	rig.Run(t, "ceph-authtool", "--create-keyring", wrongKey, "--gen-key", "--name", "client.admin")
+	lockless := newImage(t, "16M", "--image-feature", "layering")
 	bad := map[string]string{
 		"no monitor answered": fmt.Sprintf("path = 'rbd:%s/far'\nceph_config = %q", pool, deadConfig(t)),
 		"refused the key":     fmt.Sprintf("path = 'rbd:%s/locked'\nceph_keyring = %q", pool, wrongKey),
 		"no such image":       fmt.Sprintf("path = 'rbd:%s/absent'", pool),
-		"exclusive-lock":      fmt.Sprintf("path = 'rbd:%s'", newImage(t, "16M", "--image-feature", "layering")),
+		"exclusive-lock":      fmt.Sprintf("path = 'rbd:%s'", lockless),
 	}
 	address := rig.FreeAddress(t)
 	text := fmt.Sprintf("version = 1\n[[portal]]\nlisten = %q\n[[target]]\nname = %q\n[[target.disk]]\nlun = 0\npath = 'rbd:%s'\nceph_user = %q\n",
@@ -259,6 +260,8 @@ func TestOtherDisksServeBesideBadImages(t *testing.T) {
 	for message := range bad {
 		rig.Eventually(t, "the log says "+message, func() bool { return strings.Contains(g.Log(), message) })
 	}
+	rig.Run(t, "rbd", "feature", "enable", lockless, "exclusive-lock")
+	rig.Eventually(t, "the mended image is served", func() bool { return strings.Contains(g.Log(), "come right, and is served now") })
 }
 
 // This stops the cluster, so it runs alone.

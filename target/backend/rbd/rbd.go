@@ -12,12 +12,16 @@
 package rbd
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/goiser/goiser/target/backend"
 )
+
+// ErrNoImage says that the pool has no image of that name.
+var ErrNoImage = errors.New("there is no such image")
 
 // Options say how to reach an image.
 type Options struct {

@@ -134,7 +134,7 @@ func (s *session) openImage(at location) (err error) {
 		openImage = librbd.OpenImageReadOnly
 	}
 	if s.image, err = openImage(s.pool, at.image, librbd.NoSnapshot); errors.Is(err, librbd.ErrNotFound) {
-		return errors.New("there is no such image: make it with `rbd create`")
+		return fmt.Errorf("%w: make it with `rbd create`, and reload", ErrNoImage)
 	} else if err != nil {
 		return translate(err)
 	}
