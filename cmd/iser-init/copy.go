@@ -47,7 +47,7 @@ went to standard output.`,
 	flags.Var(&length, "length", "copy this many bytes (default: to the end of the source)")
 	flags.BoolVar(&options.Verify, "verify", false, "read the destination back afterwards, and compare")
 	flags.BoolVar(&options.WriteZeros, "write-zeros", false, "write zeros as data, so that the destination is fully allocated")
-	flags.BoolVar(&options.ForceShare, "force-share", false, "read a local SRC even while a server or QEMU may write it; the copy may be inconsistent")
+
 	conn.addFlags(cmd, oneShotPatience)
 	return cmd
 }

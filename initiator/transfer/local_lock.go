@@ -71,6 +71,7 @@ func isFile(file *os.File, stat fs.FileInfo) bool {
 }
 
 // lockFailure lets a copy go on where the filesystem has no locks, since nobody else has one either.
+// It also lets it read a file that is in use, which harms nobody.
 func (l *local) lockFailure(access imagelock.Access, err error) error {
 	switch {
 	case err == nil:
@@ -79,7 +80,9 @@ func (l *local) lockFailure(access imagelock.Access, err error) error {
 		l.log.Warn("copying without a lock, so make sure that nothing else uses the file", zap.String("file", l.name), zap.Error(err))
 		return nil
 	case access == imagelock.Read:
-		return fmt.Errorf("cannot read %s: %w by a program that writes it, such as iser-target or QEMU; copy from its URL, or stop that program", l.name, err)
+		l.unlock()
+		l.log.Warn("another program has the source open for writing, so the copy is inconsistent if it writes meanwhile", zap.String("file", l.name))
+		return nil
 	}
 	return fmt.Errorf("cannot write %s: %w by another program, such as iser-target or QEMU; copy to its URL, or stop that program", l.name, err)
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/goiser/goiser/target/backend"
 )
 
-func TestServedFileIsNeitherReadNorReplaced(t *testing.T) {
+func TestServedFileIsNotReplaced(t *testing.T) {
 	data := random(1, mib)
 	path, other := sparseFile(t, mib, data, 0), Path(sparseFile(t, mib, nil))
 	openFile(t, path)
@@ -16,9 +16,8 @@ func TestServedFileIsNeitherReadNorReplaced(t *testing.T) {
 	must(t, err)
 	defer stream.Close()
 	for _, served := range []End{Path(path), Stream(stream, "the stream")} {
-		failsWith(t, run(t, other, served, Options{ForceShare: true}), ErrInUse)
-		failsWith(t, run(t, served, other, Options{}), ErrInUse)
-		must(t, run(t, served, Path(filepath.Join(t.TempDir(), "out")), Options{ForceShare: true}))
+		failsWith(t, run(t, other, served, Options{}), ErrInUse)
+		must(t, run(t, served, Path(filepath.Join(t.TempDir(), "out")), Options{}))
 	}
 	got, err := os.ReadFile(path)
 	must(t, err)

@@ -59,7 +59,7 @@ func (c *copier) open(ctx context.Context, from, to End) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := c.checkDestination(); err != nil || c.from.local == nil || c.ForceShare {
+	if err := c.checkDestination(); err != nil || c.from.local == nil {
 		return err
 	}
 	return c.from.local.lockSource(c.to.local)

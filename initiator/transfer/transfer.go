@@ -4,8 +4,8 @@
 // file nor those of a disk that promises zeros in them, and it makes holes of zeros where it can.
 // Between two disks of one target it has the target move the data.
 //
-// It takes QEMU's locks on files and block devices, so it refuses to read one that iser-target or
-// QEMU is writing, and to write one that they have open.
+// It takes QEMU's locks on files and block devices, so it refuses to write one that iser-target or
+// QEMU has open, and logs a warning if it reads one that they may be writing.
 package transfer
 
 import (
@@ -70,8 +70,6 @@ type Options struct {
 	// WriteZeros writes holes and zeros as data and shares no blocks, so that the destination is
 	// fully allocated.
 	WriteZeros bool
-	// ForceShare reads a local source without locking it, even while another program writes it.
-	ForceShare bool
 	// Progress is called on the caller's goroutine a few times a second, and when a phase ends.
 	Progress func(Progress)
 }

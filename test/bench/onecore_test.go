@@ -30,7 +30,7 @@ func BenchmarkOneCore(b *testing.B) {
 	rig.Start(b, rig.Command(b, "taskset", "-c", targetCore, filepath.Join(rig.Programs(b), "iser-target"),
 		"serve", "--listen", address, "--iqn", rig.TargetName, fmt.Sprint("memory:", imageSize), disk)).Line("")
 	ours := fmt.Sprintf("://%s/%s/", address, rig.TargetName)
-	rig.Run(b, "iser-init", "copy", "--force-share", disk, fmt.Sprint("iscsi", ours, memoryLUN))
+	rig.Run(b, "iser-init", "copy", disk, fmt.Sprint("iscsi", ours, memoryLUN))
 	var peer *spdk
 	if *spdkTree != "" {
 		peer = serveSPDK(b, image(b))

@@ -234,9 +234,8 @@ func TestCopyRespectsQEMUsLocks(t *testing.T) {
 	rig.Start(t, qemu).Line("wrote")
 	const line = "%s/iser-init copy %s %s"
 	expect(t, 1, "cannot write .* in use", line, rig.Programs(t), other, image)
-	expect(t, 1, "cannot read .* in use", line, rig.Programs(t), image, other)
-	expect(t, 1, "cannot read standard input: it is in use", line+" <%s", rig.Programs(t), "-", other, image)
-	expect(t, 0, "^$", line+" --force-share", rig.Programs(t), image, other)
+	expect(t, 0, "the source open for writing", line, rig.Programs(t), image, other)
+	expect(t, 0, "the source open for writing", line+" <%s", rig.Programs(t), "-", other, image)
 }
 
 func TestHolesAreZeroedOnABlockDevice(t *testing.T) {
