@@ -1,0 +1,71 @@
+// Package pool keeps thin disks and their snapshots in a folder or a Ceph pool. It knows nothing of
+// hosts or exports, and stores no records of its own.
+//
+// Every call goes to storage, so any can block for ever. Calls on different disks may run at once.
+package pool
+
+import (
+	"errors"
+
+	"github.com/goiser/goiser/target/backend"
+)
+
+// ErrNoSnapshots is the cause of a refusal by a pool that cannot share blocks. The error names the remedy.
+var ErrNoSnapshots = errors.New("the pool cannot make snapshots")
+
+// Image names a disk of a pool, or one of its snapshots. The caller has checked both names.
+type Image struct {
+	Disk string
+	// Snapshot is empty for the disk itself.
+	Snapshot string
+}
+
+// String returns DISK or DISK@SNAPSHOT.
+func (i Image) String() string {
+	if i.Snapshot == "" {
+		return i.Disk
+	}
+	return i.Disk + "@" + i.Snapshot
+}
+
+// Space is that of a pool's filesystem or Ceph pool, in bytes.
+type Space struct {
+	Allocated, Free int64
+	// Snapshots says whether the pool can make snapshots and clones.
+	Snapshots bool
+}
+
+// Pool is storage for disks. A change that returns nil survives a power cut.
+//
+// An image that is missing gives an error that wraps fs.ErrNotExist. One that is in the way gives
+// fs.ErrExist, and is left as it is. A lack of room gives syscall.ENOSPC, and a size that the storage
+// cannot have syscall.EFBIG.
+type Pool interface {
+	// Exists reports whether anything has the image's name.
+	Exists(Image) (bool, error)
+	// Create makes a disk that reads as zeros. After an error or a crash, Delete removes what is left.
+	Create(disk string, size int64) error
+	// Clone makes a disk of at least the snapshot's size, on the terms of Create. It outlives the
+	// snapshot and that one's disk.
+	Clone(disk string, from Image, size int64) error
+	// Snapshot copies a disk that nobody is writing to, on the terms of Create. The backend is the
+	// disk's if it is open, and otherwise nil. The caller holds I/O meanwhile, so Snapshot does only what must be
+	// done at that instant, and leaves to persist whatever else makes the snapshot durable.
+	Snapshot(image Image, open backend.Backend) (persist func() error, err error)
+	// Revert gives a disk that is not open the contents of its snapshot, and the given size, which is at
+	// least the snapshot's. After an error or a crash it must be repeated before the disk is used.
+	Revert(to Image, size int64) error
+	// Grow makes a disk at least as large as size. The backend is as for Snapshot.
+	Grow(disk string, size int64, open backend.Backend) error
+	// Delete removes a snapshot, or a disk that has none, with all that an unfinished change to it has
+	// left. It must not be open. It is no error if there is none.
+	Delete(Image) error
+
+	// Open returns a backend, which is read-only for a snapshot.
+	Open(Image) (backend.Backend, error)
+	// Allocated returns the bytes that an image takes, those that it shares included.
+	Allocated(Image) (int64, error)
+	Space() (Space, error)
+	// Close follows all other calls, and the closing of all backends.
+	Close() error
+}
