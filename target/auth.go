@@ -19,13 +19,20 @@ const (
 
 // authentication is the target's side of the security stage.
 type authentication struct {
-	grants    []*grant // What the caller may log in under: one without CHAP, or some with it.
+	grants    []*grant // What the caller may log in under.
 	next      authStep
 	challenge *iscsi.Challenge
 	proved    Credentials
 }
 
-func (a *authentication) passed() bool { return a.next == authenticated || !a.grants[0].needsCHAP() }
+func (a *authentication) passed() bool {
+	return a.next == authenticated || a.next == wantMethod && a.optional()
+}
+
+// optional reports whether the caller may log in without CHAP.
+func (a *authentication) optional() bool {
+	return slices.ContainsFunc(a.grants, func(g *grant) bool { return !g.needsCHAP() })
+}
 
 func (a *authentication) underWay() bool { return a.next == wantAlgorithm || a.next == wantResponse }
 
@@ -53,7 +60,7 @@ func (a *authentication) chooseMethod(text, reply *iscsi.Text) error {
 		return nil
 	}
 	method, next := iscsi.ValueNone, authenticated
-	if a.grants[0].needsCHAP() {
+	if !a.optional() || slices.ContainsFunc(a.grants, (*grant).needsCHAP) && iscsi.ListHas(offered, iscsi.ValueCHAP) {
 		method, next = iscsi.ValueCHAP, wantAlgorithm
 	}
 	if !iscsi.ListHas(offered, method) {
@@ -81,7 +88,7 @@ func (a *authentication) verify(text, reply *iscsi.Text) error {
 	response, _ := text.Take(iscsi.KeyCHAPResponse)
 	var granted *grant
 	for _, g := range a.grants { // All of them, so that the time taken names no user.
-		if a.challenge.Verify(g.CHAP, name, response) && granted == nil {
+		if g.needsCHAP() && a.challenge.Verify(g.CHAP, name, response) && granted == nil {
 			granted = g
 		}
 	}

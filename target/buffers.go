@@ -10,14 +10,14 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// noNumber stands for every LUN that has no disk.
+// noNumber stands for a disk that has no LUN in the configuration.
 const noNumber = -1
 
 // unit is a session's dealings with one LUN and its volume. Its commands get their buffers in order,
 // so one that waits for an older one never holds what that one needs. The arena bounds what all
 // accounts of a volume hold, so a disk that stalls cannot take the buffers of the others.
 type unit struct {
-	number           int // The target's, or noNumber.
+	key              diskKey
 	storage          *storage
 	account          *arena.Account
 	waiting          fifo.Queue[*task]
@@ -31,40 +31,48 @@ func (s *session) unitOf(address uint64) *unit {
 		return s.lastUnit
 	}
 	seen, valid := scsi.DecodeLUN(address)
-	number, exists := s.grant.number(seen)
-	if !valid || !exists {
+	d := s.grant.entries[seen]
+	if !valid || d == nil {
 		return &s.noUnit
 	}
-	u := s.units[number]
+	key := s.grant.keyOf(seen)
+	u := s.units[key]
 	if u == nil {
-		u = s.newUnit(number)
-		s.units[number] = u
+		u = s.newUnit(key, d)
+		s.units[key] = u
 	}
 	s.lastLUN, s.lastUnit = address, u
 	return u
 }
 
-func (s *session) newUnit(number uint16) *unit {
-	u := &unit{number: int(number), storage: s.diskAt(number).storage}
+func (s *session) newUnit(key diskKey, d *disk) *unit {
+	u := &unit{key: key, storage: d.storage}
 	var owner arena.Owner
 	owner.Disk, owner.Domain = u.storage.queue.IDs()
 	u.account = s.buffers.Open(owner, s.quota, s.member.Wake)
 	s.metersMu.Lock()
-	u.meters = s.meters.of(meterKey{s.targetName, number, s.transport})
+	u.meters = s.meters.of(meterKey{s.targetName, key, s.transport})
 	s.metersMu.Unlock()
-	u.stopCounting = s.diskAt(number).CountTraffic(trafficOf(u.meters))
+	u.stopCounting = d.CountTraffic(trafficOf(u.meters))
 	return u
 }
 
-func (s *session) diskAt(number uint16) *disk { return s.catalog.byName[s.key.target].disks[number] }
-
-// retireUnits follows a reload. A LUN that has a new volume starts a new unit, so that it is not
+// retireUnits follows a new grant. A LUN that has a new volume starts a new unit, so that it is not
 // charged for what the old one still holds.
 func (s *session) retireUnits() {
-	for number, u := range s.units {
+	if len(s.units)+len(s.former) == 0 {
+		return
+	}
+	disks := make(map[diskKey]*disk, len(s.units))
+	for seen, d := range s.grant.entries {
+		if key := s.grant.keyOf(seen); s.units[key] != nil {
+			disks[key] = d
+		}
+	}
+	for key, u := range s.units {
 		u.stopCounting() // The same volume may now be another logical unit.
-		if d := s.diskAt(number); d == nil || d.storage != u.storage {
-			delete(s.units, number)
+		if d := disks[key]; d == nil || d.storage != u.storage {
+			delete(s.units, key)
 			s.former = append(s.former, u)
 		} else {
 			u.stopCounting = d.CountTraffic(trafficOf(u.meters))

@@ -15,6 +15,7 @@ type catalog struct {
 	portalSet
 	targets   []*servedTarget
 	byName    map[string]*servedTarget // By folded name.
+	exports   *servedTarget            // The one that has the exports, or nil.
 	disks     map[string]*disk         // By name.
 	discovery []*grant
 }
@@ -24,6 +25,13 @@ func newCatalog(config Config) *catalog {
 	return &catalog{
 		config: config, byName: map[string]*servedTarget{}, disks: map[string]*disk{},
 		discovery: []*grant{{Rule: Rule{CHAP: config.DiscoveryCHAP, MutualCHAP: config.DiscoveryMutualCHAP}}},
+	}
+}
+
+func (c *catalog) addTarget(t *servedTarget) {
+	c.targets, c.byName[iscsi.FoldName(t.Name)] = append(c.targets, t), t
+	if t.Exports {
+		c.exports = t
 	}
 }
 
@@ -38,6 +46,7 @@ type servedTarget struct {
 // grant is a rule, with the disks that it shows.
 type grant struct {
 	Rule
+	host *host // Whose exports it has, or nil.
 	// All are by the initiator's numbers.
 	entries  map[uint16]*disk
 	disks    map[uint16]*lun.Disk
@@ -59,7 +68,7 @@ func newServedTarget(config Target, disks map[uint16]*disk) *servedTarget {
 		all[number] = d.Disk
 	}
 	rules := config.Access
-	if len(rules) == 0 {
+	if len(rules) == 0 && !config.onlyExports() {
 		rules = []Rule{{}}
 	}
 	var allReadOnly map[uint16]bool // The rules that show every disk read-only share it.
@@ -121,7 +130,7 @@ func (r Rule) previousCredentials() (initiator, mutual Credentials) {
 	return r.PreviousCHAP, cmp.Or(r.PreviousMutualCHAP, r.MutualCHAP)
 }
 
-// grantsFor returns what a caller may log in under: nothing, one grant without CHAP, or any number
+// grantsFor returns the rules that a caller may log in under: nothing, one grant without CHAP, or any number
 // with it. It accepts a nil target.
 func (t *servedTarget) grantsFor(who caller) (grants []*grant) {
 	if t == nil || len(t.Access) == 0 && !who.loopback {
@@ -129,7 +138,7 @@ func (t *servedTarget) grantsFor(who caller) (grants []*grant) {
 	}
 	for g := range t.grantsNaming(who.name) {
 		switch {
-		case !g.covers(who.address):
+		case !g.covers(who):
 		case g.needsCHAP():
 			grants = append(grants, g)
 		case len(grants) == 0:
@@ -139,9 +148,11 @@ func (t *servedTarget) grantsFor(who caller) (grants []*grant) {
 	return grants
 }
 
-// admit returns the grant of a caller that has authenticated, or nil.
-func (t *servedTarget) admit(who caller) *grant {
-	for _, g := range t.grantsFor(who) {
+// admit returns the rule that admits a caller which has authenticated, or nil.
+func (t *servedTarget) admit(who caller) *grant { return firstProved(t.grantsFor(who), who) }
+
+func firstProved(grants []*grant, who caller) *grant {
+	for _, g := range grants {
 		if g.provedBy(who) {
 			return g
 		}
@@ -156,15 +167,30 @@ func (g *grant) provedBy(who caller) bool { return !g.needsCHAP() || g.CHAP == w
 
 func (g *grant) needsCHAP() bool { return g.CHAP.User != "" }
 
-func (g *grant) covers(address netip.Addr) bool {
-	address = address.WithZone("")
-	return !g.Network.IsValid() || g.Network.Contains(address) || g.Network.Addr().Is4In6() && g.Network.Contains(netip.AddrFrom16(address.As16()))
+func (g *grant) covers(who caller) bool { return !g.Network.IsValid() || who.isIn(g.Network) }
+
+func (g *grant) names(initiator string) bool {
+	return g.Initiator == "" || iscsi.FoldName(g.Initiator) == iscsi.FoldName(initiator)
 }
 
-// number returns the target's number for a LUN of the initiator's.
-func (g *grant) number(seen uint16) (number uint16, exists bool) {
-	if _, exists = g.disks[seen]; g.LUNs != nil {
-		return g.LUNs[seen], exists
+func (who caller) isIn(network netip.Prefix) bool {
+	address := who.address.WithZone("")
+	return network.Contains(address) || network.Addr().Is4In6() && network.Contains(netip.AddrFrom16(address.As16()))
+}
+
+// diskKey names a disk that a session uses, in a way that outlasts changes to the disk.
+type diskKey struct {
+	number int    // The target's LUN for a disk of the configuration, and otherwise noNumber.
+	added  string // The name of an added disk.
+}
+
+// keyOf returns the key of the disk that the initiator sees by a number.
+func (g *grant) keyOf(seen uint16) diskKey {
+	switch d := g.entries[seen]; {
+	case d.added:
+		return diskKey{number: noNumber, added: d.config.Name}
+	case g.LUNs != nil:
+		return diskKey{number: int(g.LUNs[seen])}
 	}
-	return seen, exists
+	return diskKey{number: int(seen)}
 }

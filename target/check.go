@@ -71,6 +71,9 @@ func (c Config) Check() error {
 		if err := cmp.Or(t.checkName(names), t.checkDisks(disks), t.checkAccess(exposed)); err != nil {
 			return at(err, "Targets", i)
 		}
+		if t.Exports && slices.IndexFunc(c.Targets, func(other Target) bool { return other.Exports }) < i {
+			return at(errors.New("two targets are marked for exports; mark only one"), "Targets", i, "Exports")
+		}
 	}
 	return nil
 }
@@ -213,8 +216,10 @@ func (seen diskChecker) add(d Disk) error {
 	return nil
 }
 
+func (t Target) onlyExports() bool { return t.Exports && len(t.Disks) == 0 && len(t.Access) == 0 }
+
 func (t Target) checkAccess(exposed string) error {
-	if len(t.Access) == 0 && exposed != "" {
+	if len(t.Access) == 0 && exposed != "" && !t.onlyExports() {
 		return at(fmt.Errorf("%s would be open to anyone who can reach %s; say who is allowed, or require CHAP", t.Name, exposed), "Access")
 	}
 	luns := map[uint16]bool{}

@@ -61,6 +61,10 @@ type Config struct {
 	// disk or portal has a fault that was not down before it.
 	AllowDegraded bool
 
+	// Prepare, if set, is called by [Start] before any login is answered. It is for restoring hosts,
+	// disks and exports, so that no returning initiator finds them missing. Its error fails Start.
+	Prepare func(*Server) error
+
 	// CPUs, if set, are the processors that serve sessions. Each gets one reactor, as the load needs it.
 	CPUs []int
 	// HugePages asks for transparent huge pages under the data buffers.
@@ -101,6 +105,9 @@ type Target struct {
 	Access []Rule
 	// Redirect, if set, is the host:port to which initiators are sent once they have authenticated.
 	Redirect string
+	// Exports makes this the target under which hosts find their exports. At most one may have it. With
+	// neither disks nor rules, it admits only hosts.
+	Exports bool
 }
 
 // Disk is a logical unit.

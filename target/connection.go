@@ -18,7 +18,7 @@ import (
 
 var (
 	errLoggedOut    = errors.New("the initiator logged out")
-	errRevoked      = errors.New("a reload took away the initiator's access, or its portal")
+	errRevoked      = errors.New("a change took away the initiator's access, or its portal")
 	errLoginTimeout = fmt.Errorf("no login within %v", loginTimeout)
 )
 
@@ -99,6 +99,10 @@ func (c *connection) open(a arrival) error {
 	c.deadline = c.since.Add(loginTimeout)
 	ctx, cancel := context.WithDeadlineCause(c.ctx, c.deadline, errLoginTimeout)
 	defer cancel()
+	select {
+	case <-c.server.prepared:
+	case <-ctx.Done(): // The handshake then fails, and closes what has arrived.
+	}
 	if err := a.handshake(ctx, c); err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
@@ -120,26 +124,7 @@ func (c *connection) heed() error {
 		}
 		c.session.askForLogout()
 	}
-	return c.followCatalog()
-}
-
-// followCatalog applies the latest reload, if there was one.
-func (c *connection) followCatalog() error {
-	current := c.server.catalog.Load()
-	if current == c.catalog {
-		return nil
-	}
-	c.catalog = current
-	if current.serving(c.transport, c.local) == nil {
-		return errRevoked
-	}
-	if c.session != nil {
-		return c.session.regrant(current.byName[c.key.target].admit(c.caller))
-	}
-	if c.login == nil && !current.allowsDiscovery(c.caller) {
-		return errRevoked
-	}
-	return nil
+	return c.followAccess()
 }
 
 func (c *connection) chores() error {

@@ -72,7 +72,7 @@ func (c *connection) sendTargets(which string, reply *iscsi.Text) {
 	}
 	addresses := c.portalAddresses()
 	for _, t := range c.catalog.targets {
-		if (all || t == c.catalog.byName[name]) && len(t.grantsFor(c.caller)) > 0 {
+		if (all || t == c.catalog.byName[name]) && len(c.server.grantsFor(t, c.caller)) > 0 {
 			reply.Add(iscsi.KeyTargetName, t.Name)
 			for _, address := range addresses {
 				reply.Add(iscsi.KeyTargetAddress, address+","+portalGroup)

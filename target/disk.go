@@ -19,6 +19,7 @@ type disk struct {
 	// fault is why it could not be opened as configured, in which case config has no backend. That
 	// needs Config.AllowDegraded.
 	fault error
+	added bool // Whether it is from SetDisk, and not from a configuration.
 }
 
 func (d *disk) defaultBlockSize() int { return cmp.Or(d.defaults.BlockSize, lun.DefaultBlockSize) }

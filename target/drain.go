@@ -48,6 +48,18 @@ func (d *drains) start(name string, st *storage, work func()) <-chan struct{} {
 	return done
 }
 
+// latest returns a channel that is closed once all drains of a name that have begun have ended.
+func (d *drains) latest(name string) <-chan struct{} {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	done := d.last[diskName(name)]
+	if done == nil {
+		done = make(chan struct{})
+		close(done)
+	}
+	return done
+}
+
 // pending reports whether a name has a drain that has not ended.
 func (d *drains) pending(name string) bool {
 	d.mu.Lock()

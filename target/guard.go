@@ -100,7 +100,7 @@ func (s *swapSearch) examine(sessions map[sessionKey]*connection, lost map[sessi
 			continue
 		}
 		grants, stays := s.next.byName[key.target].grantsOnReturn(c.caller)
-		if !stays {
+		if !stays && c.server.admit(s.next.byName[key.target], c.caller) == nil {
 			s.ended = append(s.ended, fmt.Sprintf("ended the sessions of %s with %s", c.caller.name, s.old.byName[key.target].Name))
 		}
 		for _, next := range grants {

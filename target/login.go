@@ -210,8 +210,8 @@ func (l *login) findTarget() error {
 	if target == nil {
 		return refuse(iscsi.LoginNotFound, "discovery lists the names that exist")
 	}
-	if l.auth.grants = target.grantsFor(l.caller); len(l.auth.grants) == 0 {
-		return refuse(iscsi.LoginForbidden, "no access rule matches this initiator's name and address")
+	if l.auth.grants = l.server.grantsFor(target, l.caller); len(l.auth.grants) == 0 {
+		return refuse(iscsi.LoginForbidden, "no access rule or host matches this initiator's name and address")
 	}
 	l.redirect = target.Redirect
 	return nil

@@ -59,7 +59,7 @@ func (s *session) abortTask(m *manager, pdu iscsi.PDU) byte {
 	if slices.ContainsFunc(s.managers, func(other *manager) bool { return other.tag == tag }) {
 		return iscsi.TaskRejected
 	}
-	if s.abortEach(m, func(t *task) bool { return t.tag == tag && t.unit.number == m.unit.number }) {
+	if s.abortEach(m, func(t *task) bool { return t.tag == tag && t.unit.key == m.unit.key }) {
 		return iscsi.TaskComplete
 	}
 	// A command that the initiator numbered and never sent counts as received (RFC 7143 section 11.5.1).
@@ -82,7 +82,7 @@ func (s *session) abortTaskSets(m *manager, function lun.Function) byte {
 	if !done {
 		m.enter(managing)
 	}
-	s.abortEach(m, func(t *task) bool { return function == lun.ResetTarget || t.unit.number == m.unit.number })
+	s.abortEach(m, func(t *task) bool { return function == lun.ResetTarget || t.unit.key == m.unit.key })
 	return iscsi.TaskComplete
 }
 

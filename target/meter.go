@@ -89,7 +89,7 @@ func trafficOf(m *[operations]meter) func() lun.Traffic {
 
 type meterKey struct {
 	target    string
-	lun       uint16
+	disk      diskKey
 	transport Transport
 }
 
@@ -114,12 +114,13 @@ func (ms meters) add(others meters) {
 func (ms meters) traffic() []Traffic {
 	all := []Traffic{}
 	for _, key := range slices.SortedFunc(maps.Keys(ms), func(a, b meterKey) int {
-		return cmp.Or(cmp.Compare(a.target, b.target), cmp.Compare(a.lun, b.lun), cmp.Compare(a.transport, b.transport))
+		return cmp.Or(cmp.Compare(a.target, b.target), cmp.Compare(a.disk.added, b.disk.added), cmp.Compare(a.disk.number, b.disk.number),
+			cmp.Compare(a.transport, b.transport))
 	}) {
 		for op := range operations {
 			m := &ms[key][op]
 			all = append(all, Traffic{
-				Target: key.target, LUN: key.lun, Transport: key.transport, Operation: op.String(),
+				Target: key.target, LUN: uint16(max(key.disk.number, 0)), Exported: key.disk.added, Transport: key.transport, Operation: op.String(),
 				Commands: m.commands.Load(), Bytes: m.bytes.Load(), Errors: m.errors.Load(), Latency: m.latency(),
 			})
 		}

@@ -1,10 +1,9 @@
 package target
 
 import (
+	"cmp"
 	"context"
 	"slices"
-
-	"github.com/goiser/goiser/internal/iscsi"
 )
 
 // Preview returns what [Server.Apply] would report for a configuration, and changes nothing. It
@@ -16,7 +15,10 @@ func (s *Server) Preview(ctx context.Context, config Config) (Change, error) {
 		}
 		r.next, r.entries = r.outline()
 		search := r.searchSwaps(r.old, r.next)
-		if err := search.refusal(); err != nil {
+		r.mu.Lock()
+		err := cmp.Or(search.refusal(), r.checkExports(r.old, r.next))
+		r.mu.Unlock()
+		if err != nil {
 			return err
 		}
 		if err := r.checkSizes(ctx); err != nil {
@@ -48,8 +50,7 @@ func (r *reload) outline() (outline *catalog, open []placedDisk) {
 			}
 			disks[entry.LUN] = outline.disks[entry.Name]
 		}
-		t := newServedTarget(config, disks)
-		outline.targets, outline.byName[iscsi.FoldName(config.Name)] = append(outline.targets, t), t
+		outline.addTarget(newServedTarget(config, disks))
 	}
 	return outline, open
 }

@@ -18,6 +18,7 @@ import (
 var (
 	errReplaced  = errors.New("a new login took over the session; if that was another host, give each its own initiator name")
 	errCrowded   = fmt.Errorf("%d connections were waiting to log in, and this one was slow", maxLogins)
+	errEnded     = errors.New("an administrator ended the session")
 	errColdReset = errors.New("an initiator asked for a cold reset of the target")
 )
 
@@ -83,7 +84,7 @@ func (s *Server) tryRegister(c *connection) (old *connection, err error) {
 	defer s.mu.Unlock()
 	current := s.catalog.Load()
 	target := current.byName[c.key.target]
-	granted := target.admit(c.caller)
+	granted := s.admit(target, c.caller)
 	switch {
 	case s.ctx.Err() != nil:
 		return nil, refuse(iscsi.LoginUnavailable, "%v", errStopped)
@@ -96,8 +97,27 @@ func (s *Server) tryRegister(c *connection) (old *connection, err error) {
 	}
 	c.catalog, c.session = current, newSession(c, target.Name, granted)
 	s.sessions[c.key], s.lastLogin = c, time.Now()
+	s.lastSession++
+	c.session.id = s.lastSession
 	<-s.logins
 	return nil, nil
+}
+
+// EndSession cuts the connection of the session with a [SessionStatus.ID], and reports whether there was
+// one. Its commands are aborted, and its initiator may log in again. It returns once the session has left
+// [Server.Status].
+func (s *Server) EndSession(id uint64) (found bool) {
+	var ended *connection
+	s.endEach(errEnded, func(c *connection) bool {
+		if c.session != nil && c.session.id == id {
+			ended = c
+		}
+		return ended == c
+	})
+	if ended != nil {
+		<-ended.gone
+	}
+	return ended != nil
 }
 
 func (s *Server) hasSession(key sessionKey) bool {

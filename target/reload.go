@@ -1,6 +1,7 @@
 package target
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -74,10 +75,7 @@ func (s *Server) inTurn(ctx context.Context, config Config, work func(context.Co
 	case <-ctx.Done():
 		return Change{}, fmt.Errorf("an earlier reload has not ended: %w", context.Cause(ctx))
 	}
-	r := &reload{
-		Server: s, old: s.catalog.Load(), next: newCatalog(config),
-		sizes: map[*disk]int64{}, fresh: map[*storage]bool{}, change: Change{Draining: map[string]<-chan struct{}{}},
-	}
+	r := s.newReload(s.catalog.Load(), newCatalog(config))
 	err := work(ctx, r)
 	return r.change, err
 }
@@ -90,6 +88,13 @@ type reload struct {
 	fresh     map[*storage]bool // Whether this reload has opened it.
 	entries   []placedDisk
 	change    Change
+}
+
+func (s *Server) newReload(old, next *catalog) *reload {
+	return &reload{
+		Server: s, old: old, next: next,
+		sizes: map[*disk]int64{}, fresh: map[*storage]bool{}, change: Change{Draining: map[string]<-chan struct{}{}},
+	}
 }
 
 // placedDisk is a disk of the next catalog, and where the configuration first has it.
@@ -153,7 +158,7 @@ func (r *reload) openTargets(ctx context.Context) (err error) {
 			disks[entry.LUN] = r.next.disks[entry.Name]
 		}
 		t, name := newServedTarget(config, disks), iscsi.FoldName(config.Name)
-		r.next.targets, r.next.byName[name] = append(r.next.targets, t), t
+		r.next.addTarget(t)
 		if r.old.byName[name] == nil && !iscsi.IsStandardName(name) {
 			r.log.Warn("some initiators may refuse this target's name; the standard form is iqn.2026-01.com.example:disk", zap.String("target", t.Name))
 		}
@@ -273,7 +278,7 @@ func (r *reload) publish(search *swapSearch) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	search.examine(r.sessions, r.lostLUNs)
-	if err := search.refusal(); err != nil {
+	if err := cmp.Or(search.refusal(), r.checkExports(r.old, r.next)); err != nil {
 		return err
 	}
 	r.lostLUNs = search.lost
@@ -304,7 +309,13 @@ func (r *reload) commit() error {
 		r.startAccepting(l)
 	}
 	closeListeners(r.old, r.next)
+	r.settleDisks(releases)
+	return nil
+}
 
+// settleDisks follows the moment at which the next disks were put in force. It gives them their sizes,
+// closes those that they replace, and then releases the held volumes.
+func (r *reload) settleDisks(releases map[string]func()) {
 	for d, size := range r.sizes {
 		shrinks := size < d.Size()
 		d.Resize(size)
@@ -320,7 +331,6 @@ func (r *reload) commit() error {
 	for name, release := range releases {
 		r.drains.start(name, nil, release)
 	}
-	return nil
 }
 
 // holdSuccessors holds each new volume whose disk has had another backend, until that has drained.

@@ -13,8 +13,8 @@ func (c *connection) Received(slot iscsi.Slot, pdu iscsi.PDU) error {
 
 // handle puts a request in sequence, and passes it to its handler.
 func (c *connection) handle(slot iscsi.Slot, pdu iscsi.PDU) error {
-	// No request that was sent after a reload may be served under the old catalog.
-	if err := c.followCatalog(); err != nil {
+	// No request that was sent after a change of access may be served under the old grant.
+	if err := c.followAccess(); err != nil {
 		return err
 	}
 	op, s := pdu.Opcode(), c.session

@@ -45,6 +45,8 @@ type Server struct {
 	running sync.WaitGroup // Listeners and connections.
 	logins  chan struct{}  // Holds a token for each connection that has no session with a target.
 
+	prepared chan struct{} // Closed once Config.Prepare has returned.
+
 	catalog  atomic.Pointer[catalog] // Replaced under mu, so that no session starts on a dropped disk.
 	draining atomic.Bool
 	spilled  atomic.Int64
@@ -60,7 +62,14 @@ type Server struct {
 	devices  verbs.Provider
 	closed   bool
 
+	diskChanges      sync.WaitGroup // Those of added disks. They are counted under mu.
+	hostsByInitiator sync.Map       // From a folded name to its *host. It changes under mu.
+
 	mu            sync.Mutex
+	hosts         map[string]*host
+	added         map[string]*addedDisk
+	settling      map[string]chan struct{} // By disk, while SetDisk or RemoveDisk changes it.
+	lastSession   uint64
 	connections   map[*connection]struct{}
 	sessions      map[sessionKey]*connection
 	lostLUNs      map[sessionKey]lostLUNs // Kept past a lost connection, until a logout or the next reload.
@@ -86,6 +95,7 @@ func Start(config Config) (*Server, error) {
 		logins:   make(chan struct{}, maxLogins), changing: make(chan struct{}, 1),
 		drains:      drains{last: map[any]chan struct{}{}},
 		connections: map[*connection]struct{}{}, sessions: map[sessionKey]*connection{},
+		hosts: map[string]*host{}, added: map[string]*addedDisk{}, settling: map[string]chan struct{}{}, prepared: make(chan struct{}),
 		pastTraffic: meters{}, loginFailures: map[string]uint64{}, polling: config.polling(),
 	}
 	s.peerLog = s.log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
@@ -106,10 +116,14 @@ func Start(config Config) (*Server, error) {
 	if err == nil {
 		_, err = s.Reload(config)
 	}
+	if err == nil && config.Prepare != nil {
+		err = config.Prepare(s)
+	}
 	if err != nil {
 		_ = s.Close() // The cause is the better error.
 		return nil, err
 	}
+	close(s.prepared)
 	s.running.Go(s.retryPortals)
 	return s, nil
 }
@@ -122,25 +136,36 @@ func (s *Server) Addrs() (addrs []netip.AddrPort) {
 	return addrs
 }
 
-// URLs returns a URL for each portal, transport and disk.
+// URLs returns a URL for each portal, transport and disk of the configuration.
 func (s *Server) URLs() (urls []string) {
-	escape := strings.NewReplacer("%", "%25", "/", "%2F", "?", "%3F", "@", "%40")
 	c := s.catalog.Load()
+	for _, origin := range c.origins() {
+		for _, t := range c.targets {
+			for _, number := range slices.Sorted(maps.Keys(t.disks)) {
+				urls = append(urls, diskURL(origin, t.Name, number))
+			}
+		}
+	}
+	return urls
+}
+
+// origins returns the start of a URL for each portal and transport.
+func (c *catalog) origins() (origins []string) {
 	for _, p := range c.portals {
 		host := p.addr.Addr()
 		if host.IsUnspecified() {
 			host = p.typicalHost()
 		}
-		address := p.advertised(host)
 		for _, transport := range p.transports {
-			for _, t := range c.targets {
-				for _, number := range slices.Sorted(maps.Keys(t.disks)) {
-					urls = append(urls, string(transport)+"://"+address+"/"+escape.Replace(t.Name)+"/"+strconv.Itoa(int(number)))
-				}
-			}
+			origins = append(origins, string(transport)+"://"+p.advertised(host))
 		}
 	}
-	return urls
+	return origins
+}
+
+func diskURL(origin, target string, lun uint16) string {
+	escape := strings.NewReplacer("%", "%25", "/", "%2F", "?", "%3F", "@", "%40")
+	return origin + "/" + escape.Replace(target) + "/" + strconv.Itoa(int(lun))
 }
 
 // Shutdown stops listening, asks every initiator to log out, and lets commands in flight finish.
@@ -184,13 +209,23 @@ func (s *Server) closeDisks() error {
 	for _, c := range s.registered() {
 		<-c.gone // After this no session can join a disk.
 	}
-	disks := slices.Collect(maps.Values(s.catalog.Load().disks))
+	s.diskChanges.Wait() // None begins now, and registered has waited for any that was being counted.
+	disks := slices.AppendSeq(s.addedDisks(), maps.Values(s.catalog.Load().disks))
 	errs := make([]error, len(disks))
 	for i, d := range disks {
 		s.drains.start(d.config.Name, d.storage, func() { errs[i] = s.closeDisk(d) })
 	}
 	s.drains.running.Wait()
 	return errors.Join(errs...)
+}
+
+func (s *Server) addedDisks() (disks []*disk) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, added := range s.added {
+		disks = append(disks, added.disk)
+	}
+	return disks
 }
 
 func (s *Server) registered() []*connection {

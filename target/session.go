@@ -14,6 +14,7 @@ import (
 // session is a connection that has logged in to a target.
 type session struct {
 	*connection
+	id         uint64
 	targetName string
 	grant      *grant
 	nexus      *lun.Nexus
@@ -36,8 +37,8 @@ type session struct {
 	relocator iscsi.Relocator // The datamover, if it is one.
 	viewer    *task           // The read that may have a view of its disk.
 
-	units    map[uint16]*unit // By the target's numbers, made as they are needed.
-	former   []*unit          // Those whose LUN has lost their volume, until their buffers are back.
+	units    map[diskKey]*unit // Made as they are needed.
+	former   []*unit           // Those whose LUN has lost their volume, until their buffers are back.
 	lastLUN  uint64
 	lastUnit *unit
 	noUnit   unit // For LUNs that have no disk.
@@ -58,10 +59,10 @@ func newSession(c *connection, targetName string, granted *grant) *session {
 	buffers := c.mover.Buffers()
 	s := &session{
 		connection: c, targetName: targetName, grant: granted, lastUsed: c.now, lastHeard: c.now, buffers: buffers,
-		quota: min(unitQuota, max(buffers.Common()/2, lun.MaxTransfer)), units: map[uint16]*unit{}, meters: meters{},
+		quota: min(unitQuota, max(buffers.Common()/2, lun.MaxTransfer)), units: map[diskKey]*unit{}, meters: meters{},
 	}
 	s.noUnit.account = buffers.Open(arena.Owner{}, s.quota, c.member.Wake)
-	s.noUnit.number = noNumber
+	s.noUnit.key.number = noNumber
 	s.relocator, _ = c.mover.(iscsi.Relocator)
 	s.nexus = lun.NewNexus(lun.NexusConfig{
 		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks, ReadOnly: granted.readOnly,
@@ -70,7 +71,7 @@ func newSession(c *connection, targetName string, granted *grant) *session {
 	return s
 }
 
-// regrant moves the session to what a reload has left it.
+// regrant moves the session to what a change has left it.
 func (s *session) regrant(granted *grant) error {
 	if granted == nil {
 		return errRevoked
@@ -78,7 +79,6 @@ func (s *session) regrant(granted *grant) error {
 	if !maps.Equal(granted.disks, s.grant.disks) || !maps.Equal(granted.readOnly, s.grant.readOnly) {
 		s.nexus.SetAccess(granted.disks, granted.readOnly)
 	}
-	s.noteCatalog()
 	s.grant, s.lastUnit = granted, nil
 	s.retireUnits()
 	return nil

@@ -24,7 +24,9 @@ type Status struct {
 	Portals       []PortalStatus    `json:"portals"`
 	Sessions      []SessionStatus   `json:"sessions"`
 	Disks         []DiskStatus      `json:"disks"`
-	Traffic       []Traffic         `json:"traffic"`
+	// AddedDisks are those from [Server.SetDisk]. Each host has its own LUN for one, so theirs is zero.
+	AddedDisks []DiskStatus `json:"added_disks"`
+	Traffic    []Traffic    `json:"traffic"`
 }
 
 // PortalStatus describes a portal.
@@ -42,6 +44,10 @@ type PortalStatus struct {
 
 // SessionStatus describes a session with a target.
 type SessionStatus struct {
+	// ID is for [Server.EndSession]. No other session of this server has had it.
+	ID uint64 `json:"id"`
+	// Host is the name of the [Host] that has this initiator, if there is one.
+	Host      string         `json:"host,omitempty"`
 	Initiator string         `json:"initiator"`
 	ISID      string         `json:"isid"`
 	Target    string         `json:"target"`
@@ -93,8 +99,10 @@ const (
 
 // Traffic counts the commands of one kind that have been answered.
 type Traffic struct {
-	Target    string    `json:"target"`
-	LUN       uint16    `json:"lun"`
+	Target string `json:"target"`
+	LUN    uint16 `json:"lun"`
+	// Exported is the name of a disk from [Server.SetDisk], whose LUN is then zero.
+	Exported  string    `json:"exported,omitempty"`
 	Transport Transport `json:"transport"`
 	// Operation is read, write, flush or other.
 	Operation string `json:"operation"`
@@ -122,12 +130,17 @@ type Bucket struct {
 func (s *Server) Status() Status {
 	current := s.catalog.Load()
 	portals, disks := current.portalStatus(), current.status() // Logins need not wait for these.
+	added := []DiskStatus{}
+	for _, d := range s.addedDisks() {
+		added = append(added, d.status(current.exports, 0))
+	}
+	slices.SortFunc(added, func(a, b DiskStatus) int { return cmp.Compare(a.Name, b.Name) })
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	status := Status{
 		Connections: len(s.connections), BuffersLent: s.buffers.Lent() + s.acceptor.Lent(),
 		LoginFailures: maps.Clone(s.loginFailures), RDMAErrors: s.rdmaErrors,
-		Sessions: []SessionStatus{}, Portals: portals, Disks: disks,
+		Sessions: []SessionStatus{}, Portals: portals, Disks: disks, AddedDisks: added,
 	}
 	total := meters{}
 	total.add(s.pastTraffic)
@@ -141,7 +154,12 @@ func (s *Server) Status() Status {
 }
 
 func (s *session) status() SessionStatus {
+	var hostName string
+	if h := s.server.hostOf(s.caller.name); h != nil {
+		hostName = h.Name
+	}
 	return SessionStatus{
+		ID: s.id, Host: hostName,
 		Initiator: s.caller.name, ISID: hex.EncodeToString(s.key.isid[:]), Target: s.targetName,
 		Transport: s.transport, Remote: s.remote, Local: s.local, Since: s.since,
 		Registration: s.terms.Plan.Strategy, RemoteInvalidation: s.terms.RemoteInvalidation,
@@ -167,17 +185,37 @@ func (c *catalog) status() []DiskStatus {
 	disks := []DiskStatus{}
 	for _, t := range c.targets {
 		for _, number := range slices.Sorted(maps.Keys(t.disks)) {
-			d := t.disks[number]
-			identity, health := d.Identity(), d.storage.queue.Volume().Health()
-			if d.fault != nil {
-				health.Reason = d.fault.Error()
-			}
-			disks = append(disks, DiskStatus{
-				Target: t.Name, LUN: number, Name: d.config.Name, Size: d.Size(), BlockSize: d.blockSize(),
-				Serial: identity.Serial, NAA: hex.EncodeToString(identity.NAA),
-				Ready: health.State == volume.Ready, Health: Health(health.State), Reason: health.Reason, Reservations: d.Reservations(),
-			})
+			disks = append(disks, t.disks[number].status(t, number))
 		}
 	}
 	return disks
+}
+
+// DiskStatus describes the disk of a name, at a cost that does not depend on how many there are. It
+// leaves out the target and the LUN.
+func (s *Server) DiskStatus(name string) (_ DiskStatus, found bool) {
+	s.mu.Lock()
+	d := s.findDisk(name)
+	s.mu.Unlock()
+	if d == nil {
+		return DiskStatus{}, false
+	}
+	return d.status(nil, 0), true
+}
+
+// status accepts a nil target.
+func (d *disk) status(t *servedTarget, number uint16) DiskStatus {
+	identity, health := d.Identity(), d.storage.queue.Volume().Health()
+	if d.fault != nil {
+		health.Reason = d.fault.Error()
+	}
+	status := DiskStatus{
+		LUN: number, Name: d.config.Name, Size: d.Size(), BlockSize: d.blockSize(),
+		Serial: identity.Serial, NAA: hex.EncodeToString(identity.NAA),
+		Ready: health.State == volume.Ready, Health: Health(health.State), Reason: health.Reason, Reservations: d.Reservations(),
+	}
+	if t != nil {
+		status.Target = t.Name
+	}
+	return status
 }

@@ -17,6 +17,8 @@ type storage struct {
 	backend backend.Backend
 	queue   *ioq.Queue
 	users   int // The table's lock guards this.
+	// calls counts the server's own calls on it. They begin under the server's lock, while a disk that is served has it.
+	calls sync.WaitGroup
 }
 
 // storageTable finds the storage of a backend. Its lock is never held across a call into one.
@@ -76,6 +78,7 @@ func (t *storageTable) release(st *storage) error {
 	}
 	t.mu.Unlock()
 	if last {
+		st.calls.Wait()
 		return st.queue.Close()
 	}
 	return nil

@@ -1,0 +1,162 @@
+package target
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/goiser/goiser/internal/iscsi"
+)
+
+// Host is a machine that disks can be exported to. It may log in to the target that has
+// [Target.Exports], whatever that target's rules say, and sees its exports there.
+type Host struct {
+	Name string
+	// Initiators are its initiator names, which no other host may have.
+	Initiators []string
+	// Networks, if there are any, are the only ones that it may come from.
+	Networks []netip.Prefix
+	// These are as in a [Rule].
+	CHAP, MutualCHAP                 Credentials
+	PreviousCHAP, PreviousMutualCHAP Credentials
+}
+
+func (h Host) rule() Rule {
+	return Rule{CHAP: h.CHAP, MutualCHAP: h.MutualCHAP, PreviousCHAP: h.PreviousCHAP, PreviousMutualCHAP: h.PreviousMutualCHAP}
+}
+
+// Check returns the first fault that the host has by itself.
+func (h Host) Check() error {
+	switch {
+	case h.Name == "":
+		return errors.New("a host has no name; give it one")
+	case len(h.Initiators) == 0:
+		return fmt.Errorf("the host %q has no initiator name; give at least one", h.Name)
+	case slices.ContainsFunc(h.Networks, func(network netip.Prefix) bool { return !network.IsValid() }):
+		return fmt.Errorf("a network of the host %q is not valid; use one like 192.0.2.0/24", h.Name)
+	}
+	for _, name := range h.Initiators {
+		if err := iscsi.CheckName(name); err != nil {
+			return err
+		}
+	}
+	return h.rule().checkCredentials()
+}
+
+// host is a Host with its exports. It never changes: the server replaces it.
+type host struct {
+	Host
+	exports map[uint16]Export
+	grants  []*grant // One for each secret that it may prove.
+}
+
+// grantsFor returns what a caller with one of the host's initiator names may log in under. It accepts nil.
+func (h *host) grantsFor(who caller) []*grant {
+	if h == nil || len(h.Networks) > 0 && !slices.ContainsFunc(h.Networks, who.isIn) {
+		return nil
+	}
+	return h.grants
+}
+
+// SetHost adds a host, or changes the one of that name and keeps its exports. The server keeps its
+// slices. It returns once the sessions that the change concerns have followed it, or ctx ends. The
+// change is in force even then, so an error that wraps the cause of ctx is no refusal.
+func (s *Server) SetHost(ctx context.Context, h Host) error {
+	if err := h.Check(); err != nil {
+		return err
+	}
+	return s.changeHost(ctx, h.Name, func(old *host) (*host, error) {
+		for _, name := range h.Initiators {
+			if other := s.hostOf(name); other != nil && other.Name != h.Name {
+				return nil, fmt.Errorf("the host %q has the initiator name %s; give each host its own", other.Name, name)
+			}
+		}
+		if old == nil {
+			return s.newHost(h, map[uint16]Export{}), nil
+		}
+		return s.newHost(h, old.exports), nil
+	})
+}
+
+// RemoveHost removes a host that has no exports, on the terms of SetHost. It is no error if there is none.
+func (s *Server) RemoveHost(ctx context.Context, name string) error {
+	return s.changeHost(ctx, name, func(old *host) (*host, error) {
+		if old != nil && len(old.exports) > 0 {
+			return nil, fmt.Errorf("the host %q has exports; remove those first", name)
+		}
+		return nil, nil
+	})
+}
+
+// changeHost replaces a host by what edit returns, and waits for its sessions. Nil stands for no host.
+// The function edit runs under the server's lock.
+func (s *Server) changeHost(ctx context.Context, name string, edit func(old *host) (*host, error)) error {
+	s.mu.Lock()
+	next, err := edit(s.hosts[name])
+	var concerned []*session
+	if err == nil {
+		concerned = s.replaceHost(name, next)
+	}
+	s.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	return awaitAccess(ctx, concerned)
+}
+
+// newHost needs the server's lock.
+func (s *Server) newHost(config Host, exports map[uint16]Export) *host {
+	rule, disks := config.rule(), map[uint16]*disk{}
+	for number, e := range exports {
+		disks[number] = s.added[e.Disk].disk
+		if e.ReadOnly {
+			rule.ReadOnlyLUNs = append(rule.ReadOnlyLUNs, number)
+		}
+	}
+	h := &host{Host: config, exports: exports, grants: newServedTarget(Target{Access: []Rule{rule}}, disks).grants}
+	for _, g := range h.grants {
+		g.host = h
+	}
+	return h
+}
+
+// replaceHost puts a host in force, or with nil removes it. It returns the sessions of the initiators
+// that the host has or had, which check their access before their next request. It needs the server's lock.
+func (s *Server) replaceHost(name string, next *host) (concerned []*session) {
+	owners := map[string]*host{}
+	if old := s.hosts[name]; old != nil {
+		for _, initiator := range old.Initiators {
+			owners[iscsi.FoldName(initiator)] = nil
+		}
+	}
+	delete(s.hosts, name)
+	if next != nil {
+		s.hosts[name] = next
+		for _, initiator := range next.Initiators {
+			owners[iscsi.FoldName(initiator)] = next
+		}
+	}
+	for initiator, owner := range owners {
+		if owner == nil {
+			s.hostsByInitiator.Delete(initiator)
+		} else {
+			s.hostsByInitiator.Store(initiator, owner)
+		}
+	}
+	for _, c := range s.sessions {
+		if _, named := owners[c.key.initiator]; named {
+			c.session.recheckAccess()
+			concerned = append(concerned, c.session)
+		}
+	}
+	return concerned
+}
+
+// hostOf returns the host that has an initiator name, or nil. It takes no lock.
+func (s *Server) hostOf(initiator string) *host {
+	found, _ := s.hostsByInitiator.Load(iscsi.FoldName(initiator))
+	h, _ := found.(*host)
+	return h
+}
