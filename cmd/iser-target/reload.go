@@ -6,10 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
 	"github.com/goiser/goiser/internal/cli"
-	"github.com/goiser/goiser/internal/config"
-	"github.com/goiser/goiser/internal/manager"
+	"github.com/goiser/goiser/target/api"
 )
 
 func reloadCommand() *cobra.Command {
@@ -25,16 +23,16 @@ that host would write what it has cached onto the other disk. Only --force allow
   iser-target reload --dry-run --json`,
 		Args: cli.Args(),
 	}
-	var options manager.ReloadOptions
+	var options api.ReloadOptions
 	cmd.Flags().BoolVar(&options.Force, "force", false, "allow another disk behind a LUN that a host is logged in to")
 	cmd.Flags().BoolVar(&options.DryRun, "dry-run", false, "print what would change, and change nothing")
 	asJSON := cmd.Flags().Bool("json", false, "print the outcome as JSON")
 	findServer := addServerFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		var report manager.Report
+		var report api.ReloadReport
 		stateDir, err := findServer()
 		if err == nil {
-			report, err = daemon.AskReload(cmd.Context(), stateDir, options)
+			report, err = api.Local(stateDir).Reload(cmd.Context(), options)
 		}
 		switch {
 		case *asJSON:
@@ -56,7 +54,7 @@ type reloadOutcome struct {
 	Error    string   `json:"error,omitempty"`
 }
 
-func newReloadOutcome(report manager.Report, options manager.ReloadOptions, err error) reloadOutcome {
+func newReloadOutcome(report api.ReloadReport, options api.ReloadOptions, err error) reloadOutcome {
 	outcome := reloadOutcome{
 		Applied: err == nil && !options.DryRun, DryRun: options.DryRun,
 		Changes: append([]string{}, report.Changes...), Warnings: append([]string{}, report.Warnings...),
@@ -67,7 +65,7 @@ func newReloadOutcome(report manager.Report, options manager.ReloadOptions, err 
 	return outcome
 }
 
-func printReload(cmd *cobra.Command, report manager.Report, options manager.ReloadOptions) {
+func printReload(cmd *cobra.Command, report api.ReloadReport, options api.ReloadOptions) {
 	for _, warning := range report.Warnings {
 		warn(cmd, warning)
 	}
@@ -79,20 +77,5 @@ func printReload(cmd *cobra.Command, report manager.Report, options manager.Relo
 	}
 	if options.DryRun {
 		fmt.Fprintln(cmd.ErrOrStderr(), "This was a dry run, and nothing has changed.")
-	}
-}
-
-// addServerFlags adds the flags that pick a running server. The result gives its state directory.
-func addServerFlags(cmd *cobra.Command) func() (string, error) {
-	stateDir := cmd.Flags().String("state-dir", "", "the server's state `folder`")
-	file := cmd.Flags().String("config", "", "find the server by the state_dir in this `file`")
-	return func() (string, error) {
-		switch {
-		case *file == "":
-			return cmp.Or(*stateDir, config.DefaultStateDir()), nil
-		case *stateDir != "":
-			return "", cli.Usagef("--config and --state-dir each pick a server; give one")
-		}
-		return config.StateDir(*file)
 	}
 }

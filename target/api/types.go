@@ -81,6 +81,12 @@ type NewDisk struct {
 	Limit Limit  `json:"limit,omitzero"`
 }
 
+// NewSize asks for a disk to grow.
+type NewSize struct {
+	// Size is in bytes.
+	Size int64 `json:"size"`
+}
+
 // Snapshot is a read-only image of a disk at one instant.
 type Snapshot struct {
 	// Name is DISK@NAME.
@@ -90,6 +96,12 @@ type Snapshot struct {
 	Size    int64     `json:"size"`
 	Created time.Time `json:"created"`
 	Exports []Export  `json:"exports"`
+}
+
+// NewSnapshots asks for snapshots of one instant.
+type NewSnapshots struct {
+	// Names are each DISK@NAME.
+	Names []string `json:"names"`
 }
 
 // TakenSnapshots is snapshots of one instant.
@@ -155,4 +167,18 @@ type Export struct {
 	Shared   bool   `json:"shared"`
 	// URLs has one for each portal and transport.
 	URLs []string `json:"urls"`
+}
+
+// ReloadOptions say how to reload.
+type ReloadOptions struct {
+	// Force allows another disk behind a LUN that a host is logged in to, for this reload only.
+	Force bool
+	// DryRun reports what the reload would do, and changes nothing.
+	DryRun bool
+}
+
+// ReloadReport says what a reload did.
+type ReloadReport struct {
+	Changes  []string `json:"changes"`
+	Warnings []string `json:"warnings"`
 }

@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/controlsocket"
 	"github.com/goiser/goiser/internal/manager"
 	"github.com/goiser/goiser/target"
 )
@@ -48,7 +49,7 @@ func Start(ctx context.Context, load manager.Loader, log *zap.Logger) (_ *Daemon
 		}()
 	}
 	err = d.manager.Start(ctx, plan, func() (err error) {
-		control, err = listenForControl(plan.Server.StateDir)
+		control, err = controlsocket.Listen(plan.Server.StateDir)
 		return err
 	})
 	if err != nil {
