@@ -27,7 +27,7 @@ type serveFlags struct {
 	disk                     config.Disk   // what all disks share
 	iqn, size                string
 	listen, advertise, allow []string
-	serials, naas            []string
+	serials, naas, pools     []string
 	chapFile, mutualCHAPFile string
 }
 
@@ -40,6 +40,7 @@ func (f *serveFlags) flagSet() *pflag.FlagSet {
 	set.StringArrayVar(&f.allow, "allow", nil, "admit `who`: any, a network or an initiator's name; may be repeated")
 	set.StringVar(&f.chapFile, "chap-file", "", "require CHAP, with the user and the secret on two lines of this `file`")
 	set.StringVar(&f.mutualCHAPFile, "mutual-chap-file", "", "answer mutual CHAP with the user and the secret in this `file`")
+	set.StringArrayVar(&f.pools, "pool", nil, "keep the API's disks in this `[NAME=]folder`, or in rbd:POOL; may be repeated")
 	set.StringVar(&f.size, "size", "", "create missing files with this `size`; others keep theirs")
 	set.BoolVar(&f.disk.ReadOnly, "read-only", false, "refuse writes")
 	set.BoolVar(&f.disk.Direct, "direct", false, "bypass the page cache")
@@ -69,13 +70,17 @@ func (f *serveFlags) plan(disks []string, readlink config.Readlink) (*config.Pla
 	if err := errors.Join(portalErr, diskErr, ruleErr); err != nil {
 		return nil, err
 	}
-	c.Targets = []config.Target{t}
+	c.Targets, c.Pools = []config.Target{t}, f.poolEntries()
 	plan, err := c.Plan(".", commandLine{}, readlink)
 	if err != nil {
 		return nil, cli.Usagef("%w", err)
 	}
 	if len(plan.Stores) < len(disks) {
 		return nil, cli.Usagef("two of the disks are the same; name each once")
+	}
+	if len(disks) == 0 && len(t.Allow) > 0 {
+		plan.Warnings = append(plan.Warnings, errors.New("--allow and CHAP given here do not apply to a pool's disks; "+
+			"give networks and CHAP to 'iser-target host add'"))
 	}
 	plan.FilesAsFound = true
 	return plan, nil
@@ -101,8 +106,13 @@ func (f *serveFlags) portals() ([]config.Portal, error) {
 }
 
 func (f *serveFlags) disks(paths []string) ([]config.Disk, error) {
-	if len(paths) == 0 {
-		return nil, cli.Usagef("nothing to serve; name a disk, as in 'iser-target serve --size 1G disk.img', or give --config")
+	switch {
+	case len(paths) > 0:
+	case len(f.pools) == 0:
+		return nil, cli.Usagef("nothing to serve; name a disk, as in 'iser-target serve --size 1G disk.img', or give --pool or --config")
+	case f.size != "" || f.disk != config.Disk{Direct: f.disk.Direct}:
+		return nil, cli.Usagef("of the flags for disks, only --direct applies to a pool; " +
+			"give sizes to 'iser-target disk create', and --read-only to 'iser-target export add'")
 	}
 	if _, err := cli.ParseSize(f.size); err != nil && f.size != "" {
 		return nil, cli.Usagef("--size: %q: %w", f.size, err)
@@ -124,6 +134,21 @@ func (f *serveFlags) disks(paths []string) ([]config.Disk, error) {
 		disks = append(disks, disk)
 	}
 	return disks, nil
+}
+
+func (f *serveFlags) poolEntries() []config.PoolEntry {
+	var entries []config.PoolEntry
+	for _, text := range f.pools {
+		entry := config.PoolEntry{Path: text}
+		// An equals sign after a slash or a colon is part of the path.
+		if name, path, found := strings.Cut(text, "="); found && !strings.ContainsAny(name, "/:") {
+			entry.Name, entry.Path = name, path
+		}
+		kind, _ := config.SplitPath(entry.Path)
+		entry.Direct = f.disk.Direct && kind == config.File
+		entries = append(entries, entry)
+	}
+	return entries
 }
 
 var namePrefix = regexp.MustCompile(`(?i)^(any$|iqn\.|eui\.|naa\.)`)
@@ -174,6 +199,9 @@ func (commandLine) Explain(err error) error {
 		return err
 	}
 	key := keyed.Key.String()
+	if strings.HasPrefix(key, "pool") {
+		return fmt.Errorf("--pool: %w", keyed.Err)
+	}
 	flag := strings.ReplaceAll(key[strings.LastIndex(key, ".")+1:], "_", "-")
 	switch flag {
 	case "", "target", "disk", "path", "lun": // The message names the disk.

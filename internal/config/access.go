@@ -112,13 +112,23 @@ func (p *planner) credentials(key Key, prefix, user, secret, file string) target
 	case user != "" && secret+file == "":
 		p.fail(fileKey, "is missing; a user needs a secret")
 	case file != "":
-		var err error
-		file = p.path(fileKey, file)
-		if secret, err = cli.ReadSecret(file); err != nil {
-			p.fail(fileKey, "%w", err)
-		} else if info, err := os.Stat(file); err == nil && info.Mode()&0o004 != 0 {
-			p.warn(fileKey, "every user can read %s; chmod it to 600", file)
-		}
+		secret = p.readSecret(fileKey, file)
 	}
 	return target.Credentials{User: strings.TrimSpace(user), Secret: secret}
+}
+
+func (p *planner) readSecret(key Key, file string) string {
+	file = p.path(key, file)
+	secret, err := cli.ReadSecret(file)
+	if err != nil {
+		p.fail(key, "%w", err)
+	}
+	p.warnIfPublic(key, file)
+	return secret
+}
+
+func (p *planner) warnIfPublic(key Key, file string) {
+	if info, err := os.Stat(file); err == nil && info.Mode()&0o004 != 0 {
+		p.warn(key, "every user can read %s; chmod it to 600", file)
+	}
 }

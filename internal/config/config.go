@@ -19,16 +19,18 @@ const DefaultListen = "127.0.0.1:3260"
 
 // Config holds values as they were written. docs/configuration.md describes the keys.
 type Config struct {
-	Version   int      `toml:"version"`
-	StateDir  string   `toml:"state_dir,omitempty"`
-	Metrics   string   `toml:"metrics,omitempty"`
-	Pprof     bool     `toml:"pprof,omitempty"`
-	CPUs      []int    `toml:"cpus,omitempty"`
-	HugePages bool     `toml:"huge_pages,omitempty"`
-	Polling   string   `toml:"polling,omitempty"`
-	Discovery Auth     `toml:"discovery,omitempty"`
-	Portals   []Portal `toml:"portal,omitempty"`
-	Targets   []Target `toml:"target,omitempty"`
+	Version   int         `toml:"version"`
+	StateDir  string      `toml:"state_dir,omitempty"`
+	Metrics   string      `toml:"metrics,omitempty"`
+	Pprof     bool        `toml:"pprof,omitempty"`
+	CPUs      []int       `toml:"cpus,omitempty"`
+	HugePages bool        `toml:"huge_pages,omitempty"`
+	Polling   string      `toml:"polling,omitempty"`
+	Discovery Auth        `toml:"discovery,omitempty"`
+	API       APIEntry    `toml:"api,omitempty"`
+	Portals   []Portal    `toml:"portal,omitempty"`
+	Pools     []PoolEntry `toml:"pool,omitempty"`
+	Targets   []Target    `toml:"target,omitempty"`
 }
 
 // Portal is an address to listen on.
@@ -38,12 +40,42 @@ type Portal struct {
 	Advertise  string   `toml:"advertise,omitempty"`
 }
 
+// PoolEntry is a [Pool] as it was written.
+type PoolEntry struct {
+	Name string `toml:"name,omitempty"`
+	// Path is a folder, rbd:POOL or rbd:POOL/NAMESPACE.
+	Path        string `toml:"path"`
+	Direct      bool   `toml:"direct,omitempty"`
+	CephConfig  string `toml:"ceph_config,omitempty"`
+	CephUser    string `toml:"ceph_user,omitempty"`
+	CephKeyring string `toml:"ceph_keyring,omitempty"`
+}
+
+// APIEntry is an [API] as it was written.
+type APIEntry struct {
+	Listen      string       `toml:"listen,omitempty"`
+	Certificate string       `toml:"certificate,omitempty"`
+	Key         string       `toml:"key,omitempty"`
+	ClientCA    string       `toml:"client_ca,omitempty"`
+	Tokens      []TokenEntry `toml:"token,omitempty"`
+}
+
+// TokenEntry is a [Token] as it was written.
+type TokenEntry struct {
+	Name       string `toml:"name"`
+	Secret     string `toml:"secret,omitempty"`
+	SecretFile string `toml:"secret_file,omitempty"`
+	ReadOnly   bool   `toml:"read_only,omitempty"`
+}
+
 // Target is a named set of disks, and who may use them.
 type Target struct {
 	Name     string `toml:"name"`
 	Redirect string `toml:"redirect,omitempty"`
-	Disks    []Disk `toml:"disk,omitempty"`
-	Allow    []Rule `toml:"allow,omitempty"`
+	// Exports marks the target under which the pools' disks appear. Nil leaves that to the plan.
+	Exports *bool  `toml:"exports"`
+	Disks   []Disk `toml:"disk,omitempty"`
+	Allow   []Rule `toml:"allow,omitempty"`
 }
 
 // Disk is a logical unit.
@@ -110,6 +142,11 @@ func (c *Config) holdsSecrets() bool {
 			if rule.Secret+rule.MutualSecret+rule.PreviousSecret+rule.PreviousMutualSecret != "" {
 				return true
 			}
+		}
+	}
+	for _, token := range c.API.Tokens {
+		if token.Secret != "" {
+			return true
 		}
 	}
 	return c.Discovery.Secret+c.Discovery.MutualSecret != ""

@@ -55,11 +55,7 @@ func (p *planner) disk(key Key, targetName string, disk Disk) target.Disk {
 func (p *planner) store(key Key, disk Disk) Store {
 	store := Store{Key: key, Settings: Settings{Create: disk.Create, AllowShrink: disk.AllowShrink, ReadOnly: disk.ReadOnly}}
 	store.Size, store.Direct = p.size(key.with("size"), disk.Size), disk.Direct
-	store.Ceph = rbd.Options{
-		ConfigFile: p.path(key.with("ceph_config"), disk.CephConfig),
-		User:       strings.TrimSpace(disk.CephUser),
-		Keyring:    p.path(key.with("ceph_keyring"), disk.CephKeyring),
-	}
+	store.Ceph = p.ceph(key, disk.CephConfig, disk.CephUser, disk.CephKeyring)
 	switch imagefile.Format(strings.ToLower(strings.TrimSpace(disk.Format))) {
 	case "":
 	case imagefile.Raw:
@@ -96,6 +92,14 @@ func (p *planner) store(key Key, disk Disk) Store {
 		}
 	}
 	return store
+}
+
+func (p *planner) ceph(key Key, configFile, user, keyring string) rbd.Options {
+	return rbd.Options{
+		ConfigFile: p.path(key.with("ceph_config"), configFile),
+		User:       strings.TrimSpace(user),
+		Keyring:    p.path(key.with("ceph_keyring"), keyring),
+	}
 }
 
 func (p *planner) size(key Key, text string) int64 {

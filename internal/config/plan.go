@@ -28,6 +28,9 @@ type Plan struct {
 	Server target.Config
 	// Stores has what is behind the disks, once each.
 	Stores []Store
+	// Pools are where the management API keeps its disks.
+	Pools []Pool
+	API   API
 	// Metrics is the address for HTTP, or empty.
 	Metrics string
 	Pprof   bool
@@ -79,6 +82,9 @@ func (c *Config) Plan(dir string, origin Origin, readlink Readlink) (*Plan, erro
 	for i, t := range c.Targets {
 		p.Server.Targets = append(p.Server.Targets, p.target(Key{"target", i}, t))
 	}
+	p.pools(c.Pools)
+	p.chooseExportTarget(c.Targets)
+	p.API = p.api(Key{"api"}, c.API)
 	if err := cmp.Or(p.err, p.Server.Check()); err != nil {
 		return nil, p.Blame(err)
 	}
@@ -137,11 +143,15 @@ func (p *planner) metrics(address string) string {
 		}
 		return ""
 	}
+	p.checkHostPort(Key{"metrics"}, address, "127.0.0.1:9287")
+	return address
+}
+
+func (p *planner) checkHostPort(key Key, address, example string) {
 	_, port, err := net.SplitHostPort(address)
 	if _, badPort := strconv.ParseUint(port, 10, 16); err != nil || badPort != nil {
-		p.fail(Key{"metrics"}, "%q is not HOST:PORT; write one like 127.0.0.1:9287", address)
+		p.fail(key, "%q is not HOST:PORT; write one like %s", address, example)
 	}
-	return address
 }
 
 func (p *planner) portal(key Key, portal Portal) target.Portal {
@@ -166,6 +176,7 @@ func (p *planner) portal(key Key, portal Portal) target.Portal {
 
 func (p *planner) target(key Key, t Target) target.Target {
 	planned := target.Target{Name: strings.TrimSpace(t.Name), Redirect: strings.TrimSpace(t.Redirect)}
+	planned.Exports = t.Exports != nil && *t.Exports
 	if iscsi.CheckName(planned.Name) == nil && !iscsi.IsStandardName(planned.Name) {
 		p.warn(key.with("name"), "%q is not a standard name, and some initiators refuse it; those look like iqn.2026-01.com.example:disk", t.Name)
 	}

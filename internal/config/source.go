@@ -94,7 +94,7 @@ func (s *source) syntaxError(err error) error {
 	case strings.Contains(message, "UTF-8"):
 		remedy = "save the file as UTF-8"
 	case strings.Contains(message, "already"):
-		remedy = "give each key once, and begin each portal, target, disk and rule with a heading in [[double brackets]]"
+		remedy = "give each key once, and begin each portal, pool, token, target, disk and rule with a heading in [[double brackets]]"
 	case strings.Contains(message, "escape"):
 		remedy = "put a value that has a backslash in single quotes"
 	}

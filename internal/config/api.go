@@ -1,0 +1,110 @@
+package config
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"os"
+	"strings"
+)
+
+// The bounds on a token's length. The lower keeps it from being guessed, and the upper lets it fit a header.
+const (
+	minToken = 16
+	maxToken = 1024
+)
+
+const exampleAPIAddress = "192.0.2.1:9288"
+
+// API says how the management API is served on the network. If Listen is not empty, there are a
+// certificate and a key, and a client CA or a token. The paths are absolute.
+type API struct {
+	Listen                                 string
+	CertificateFile, KeyFile, ClientCAFile string
+	Tokens                                 []Token
+}
+
+// Token is a bearer token. No other has its name or its secret.
+type Token struct {
+	Name, Secret string
+	ReadOnly     bool
+}
+
+func (p *planner) api(key Key, entry APIEntry) API {
+	api := API{
+		Listen:          strings.TrimSpace(entry.Listen),
+		CertificateFile: p.path(key.with("certificate"), entry.Certificate),
+		KeyFile:         p.path(key.with("key"), entry.Key),
+		ClientCAFile:    p.path(key.with("client_ca"), entry.ClientCA),
+		Tokens:          p.tokens(key.with("token"), entry.Tokens),
+	}
+	switch {
+	case api.Listen+api.CertificateFile+api.KeyFile+api.ClientCAFile == "" && len(api.Tokens) == 0:
+	case api.Listen == "":
+		p.fail(key.with("listen"), "is missing; give an address like %s, or remove [api] to use only the control socket", exampleAPIAddress)
+	case api.CertificateFile == "":
+		p.fail(key.with("certificate"), "is missing; on the network the API needs TLS, so give a certificate and its key as PEM files")
+	case api.KeyFile == "":
+		p.fail(key.with("key"), "is missing; give the PEM file with the certificate's private key")
+	case api.ClientCAFile == "" && len(api.Tokens) == 0:
+		p.fail(key, "would be open to anyone who can reach %s; add an [[api.token]], or give client_ca", api.Listen)
+	default:
+		p.checkHostPort(key.with("listen"), api.Listen, exampleAPIAddress)
+		p.inspectCertificates(key, api)
+	}
+	return api
+}
+
+// inspectCertificates only warns, because the disks do not depend on these files.
+func (p *planner) inspectCertificates(key Key, api API) {
+	if _, err := tls.LoadX509KeyPair(api.CertificateFile, api.KeyFile); err != nil {
+		p.warn(key.with("certificate"), "cannot be used (%w); give a certificate and its key as PEM files", err)
+	}
+	p.warnIfPublic(key.with("key"), api.KeyFile)
+	if api.ClientCAFile == "" {
+		return
+	}
+	if text, err := os.ReadFile(api.ClientCAFile); err != nil {
+		p.warn(key.with("client_ca"), "%w; check the path", err)
+	} else if !x509.NewCertPool().AppendCertsFromPEM(text) {
+		p.warn(key.with("client_ca"), "%s holds no certificate; give a PEM file", api.ClientCAFile)
+	}
+}
+
+func (p *planner) tokens(key Key, entries []TokenEntry) (tokens []Token) {
+	names, owners := map[string]bool{}, map[string]string{}
+	for i, entry := range entries {
+		token := p.token(key.with(i), entry)
+		if names[token.Name] {
+			p.fail(key.with(i, "name"), "there are two tokens named %q; rename one", token.Name)
+		} else if other, taken := owners[token.Secret]; taken {
+			p.fail(key.with(i), "the tokens %q and %q have the same secret; give each its own", other, token.Name)
+		}
+		names[token.Name], owners[token.Secret] = true, token.Name
+		tokens = append(tokens, token)
+	}
+	return tokens
+}
+
+func (p *planner) token(key Key, entry TokenEntry) Token {
+	token := Token{Name: strings.TrimSpace(entry.Name), Secret: entry.Secret, ReadOnly: entry.ReadOnly}
+	if token.Name == "" {
+		p.fail(key.with("name"), "is missing; give the name by which the log shows who made a change")
+	}
+	p.checkName(key.with("name"), token.Name)
+	secretKey := key.with("secret_file")
+	switch {
+	case entry.Secret != "" && entry.SecretFile != "":
+		p.fail(secretKey, "is given beside secret; remove one")
+	case entry.Secret != "":
+		secretKey = key.with("secret")
+	case entry.SecretFile != "":
+		token.Secret = p.readSecret(secretKey, entry.SecretFile)
+	default:
+		p.fail(secretKey, "is missing; a token needs a secret")
+	}
+	unfit := func(r rune) bool { return r <= ' ' || r > '~' }
+	if len(token.Secret) < minToken || len(token.Secret) > maxToken || strings.ContainsFunc(token.Secret, unfit) {
+		p.fail(secretKey, "a token needs %d to %d ASCII characters, and no spaces; make one with: openssl rand -hex 32", minToken, maxToken)
+	}
+	return token
+}
