@@ -6,7 +6,9 @@ package pool
 
 import (
 	"errors"
+	"syscall"
 
+	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/target/backend"
 )
 
@@ -28,6 +30,14 @@ func (i Image) String() string {
 	return i.Disk + "@" + i.Snapshot
 }
 
+// Open opens a pool. It fails if the folder or the Ceph pool is missing, and creates neither.
+func Open(c config.Pool) (Pool, error) {
+	if c.Kind == config.RBD {
+		return openCeph(c)
+	}
+	return openFolder(c)
+}
+
 // Space is that of a pool's filesystem or Ceph pool, in bytes.
 type Space struct {
 	Allocated, Free int64
@@ -35,11 +45,24 @@ type Space struct {
 	Snapshots bool
 }
 
+// fullBelow is the free space under which a large pool counts as full. A small one does under a hundredth.
+const fullBelow = 8 << 20
+
+// checkRoom refuses a new image in a pool that is full. A thin image takes no room, so the storage
+// itself would accept it, and fail its first write.
+func (s Space) checkRoom() error {
+	if total := s.Allocated + s.Free; total > 0 && s.Free <= min(fullBelow, total/100) {
+		return syscall.ENOSPC
+	}
+	return nil
+}
+
 // Pool is storage for disks. A change that returns nil survives a power cut.
 //
 // An image that is missing gives an error that wraps fs.ErrNotExist. One that is in the way gives
 // fs.ErrExist, and is left as it is. A lack of room gives syscall.ENOSPC, and a size that the storage
-// cannot have syscall.EFBIG.
+// cannot have syscall.EFBIG. An image that another program uses gives backend.ErrInUse. If the pool
+// itself has gone, Exists and Delete fail too, with an error that wraps none of these.
 type Pool interface {
 	// Exists reports whether anything has the image's name.
 	Exists(Image) (bool, error)

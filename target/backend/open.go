@@ -25,6 +25,8 @@ type FileOptions struct {
 	// Direct bypasses the page cache (O_DIRECT). Bytes past the last whole sector
 	// of the file are then not served.
 	Direct bool
+	// NoFollow refuses a path whose last element is a symbolic link (O_NOFOLLOW).
+	NoFollow bool
 }
 
 // ErrInUse is why OpenFile refuses what another server, another LUN or QEMU holds,
@@ -94,6 +96,9 @@ func openFile(path string, options FileOptions) (*File, error) {
 	}
 	if options.Direct {
 		flags |= unix.O_DIRECT
+	}
+	if options.NoFollow {
+		flags |= unix.O_NOFOLLOW
 	}
 	file, err := os.OpenFile(path, flags, 0)
 	switch {
