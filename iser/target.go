@@ -43,6 +43,7 @@ const (
 	held       phase = iota // Nothing: the layer above has it.
 	fetching                // Read the next chunk, or report the data.
 	sending                 // Write the next chunk of a piece, or report that it is sent.
+	recalling               // Shut the key, and report that.
 	responding              // Write the next chunk, with the response after the last.
 	ending                  // Shut the key, and release the slot.
 )
@@ -222,6 +223,11 @@ func (t *target) GetData(id iscsi.Slot, data []byte, have int) {
 	t.startReads()
 }
 
+func (t *target) Recall(id iscsi.Slot) {
+	slot, _ := t.enter(id, recalling)
+	t.advance(slot)
+}
+
 func (t *target) Release(id iscsi.Slot) {
 	slot, _ := t.enter(id, ending)
 	t.advance(slot)
@@ -263,6 +269,11 @@ func (t *target) advance(slot *regpool.Slot) {
 			t.target.(iscsi.PieceEvents).PieceSent(iscsi.Slot(slot.Index()))
 		} else {
 			slot.Write(task.take(t.plan.Chunk))
+		}
+	case recalling:
+		if t.shut(slot) {
+			task.phase = held
+			t.target.(iscsi.RecallEvents).Recalled(iscsi.Slot(slot.Index()))
 		}
 	case responding:
 		t.respond(slot, task)

@@ -28,7 +28,7 @@ func (s *Server) SetDisk(ctx context.Context, d Disk) error {
 	if d.Name == "" {
 		return errors.New("a disk that is added to a running server needs a name")
 	}
-	if err := cmp.Or(d.checkBlockSizes(), d.checkIdentity()); err != nil {
+	if err := cmp.Or(d.checkBlockSizes(), d.checkIdentity(), d.Limit.Check()); err != nil {
 		return err
 	}
 	return s.changeDisk(ctx, d.Name, &d)
@@ -122,8 +122,9 @@ func (r *reload) openAdded(ctx context.Context, entry Disk) error {
 }
 
 func (r *reload) commitAdded(name string) error {
-	releases := r.holdSuccessors()
-	if err := r.publishAdded(name, r.next.disks[name]); err != nil {
+	releases, d := r.holdSuccessors(), r.next.disks[name]
+	limitChanged := d != nil && r.entries[0].entry.Limit.applyTo(d.limiter)
+	if err := r.publishAdded(name, d, limitChanged); err != nil {
 		return err // Only a removal is refused, and that holds nothing.
 	}
 	r.settleDisks(releases)
@@ -131,7 +132,7 @@ func (r *reload) commitAdded(name string) error {
 }
 
 // publishAdded puts an added disk in force for all hosts that have it, or with nil removes it.
-func (s *Server) publishAdded(name string, d *disk) error {
+func (s *Server) publishAdded(name string, d *disk, limitChanged bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch added := s.added[name]; {
@@ -139,9 +140,10 @@ func (s *Server) publishAdded(name string, d *disk) error {
 		return fmt.Errorf("the disk %q has exports; remove those first", name)
 	case d == nil:
 		delete(s.added, name)
+		s.forgetTraffic(name)
 	case added == nil:
 		s.added[name] = &addedDisk{disk: d, luns: map[string]uint16{}}
-	case added.disk != d:
+	case added.disk != d || limitChanged:
 		added.disk = d
 		for hostName := range added.luns {
 			h := s.hosts[hostName]

@@ -8,6 +8,7 @@ import (
 	"github.com/goiser/goiser/internal/arena"
 	"github.com/goiser/goiser/internal/fifo"
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target/internal/throttle"
 )
 
 // noNumber stands for a disk that has no LUN in the configuration.
@@ -24,6 +25,11 @@ type unit struct {
 	starved, caching bool               // Whether it is in the session's list of that name.
 	meters           *[operations]meter // Nil if there is no disk.
 	stopCounting     func()             // Stops crediting the meters to the disk's log pages.
+
+	flow       throttle.Flow
+	unpaid     fifo.Queue[*task] // The tasks that its limits have yet to allow, oldest first.
+	retry      time.Time         // When the first of those next asks to pass.
+	throttling bool              // Whether it is in the session's list of units with such tasks.
 }
 
 func (s *session) unitOf(address uint64) *unit {
@@ -54,6 +60,7 @@ func (s *session) newUnit(key diskKey, d *disk) *unit {
 	u.meters = s.meters.of(meterKey{s.targetName, key, s.transport})
 	s.metersMu.Unlock()
 	u.stopCounting = d.CountTraffic(trafficOf(u.meters))
+	s.limit(u, d)
 	return u
 }
 
@@ -74,12 +81,14 @@ func (s *session) retireUnits() {
 		if d := disks[key]; d == nil || d.storage != u.storage {
 			delete(s.units, key)
 			s.former = append(s.former, u)
+			u.liftLimits()
 		} else {
 			u.stopCounting = d.CountTraffic(trafficOf(u.meters))
+			s.limit(u, d)
 		}
 	}
 	s.former = slices.DeleteFunc(s.former, func(u *unit) bool {
-		unused := u.account.Lent() == 0 && u.waiting.Len() == 0
+		unused := u.account.Lent() == 0 && u.waiting.Len()+u.unpaid.Len() == 0
 		if unused {
 			u.account.Close()
 		}
@@ -93,12 +102,19 @@ func (s *session) borrow(t *task) bool {
 	if t.need == 0 || s.takeEarlyLoan(t) || u.waiting.Len() == 0 && s.lendTo(t) {
 		return true
 	}
+	s.awaitBuffer(t)
+	return false
+}
+
+// awaitBuffer queues a task for feedStarved.
+func (s *session) awaitBuffer(t *task) {
+	u := t.unit
 	t.enter(starved)
-	if u.waiting.Push(t); !u.starved {
+	u.waiting.Push(t)
+	if !u.starved {
 		u.setStarved(true)
 		s.starved = append(s.starved, u)
 	}
-	return false
 }
 
 func (u *unit) setStarved(starved bool) {
@@ -171,15 +187,23 @@ func (s *session) trimBuffers() {
 // spillOver holds data for a task that has no buffer, unless the server holds too much already. The
 // space stays with the slot until the session is idle, so steady traffic allocates nothing.
 func (s *session) spillOver(t *task, data []byte) bool {
+	if !s.reserveSpill(t, maxSpill) {
+		return false
+	}
+	t.spill = append(t.spill, data...)
+	return true
+}
+
+// reserveSpill makes room for all that a task may get unasked, unless the server would then hold more than bound.
+func (s *session) reserveSpill(t *task, bound int64) bool {
 	if size := min(t.OfferedOut, s.params.FirstBurst); size > cap(t.spill) {
 		extra := int64(size - cap(t.spill))
-		if s.server.spilled.Add(extra) > maxSpill {
+		if s.server.spilled.Add(extra) > bound {
 			s.server.spilled.Add(-extra)
 			return false
 		}
 		t.spill = make([]byte, 0, size)
 	}
-	t.spill = append(t.spill, data...)
 	return true
 }
 
@@ -191,14 +215,27 @@ func (s *session) giveBack(u *unit, buffer []byte) {
 	}
 }
 
-func (s *session) returnBuffer(t *task) {
+func (s *session) returnData(t *task) {
 	if t.Data != nil {
 		s.giveBack(t.unit, t.Data)
+		t.Data = nil
 	}
-	if cap(t.spill) > 0 && s.server.spilled.Load() > keptSpill {
+}
+
+func (s *session) returnBuffer(t *task) {
+	s.returnData(t)
+	if cap(t.spill) > 0 && s.server.spilled.Load() > t.unit.keptSpill() {
 		s.dropSpill(t)
 	}
-	t.Data, t.spill, t.arrived = nil, t.spill[:0], time.Time{}
+	t.spill, t.arrived = t.spill[:0], time.Time{}
+}
+
+// keptSpill returns how much the server may hold for the unit's tasks to keep their space.
+func (u *unit) keptSpill() int64 {
+	if u.flow.Limited() {
+		return maxThrottledSpill
+	}
+	return keptSpill
 }
 
 func (s *session) dropSpill(t *task) {

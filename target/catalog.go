@@ -18,12 +18,13 @@ type catalog struct {
 	exports   *servedTarget            // The one that has the exports, or nil.
 	disks     map[string]*disk         // By name.
 	discovery []*grant
+	named     map[string]Limit // The folded initiator names that rules have, with the first limit that any gives each.
 }
 
 // newCatalog returns a catalog with nothing open yet.
 func newCatalog(config Config) *catalog {
 	return &catalog{
-		config: config, byName: map[string]*servedTarget{}, disks: map[string]*disk{},
+		config: config, byName: map[string]*servedTarget{}, disks: map[string]*disk{}, named: map[string]Limit{},
 		discovery: []*grant{{Rule: Rule{CHAP: config.DiscoveryCHAP, MutualCHAP: config.DiscoveryMutualCHAP}}},
 	}
 }
@@ -32,6 +33,11 @@ func (c *catalog) addTarget(t *servedTarget) {
 	c.targets, c.byName[iscsi.FoldName(t.Name)] = append(c.targets, t), t
 	if t.Exports {
 		c.exports = t
+	}
+	for _, rule := range t.Access {
+		if name := iscsi.FoldName(rule.Initiator); name != "" {
+			c.named[name] = cmp.Or(c.named[name], rule.Limit)
+		}
 	}
 }
 
@@ -46,7 +52,8 @@ type servedTarget struct {
 // grant is a rule, with the disks that it shows.
 type grant struct {
 	Rule
-	host *host // Whose exports it has, or nil.
+	index int   // Of the rule, in its target's Access.
+	host  *host // Whose exports it has, or nil.
 	// All are by the initiator's numbers.
 	entries  map[uint16]*disk
 	disks    map[uint16]*lun.Disk
@@ -72,8 +79,8 @@ func newServedTarget(config Target, disks map[uint16]*disk) *servedTarget {
 		rules = []Rule{{}}
 	}
 	var allReadOnly map[uint16]bool // The rules that show every disk read-only share it.
-	for _, rule := range rules {
-		g := &grant{Rule: rule, entries: disks, disks: all}
+	for i, rule := range rules {
+		g := &grant{Rule: rule, index: i, entries: disks, disks: all}
 		if rule.LUNs != nil {
 			g.entries, g.disks = map[uint16]*disk{}, map[uint16]*lun.Disk{}
 			for seen, number := range rule.LUNs {

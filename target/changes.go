@@ -45,6 +45,7 @@ func describeChanges(old, next *catalog, sizes map[*disk]int64) (c changeLog) {
 }
 
 func (c *changeLog) noteDisks(was, t *servedTarget, sizes map[*disk]int64) {
+	limitsBefore, limits := was.diskLimits(), t.diskLimits()
 	for _, number := range slices.Sorted(maps.Keys(was.disks)) {
 		c.note(t.disks[number] == nil, "removed LUN %d of %s", number, t.Name)
 	}
@@ -52,8 +53,17 @@ func (c *changeLog) noteDisks(was, t *servedTarget, sizes map[*disk]int64) {
 		d, before := t.disks[number], was.disks[number]
 		c.note(before == nil, "added LUN %d of %s: %q", number, t.Name, d.config.Name)
 		c.note(before != nil && before != d, "changed LUN %d of %s: %q", number, t.Name, d.config.Name)
+		c.note(before != nil && limitsBefore[number] != limits[number], "changed the limit of LUN %d of %s", number, t.Name)
 		if before != nil && sizes[d] != 0 {
 			c.note(true, "resized LUN %d of %s from %d to %d bytes", number, t.Name, d.Size(), sizes[d])
 		}
 	}
+}
+
+func (t Target) diskLimits() map[uint16]Limit {
+	limits := map[uint16]Limit{}
+	for _, d := range t.Disks {
+		limits[d.LUN] = d.Limit
+	}
+	return limits
 }

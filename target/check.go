@@ -158,7 +158,7 @@ func (t Target) checkDisks(seen diskChecker) error {
 		case taken[d.LUN]:
 			err = at(fmt.Errorf("%s has two disks as LUN %d; renumber one", t.Name, d.LUN), "LUN")
 		default:
-			err = cmp.Or(d.checkBlockSizes(), d.checkIdentity(), seen.add(d))
+			err = cmp.Or(d.checkBlockSizes(), d.checkIdentity(), d.Limit.Check(), seen.add(d))
 		}
 		if err != nil {
 			return at(err, "Disks", i)
@@ -191,7 +191,7 @@ func (d Disk) checkIdentity() (err error) {
 }
 
 // sameAs reports whether two entries describe one logical unit in the same way. An entry without a
-// block size has the given one.
+// block size has the given one. Limits do not count, since initiators cannot see them.
 func (d Disk) sameAs(other Disk, blockSize int) bool {
 	return d.Name == other.Name && same(d.Backend, other.Backend) &&
 		cmp.Or(d.BlockSize, blockSize) == cmp.Or(other.BlockSize, blockSize) && d.PhysicalBlockSize == other.PhysicalBlockSize &&
@@ -209,7 +209,7 @@ func (seen diskChecker) add(d Disk) error {
 			seen[key] = d
 		case other.Name != d.Name:
 			return at(fmt.Errorf("the disks %q and %q share the identity %q; give each its own", other.Name, d.Name, key[1]), key[0])
-		case !other.sameAs(d, lun.DefaultBlockSize):
+		case !other.sameAs(d, lun.DefaultBlockSize) || other.Limit != d.Limit:
 			return at(fmt.Errorf("the disk %q is listed twice with different settings; make them agree", d.Name), key[0])
 		}
 	}
@@ -249,5 +249,5 @@ func (r Rule) check(t Target, luns map[uint16]bool) error {
 			return at(fmt.Errorf("a rule maps LUN %d, which %s does not have; add the disk or change the map", r.LUNs[seen], t.Name), "LUNs")
 		}
 	}
-	return cmp.Or(r.checkReadOnly(t), r.checkCredentials())
+	return cmp.Or(r.checkReadOnly(t), r.checkCredentials(), r.Limit.Check())
 }

@@ -76,6 +76,9 @@ func (s *session) ping() {
 func (s *session) askForLogout() {
 	if s.leaveBy.IsZero() {
 		s.leaveBy, s.deadline = s.now.Add(logoutGrace), s.now.Add(tick)
+		for _, u := range s.units {
+			u.liftLimits()
+		}
 		s.reply = iscsi.NewHeader(iscsi.OpAsync, iscsi.Final, iscsi.NoTag)
 		s.reply.SetLogoutRequest(uint16(logoutGrace / time.Second))
 		s.volunteer()

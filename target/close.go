@@ -27,6 +27,7 @@ func (c *connection) close() {
 	if s != nil {
 		s.exposed = err != nil
 		s.endEarlyLoan()
+		s.leaveLimits()
 		s.dropUnstarted()
 		s.awaitDisks(time.Now().Add(closePatience))
 	}

@@ -131,6 +131,8 @@ type Disk struct {
 	// Serial and NAA each replace that part of the generated identity.
 	Serial string
 	NAA    []byte
+	// Limit is shared by all sessions, of all hosts. Changing it disturbs none of them.
+	Limit Limit
 }
 
 // Rule admits initiators to a target. The zero Rule admits anyone to every disk.
@@ -151,4 +153,6 @@ type Rule struct {
 	// by the initiator's numbers.
 	ReadOnly     bool
 	ReadOnlyLUNs []uint16
+	// Limit applies to each initiator name apart, and is shared by its sessions under this rule.
+	Limit Limit
 }

@@ -54,6 +54,7 @@ type connection struct {
 
 	now      time.Time // The start of this turn.
 	deadline time.Time // When chores are next due.
+	retry    time.Time // When a command that waits for a limit next asks to pass. Zero if none waits.
 
 	// Once lastWord is on the wire, the connection ends with parting.
 	lastWord iscsi.Slot
@@ -166,6 +167,9 @@ func (c *connection) DataReceived(slot iscsi.Slot) { c.session.start(c.session.t
 
 // PieceSent implements [iscsi.PieceEvents].
 func (c *connection) PieceSent(slot iscsi.Slot) { c.session.start(c.session.tasks[slot]) }
+
+// Recalled implements [iscsi.RecallEvents].
+func (c *connection) Recalled(slot iscsi.Slot) { c.session.returnData(c.session.tasks[slot]) }
 
 // DataLost implements [iscsi.TargetEvents].
 func (c *connection) DataLost(slot iscsi.Slot) { c.session.loseData(c.session.tasks[slot]) }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/goiser/goiser/internal/diskstate"
 	"github.com/goiser/goiser/target/internal/lun"
+	"github.com/goiser/goiser/target/internal/throttle"
 )
 
 // disk is a logical unit under one entry of the configuration. Several targets and successive
@@ -16,6 +17,7 @@ type disk struct {
 	config   Disk
 	defaults lun.Defaults // Zero if its state could not be had.
 	storage  *storage
+	limiter  *throttle.Limiter // It has the limit in force, which config may not. A successor takes it over.
 	// fault is why it could not be opened as configured, in which case config has no backend. That
 	// needs Config.AllowDegraded.
 	fault error

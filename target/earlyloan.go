@@ -21,7 +21,7 @@ func (c *connection) LendEarly(command *iscsi.Header) []byte {
 		return nil
 	}
 	u := s.unitOf(command.LUN())
-	if u.waiting.Len() > 0 {
+	if u.waiting.Len()+u.unpaid.Len() > 0 {
 		return nil
 	}
 	data := s.lend(u, size)

@@ -1,6 +1,7 @@
 package target
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/target/internal/throttle"
 )
 
 // Host is a machine that disks can be exported to. It may log in to the target that has
@@ -21,6 +23,8 @@ type Host struct {
 	// These are as in a [Rule].
 	CHAP, MutualCHAP                 Credentials
 	PreviousCHAP, PreviousMutualCHAP Credentials
+	// Limit is shared by all sessions of its initiator names, with any target and any disk.
+	Limit Limit
 }
 
 func (h Host) rule() Rule {
@@ -42,14 +46,15 @@ func (h Host) Check() error {
 			return err
 		}
 	}
-	return h.rule().checkCredentials()
+	return cmp.Or(h.rule().checkCredentials(), h.Limit.Check())
 }
 
 // host is a Host with its exports. It never changes: the server replaces it.
 type host struct {
 	Host
 	exports map[uint16]Export
-	grants  []*grant // One for each secret that it may prove.
+	grants  []*grant          // One for each secret that it may prove.
+	limiter *throttle.Limiter // The host that replaces it takes this over.
 }
 
 // grantsFor returns what a caller with one of the host's initiator names may log in under. It accepts nil.
@@ -119,6 +124,10 @@ func (s *Server) newHost(config Host, exports map[uint16]Export) *host {
 	for _, g := range h.grants {
 		g.host = h
 	}
+	h.limiter = new(throttle.Limiter)
+	if old := s.hosts[config.Name]; old != nil {
+		h.limiter = old.limiter
+	}
 	return h
 }
 
@@ -132,8 +141,11 @@ func (s *Server) replaceHost(name string, next *host) (concerned []*session) {
 		}
 	}
 	delete(s.hosts, name)
-	if next != nil {
+	if next == nil {
+		delete(s.hostTraffic, name)
+	} else {
 		s.hosts[name] = next
+		next.Limit.applyTo(next.limiter)
 		for _, initiator := range next.Initiators {
 			owners[iscsi.FoldName(initiator)] = next
 		}

@@ -42,7 +42,12 @@ const (
 	// is answered BUSY. Up to keptSpill, its space is kept for reuse.
 	maxSpill  = 384 << 20
 	keptSpill = 16 << 20
+	// maxThrottledSpill is the part of that which writes may take, and keep for reuse, to wait for a Limit.
+	maxThrottledSpill = 64 << 20
 )
+
+// windowPatience is the longest that a Limit may make a full window wait without a warning.
+const windowPatience = 10 * time.Second
 
 // The limits on waiting for storage.
 const (

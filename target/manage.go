@@ -103,7 +103,7 @@ func (s *session) abortEach(m *manager, match func(*task) bool) (aborted bool) {
 		aborted = aborted || t.stage != ending
 		switch t.stage {
 		case ending:
-		case draining:
+		case draining, withheld:
 			t.Silent = true
 			s.finish(t)
 		default:

@@ -147,6 +147,7 @@ func (s *Server) remove(c *connection, cause error) {
 			delete(s.lostLUNs, c.key)
 		}
 		c.session.addTrafficTo(s.pastTraffic)
+		s.creditEnded(c.session)
 	} else {
 		<-s.logins
 	}

@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/target/internal/throttle"
 	"github.com/goiser/goiser/target/internal/volume"
 )
 
@@ -192,10 +193,17 @@ func (r *reload) keepOrOpen(ctx context.Context, entry Disk) (*disk, error) {
 			return nil, fmt.Errorf("its storage did not answer: %w", context.Cause(ctx))
 		}
 	}
+	if err != nil {
+		return nil, err
+	}
 	if fresh {
 		r.fresh[d.storage] = true
 	}
-	return d, err
+	d.limiter = new(throttle.Limiter)
+	if old != nil {
+		d.limiter = old.limiter
+	}
+	return d, nil
 }
 
 // checkSizes refuses a disk that has become too small, and notes the sizes that have changed.
@@ -282,6 +290,9 @@ func (r *reload) publish(search *swapSearch) error {
 		return err
 	}
 	r.lostLUNs = search.lost
+	for _, d := range r.entries {
+		d.entry.Limit.applyTo(d.limiter)
+	}
 	r.catalog.Store(r.next)
 	return nil
 }

@@ -51,6 +51,8 @@ type Server struct {
 	draining atomic.Bool
 	spilled  atomic.Int64
 
+	ruleLimiters ruleLimiters
+
 	storage    storageTable
 	drains     drains
 	identities sync.Map // From a disk's name to its lun.Defaults, if there is no state directory.
@@ -75,7 +77,8 @@ type Server struct {
 	lostLUNs      map[sessionKey]lostLUNs // Kept past a lost connection, until a logout or the next reload.
 	lastTSIH      uint16
 	lastLogin     time.Time
-	pastTraffic   meters // Of sessions that have ended.
+	pastTraffic   ledger              // Of sessions that have ended.
+	hostTraffic   map[string]*tallies // By the name in HostStatus.
 	loginFailures map[string]uint64
 	rdmaErrors    uint64
 }
@@ -96,7 +99,8 @@ func Start(config Config) (*Server, error) {
 		drains:      drains{last: map[any]chan struct{}{}},
 		connections: map[*connection]struct{}{}, sessions: map[sessionKey]*connection{},
 		hosts: map[string]*host{}, added: map[string]*addedDisk{}, settling: map[string]chan struct{}{}, prepared: make(chan struct{}),
-		pastTraffic: meters{}, loginFailures: map[string]uint64{}, polling: config.polling(),
+		ruleLimiters: ruleLimiters{byKey: map[ruleKey]*ruleLimiter{}},
+		pastTraffic:  ledger{}, hostTraffic: map[string]*tallies{}, loginFailures: map[string]uint64{}, polling: config.polling(),
 	}
 	s.peerLog = s.log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		return zapcore.NewSamplerWithOptions(core, time.Second, logBurst, 0)

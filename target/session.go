@@ -19,6 +19,7 @@ type session struct {
 	grant      *grant
 	nexus      *lun.Nexus
 	follower   follower
+	limits     sessionLimits
 
 	tasks     []*task // By slot, made as they are needed.
 	inFlight  int
@@ -53,6 +54,10 @@ type session struct {
 	shownInFlight atomic.Int32
 	metersMu      sync.Mutex
 	meters        meters
+
+	// The server's lock guards these.
+	forgotten *tallies // What it did with disks that have been removed. Nil stands for nothing.
+	credited  *tallies // The part of all it has done that its host has been credited with. Likewise.
 }
 
 func newSession(c *connection, targetName string, granted *grant) *session {
@@ -68,6 +73,7 @@ func newSession(c *connection, targetName string, granted *grant) *session {
 		InitiatorName: c.caller.name, ISID: c.key.isid, TargetName: targetName, Disks: granted.disks, ReadOnly: granted.readOnly,
 		Wake: c.member.Wake, Refused: (&refusalLog{connection: c}).note,
 	})
+	s.findLimits()
 	return s
 }
 
@@ -80,6 +86,7 @@ func (s *session) regrant(granted *grant) error {
 		s.nexus.SetAccess(granted.disks, granted.readOnly)
 	}
 	s.grant, s.lastUnit = granted, nil
+	s.findLimits()
 	s.retireUnits()
 	return nil
 }
@@ -106,6 +113,9 @@ func (s *session) advance() (worked bool) {
 	}
 	if aborts {
 		s.withdrawAborted()
+	}
+	if len(s.limits.waiting) > 0 {
+		worked = s.passThrottled() || worked
 	}
 	if len(s.managers) > 0 {
 		worked = s.answerManagers() || worked
@@ -138,7 +148,7 @@ func (s *session) released(slot iscsi.Slot) {
 	s.returnBuffer(t)
 }
 
-func (s *session) addTrafficTo(total meters) {
+func (s *session) addTrafficTo(total ledger) {
 	s.metersMu.Lock()
 	defer s.metersMu.Unlock()
 	total.add(s.meters)

@@ -23,6 +23,7 @@ type Status struct {
 	RDMAErrors    uint64            `json:"rdma_errors"`
 	Portals       []PortalStatus    `json:"portals"`
 	Sessions      []SessionStatus   `json:"sessions"`
+	Hosts         []HostStatus      `json:"hosts"`
 	Disks         []DiskStatus      `json:"disks"`
 	// AddedDisks are those from [Server.SetDisk]. Each host has its own LUN for one, so theirs is zero.
 	AddedDisks []DiskStatus `json:"added_disks"`
@@ -61,6 +62,51 @@ type SessionStatus struct {
 	// Depth is how many commands may be in flight, and InFlight how many are.
 	Depth    int `json:"depth"`
 	InFlight int `json:"in_flight"`
+	Counters
+}
+
+// Counters is what a session or a host has done. It counts commands as they are answered.
+type Counters struct {
+	Reads        uint64 `json:"reads"`
+	Writes       uint64 `json:"writes"`
+	Flushes      uint64 `json:"flushes"`
+	Others       uint64 `json:"others"`
+	BytesRead    uint64 `json:"bytes_read"`
+	BytesWritten uint64 `json:"bytes_written"`
+	// Errors and Throttled are as in [Traffic].
+	Errors    uint64 `json:"errors"`
+	Throttled uint64 `json:"throttled"`
+	// These describe the [Latency] of reads, writes and flushes together. P99Latency is the bound of the
+	// first bucket that has 99% of the samples, or zero if none has.
+	LatencySamples uint64        `json:"latency_samples"`
+	LatencySum     time.Duration `json:"latency_sum_ns"`
+	MeanLatency    time.Duration `json:"mean_latency_ns"`
+	P99Latency     time.Duration `json:"p99_latency_ns"`
+}
+
+// HostStatus describes a [Host], an initiator that a rule names, or any other initiator that is logged in.
+type HostStatus struct {
+	// Name is that of the Host, or else the initiator's in lower case.
+	Name string `json:"name"`
+	// Configured is whether it is a Host or a rule names it. Its counters then outlast its sessions.
+	Configured bool `json:"configured"`
+	// Limit is that of the Host, or of the first rule that names the initiator and has one.
+	Limit    Limit `json:"limit"`
+	Sessions int   `json:"sessions"`
+	InFlight int   `json:"in_flight"`
+	Counters
+	// Traffic has an entry for each kind of command. It is empty until the host has sent any.
+	Traffic []HostTraffic `json:"traffic"`
+}
+
+// HostTraffic is the [Traffic] of one host, to all of its disks.
+type HostTraffic struct {
+	Operation string  `json:"operation"`
+	Commands  uint64  `json:"commands"`
+	Bytes     uint64  `json:"bytes"`
+	Errors    uint64  `json:"errors"`
+	Throttled uint64  `json:"throttled"`
+	Latency   Latency `json:"latency"`
 }
 
 // Reservations is who has registered with a disk, and who holds it.
@@ -80,6 +126,7 @@ type DiskStatus struct {
 	Health       Health       `json:"health"`
 	Reason       string       `json:"reason,omitempty"`
 	Reservations Reservations `json:"reservations"`
+	Limit        Limit        `json:"limit"`
 }
 
 // Health is how a disk's storage is doing.
@@ -101,7 +148,8 @@ const (
 type Traffic struct {
 	Target string `json:"target"`
 	LUN    uint16 `json:"lun"`
-	// Exported is the name of a disk from [Server.SetDisk], whose LUN is then zero.
+	// Exported is the name of a disk from [Server.SetDisk], whose LUN is then zero. Such a disk has
+	// entries only for the kinds of command that it has had, and they go when it is removed.
 	Exported  string    `json:"exported,omitempty"`
 	Transport Transport `json:"transport"`
 	// Operation is read, write, flush or other.
@@ -109,8 +157,10 @@ type Traffic struct {
 	Commands  uint64 `json:"commands"`
 	Bytes     uint64 `json:"bytes"`
 	// Errors counts the answers other than GOOD, unit attentions among them.
-	Errors  uint64  `json:"errors"`
-	Latency Latency `json:"latency"`
+	Errors uint64 `json:"errors"`
+	// Throttled counts the commands that a [Limit] has made wait, as their wait begins.
+	Throttled uint64  `json:"throttled"`
+	Latency   Latency `json:"latency"`
 }
 
 // Latency is the time from arrival to answer, of a sample of commands: the first of each batch.
@@ -136,24 +186,43 @@ func (s *Server) Status() Status {
 	}
 	slices.SortFunc(added, func(a, b DiskStatus) int { return cmp.Compare(a.Name, b.Name) })
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	status := Status{
 		Connections: len(s.connections), BuffersLent: s.buffers.Lent() + s.acceptor.Lent(),
 		LoginFailures: maps.Clone(s.loginFailures), RDMAErrors: s.rdmaErrors,
 		Sessions: []SessionStatus{}, Portals: portals, Disks: disks, AddedDisks: added,
 	}
-	total := meters{}
-	total.add(s.pastTraffic)
+	total, hosts := s.pastTraffic.clone(), s.configuredHosts()
 	for _, c := range s.sessions {
-		status.Sessions = append(status.Sessions, c.session.status())
+		done := c.session.total()
+		status.Sessions = append(status.Sessions, c.session.status(done))
 		c.session.addTrafficTo(total)
+		s.countSession(hosts, c.session, done)
 	}
-	slices.SortFunc(status.Sessions, func(a, b SessionStatus) int { return cmp.Or(a.Since.Compare(b.Since), a.Remote.Compare(b.Remote)) })
-	status.Traffic = total.traffic()
+	s.readHostTraffic(hosts)
+	s.mu.Unlock()
+	sortSessions(status.Sessions)
+	status.Traffic, status.Hosts = total.traffic(), hosts.status()
 	return status
 }
 
-func (s *session) status() SessionStatus {
+// Sessions is the part of [Server.Status] that describes the sessions, oldest first. Its cost does not
+// depend on how many disks no session uses.
+func (s *Server) Sessions() []SessionStatus {
+	sessions := []SessionStatus{}
+	s.mu.Lock()
+	for _, c := range s.sessions {
+		sessions = append(sessions, c.session.status(c.session.total()))
+	}
+	s.mu.Unlock()
+	sortSessions(sessions)
+	return sessions
+}
+
+func sortSessions(sessions []SessionStatus) {
+	slices.SortFunc(sessions, func(a, b SessionStatus) int { return cmp.Or(a.Since.Compare(b.Since), a.Remote.Compare(b.Remote)) })
+}
+
+func (s *session) status(done *tallies) SessionStatus {
 	var hostName string
 	if h := s.server.hostOf(s.caller.name); h != nil {
 		hostName = h.Name
@@ -163,7 +232,7 @@ func (s *session) status() SessionStatus {
 		Initiator: s.caller.name, ISID: hex.EncodeToString(s.key.isid[:]), Target: s.targetName,
 		Transport: s.transport, Remote: s.remote, Local: s.local, Since: s.since,
 		Registration: s.terms.Plan.Strategy, RemoteInvalidation: s.terms.RemoteInvalidation,
-		Depth: s.capacity.Commands, InFlight: int(s.shownInFlight.Load()),
+		Depth: s.capacity.Commands, InFlight: int(s.shownInFlight.Load()), Counters: done.counters(),
 	}
 }
 
@@ -213,6 +282,7 @@ func (d *disk) status(t *servedTarget, number uint16) DiskStatus {
 		LUN: number, Name: d.config.Name, Size: d.Size(), BlockSize: d.blockSize(),
 		Serial: identity.Serial, NAA: hex.EncodeToString(identity.NAA),
 		Ready: health.State == volume.Ready, Health: Health(health.State), Reason: health.Reason, Reservations: d.Reservations(),
+		Limit: limitOf(d.limiter),
 	}
 	if t != nil {
 		status.Target = t.Name

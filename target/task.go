@@ -17,12 +17,14 @@ type stage byte
 
 const (
 	idle      stage = iota
+	throttled       // Its limits.
 	starved         // A buffer.
 	gathering       // Data that the initiator sends unasked.
 	fetching        // The rest of its data.
 	sending         // The datamover, to send a piece of its data.
 	running         // Its disk.
 	draining        // Unsolicited data that it no longer wants, before it may answer.
+	withheld        // Its limits, before it may answer, if it has run without waiting for them.
 	ending          // The datamover, to send its answer.
 
 	managing // A task management function waits for the disks,
@@ -40,6 +42,7 @@ type task struct {
 	uses      uint32 // Counts the requests that it has finished.
 	tag       uint32
 	immediate bool
+	unpaid    bool // Whether it is in its unit's queue of that name.
 	unit      *unit
 	arrived   time.Time // Zero unless it is a sample of latency.
 
@@ -55,7 +58,7 @@ func (t *task) slot() iscsi.Slot { return iscsi.Slot(t.Slot) }
 func (t *task) enter(next stage) { t.stage, t.ticks = next, 0 }
 
 // withdrawable reports whether the task is admitted, and its disk does not have it now.
-func (t *task) withdrawable() bool { return starved <= t.stage && t.stage <= sending }
+func (t *task) withdrawable() bool { return throttled <= t.stage && t.stage <= sending }
 
 // awaitsPeer reports whether it is up to the initiator how long the task stays in its stage.
 func (t *task) awaitsPeer() bool {
@@ -92,7 +95,8 @@ func (s *session) command(slot iscsi.Slot, pdu iscsi.PDU) error {
 	if t.Direction == scsi.DataOut {
 		t.need = min(t.need, out)
 	}
-	if s.borrow(t) {
+	waits := t.unit.limited() && s.throttle(t, t.more || len(pdu.Data) > 0)
+	if !waits && s.borrow(t) {
 		t.enter(gathering)
 	}
 	s.keep(t, pdu.Data)
@@ -196,6 +200,9 @@ func (s *session) withdraw(t *task) {
 
 // finish answers a task that its disk is done with.
 func (s *session) finish(t *task) {
+	if t.unpaid && s.withhold(t) {
+		return
+	}
 	if t.more && !t.Silent {
 		t.enter(draining)
 		return

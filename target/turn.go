@@ -70,7 +70,11 @@ func (c *connection) receive(now time.Time) (bool, error) {
 
 // send ends a turn, and reports whether that has done anything.
 func (c *connection) send(worked bool) (bool, error) {
-	c.member.SetDeadline(c.deadline)
+	deadline := c.deadline
+	if !c.retry.IsZero() && c.retry.Before(deadline) {
+		deadline = c.retry
+	}
+	c.member.SetDeadline(deadline)
 	released, err := c.mover.Flush()
 	return worked || released, err
 }

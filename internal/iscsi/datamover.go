@@ -105,6 +105,19 @@ type PieceEvents interface {
 	PieceSent(Slot)
 }
 
+// Recaller is a [TargetMover] whose peer may still reach the buffer of GetData after DataReceived, until
+// the slot is released. Other movers have let go of the buffer by then.
+type Recaller interface {
+	// Recall takes that access away early, and keeps the slot. The mover's events must be [RecallEvents].
+	Recall(Slot)
+}
+
+// RecallEvents is the layer above a [Recaller].
+type RecallEvents interface {
+	// Recalled says that the buffer may be lent to others. It does not come once the slot has been ended.
+	Recalled(Slot)
+}
+
 // Relocator is a [TargetMover] whose PutData takes data from outside its arena too.
 type Relocator interface {
 	// Relocate copies what is unsent of such data to buffer, and sends it from there. Only one

@@ -74,7 +74,7 @@ func (n *Nexus) Admit(c *Command) (done bool) {
 // Start runs an admitted command that has its Data. Unless it is done on
 // return, it comes back from Collect.
 func (n *Nexus) Start(c *Command) (done bool) {
-	if p := c.path; p != nil && p.barriers > 0 && c.heldBack() {
+	if p := c.path; p != nil && p.barriers > 0 && c.HeldBack() {
 		c.dormant = true
 		p.dormant++
 		return false

@@ -69,8 +69,8 @@ func (p *path) leave(c *Command) {
 	}
 }
 
-// heldBack reports whether task attributes make c wait for an older command.
-func (c *Command) heldBack() bool {
+// HeldBack reports whether task attributes make an admitted command wait for an older one.
+func (c *Command) HeldBack() bool {
 	if c.Attribute == scsi.TaskHeadOfQueue || c.Aborted() {
 		return false
 	}
@@ -85,7 +85,7 @@ func (c *Command) heldBack() bool {
 // advance runs the dormant commands that need wait no longer.
 func (p *path) advance() {
 	for c := p.oldest; c != nil; c = c.newer {
-		if c.dormant && !c.heldBack() {
+		if c.dormant && !c.HeldBack() {
 			c.dormant = false
 			p.dormant--
 			if p.nexus.dispatch(c) {

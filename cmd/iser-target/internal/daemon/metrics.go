@@ -131,6 +131,10 @@ func (s sink) sessions(status target.Status) {
 
 func (s sink) traffic(t target.Traffic) {
 	labels := prometheus.Labels{"target": t.Target, "lun": strconv.Itoa(int(t.LUN)), "transport": string(t.Transport), "operation": t.Operation}
+	if t.Exported != "" {
+		delete(labels, "lun")
+		labels["disk"] = t.Exported
+	}
 	s.counter("commands_total", "Commands answered.", t.Commands, labels)
 	s.counter("command_errors_total", "Commands not answered GOOD, unit attentions included.", t.Errors, labels)
 	s.counter("transferred_bytes_total", "Data moved by commands.", t.Bytes, labels)
