@@ -48,6 +48,11 @@ func (s *Server) HoldDisks(ctx context.Context, names ...string) (release func()
 	return func() { stop(nil) }, nil
 }
 
+// FlushDisk makes the writes that a disk has acknowledged durable, while its I/O goes on.
+func (s *Server) FlushDisk(ctx context.Context, name string) error {
+	return s.onStorage(ctx, name, func(st *storage) error { return st.queue.Flush() })
+}
+
 // onStorage runs a function that may block on a disk's storage, and waits for it until ctx ends. The
 // storage stays open until the function returns.
 func (s *Server) onStorage(ctx context.Context, name string, work func(*storage) error) error {

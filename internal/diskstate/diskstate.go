@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/statefile"
 )
 
 // Kind is one of a disk's state files.
@@ -22,6 +24,9 @@ const (
 	Reservations Kind = "reservations"
 )
 
+// folder has the files of all disks.
+const folder = "disks"
+
 // formerSuffix ends the name of a file that has been set aside.
 const formerSuffix = ".former"
 
@@ -32,8 +37,16 @@ func Path(dir, name string, kind Kind) string {
 		return ""
 	}
 	hash := sha256.Sum256([]byte(name))
-	return filepath.Join(dir, "disks", fmt.Sprintf("%.32s-%x.%s.json", url.PathEscape(filepath.Base(name)), hash[:12], kind))
+	return filepath.Join(dir, folder, fmt.Sprintf("%.32s-%x.%s.json", url.PathEscape(filepath.Base(name)), hash[:12], kind))
 }
+
+// Remove durably removes a disk's state.
+func Remove(dir, name string) error {
+	return statefile.Remove(Path(dir, name, Reservations), Path(dir, name, Identity))
+}
+
+// RemoveUnfinished removes what crashes have left of saves. No disk's state may be changing meanwhile.
+func RemoveUnfinished(dir string) error { return statefile.RemoveUnfinished(filepath.Join(dir, folder)) }
 
 // Lock opens a state directory, which is the caller's until it closes the file.
 func Lock(path string) (*os.File, error) {
@@ -110,10 +123,5 @@ func (f *Former) Restore() (err error) {
 }
 
 func (f *Former) sync() error {
-	dir, err := os.Open(filepath.Dir(Path(f.dir, f.name, Identity)))
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return dir.Sync()
+	return statefile.SyncDir(filepath.Join(f.dir, folder))
 }

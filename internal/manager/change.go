@@ -26,6 +26,7 @@ type change struct {
 	*Manager
 	wanted   *config.Plan
 	only     map[string]bool // If not nil, the only stores to open, create or resize.
+	closing  string          // The name of a store to close although the plan has it, or empty.
 	options  ReloadOptions
 	patience time.Duration
 	next     stores
@@ -76,6 +77,9 @@ func (c *change) open(ctx context.Context) (refusal error) {
 	for _, wanted := range c.wanted.Stores {
 		s := c.stores[wanted.Name]
 		switch {
+		case wanted.Name == c.closing:
+			c.faults[wanted.Name], c.seen[wanted.Name] = errReopening, true
+			continue
 		case s != nil:
 			refusal = cmp.Or(refusal, checkKept(s.opened, wanted))
 		case !c.mayTouch(wanted):
@@ -176,7 +180,7 @@ func (c *change) leaveOut(wanted config.Store, fault error) {
 
 // checkAnyDisk refuses a command line of which no disk can be served.
 func (c *change) checkAnyDisk() error {
-	if !c.wanted.FilesAsFound || len(c.ready) > 0 {
+	if !c.wanted.FilesAsFound || len(c.ready) > 0 || len(c.wanted.Pools) > 0 {
 		return nil
 	}
 	first := c.wanted.Stores[0]

@@ -34,6 +34,7 @@ func (m *Manager) Inspect(ctx context.Context, plan *config.Plan, running *targe
 		faults = append(faults, plan.Server.ProbePortals(ctx, running.Portals)...)
 	}
 	faults = append(faults, m.inspectStores(ctx, plan, running.Disks)...)
+	faults = append(faults, m.inspectPools(ctx, plan)...)
 	warnings := slices.Clone(plan.Warnings)
 	for _, fault := range faults {
 		warnings = append(warnings, plan.Blame(fault))
@@ -77,6 +78,27 @@ func (m *Manager) inspectStores(ctx context.Context, plan *config.Plan, running 
 		}
 		if fault != nil {
 			faults = append(faults, wanted.Errorf("path", "%w", fault))
+		}
+	}
+	return faults
+}
+
+// inspectPools looks at the pools that are folders. It does not ask Ceph.
+func (m *Manager) inspectPools(ctx context.Context, plan *config.Plan) (faults []error) {
+	var looks []*call
+	for i, p := range plan.Pools {
+		if p.Kind == config.File {
+			folder := config.Store{Name: "pool " + p.Name, Key: config.Key{"pool", i}, Source: config.Source{Kind: p.Kind, Path: p.Path}}
+			looks = append(looks, m.calls.start(folder, nil, func() error { return unix.Access(p.Path+"/.", unix.R_OK|unix.W_OK|unix.X_OK) }))
+		}
+	}
+	await(ctx, reloadPatience, looks)
+	for _, look := range looks {
+		switch folder := look.store; {
+		case !look.ended():
+			faults = append(faults, folder.Errorf("path", "the filesystem of %q does not answer; check it", folder.Path))
+		case look.err != nil:
+			faults = append(faults, folder.Errorf("path", "cannot keep disks in %q: %w; make it a folder that the server's user may write to", folder.Path, look.err))
 		}
 	}
 	return faults

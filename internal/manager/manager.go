@@ -4,6 +4,8 @@
 // Any call into storage can block for ever, so each is made in the background (calls.go). A change
 // waits only for the storage that it touches, and goes on without any that does not answer. A disk that
 // is down is looked at again and again, and served when it comes right (outage.go).
+//
+// The objects of the management API are the inventory's, which the manager starts, reloads and stops.
 package manager
 
 import (
@@ -19,6 +21,8 @@ import (
 
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/diskstate"
+	"github.com/goiser/goiser/internal/inventory"
+	"github.com/goiser/goiser/internal/pool"
 	"github.com/goiser/goiser/target"
 )
 
@@ -64,6 +68,8 @@ type Manager struct {
 	calls  *calls
 	server *target.Server
 
+	inventory *inventory.Inventory
+
 	ctx     context.Context // It ends at Stop.
 	stop    context.CancelCauseFunc
 	retries sync.WaitGroup
@@ -84,6 +90,7 @@ type Manager struct {
 func New(load Loader, log *zap.Logger) *Manager {
 	m := &Manager{load: load, log: log, links: newLinks(), calls: newCalls(), turn: make(chan struct{}, 1)}
 	m.ctx, m.stop = context.WithCancelCause(context.Background())
+	m.inventory = inventory.New(inventory.Options{Logger: log, FileDisks: fileDisks{m}, OpenPool: pool.Open})
 	return m
 }
 
@@ -113,7 +120,7 @@ func (m *Manager) Start(ctx context.Context, plan *config.Plan, confirm func() e
 	c := m.newChange(plan, startPatience)
 	err := c.prepareStart(ctx)
 	if err == nil {
-		m.server, err = target.Start(c.serverConfig())
+		m.server, err = c.startServer(ctx)
 	}
 	if err == nil {
 		c.dropRejected(nil)
@@ -121,7 +128,8 @@ func (m *Manager) Start(ctx context.Context, plan *config.Plan, confirm func() e
 			err = confirm()
 		}
 		if err != nil {
-			err = errors.Join(err, m.server.Close())
+			m.inventory.Stop()
+			err = errors.Join(err, m.server.Close(), m.inventory.Close())
 		}
 	}
 	if err != nil {
@@ -130,6 +138,24 @@ func (m *Manager) Start(ctx context.Context, plan *config.Plan, confirm func() e
 	c.finish(target.Change{})
 	m.retries.Go(m.watchOutages)
 	return nil
+}
+
+// startServer starts the server, which answers no login until it has the inventory's hosts and exports.
+func (c *change) startServer(ctx context.Context) (*target.Server, error) {
+	settings := c.serverConfig()
+	settings.Prepare = func(server *target.Server) error {
+		err := c.inventory.Start(ctx, server, c.wanted)
+		if err != nil {
+			c.inventory.Stop()
+		}
+		return err
+	}
+	server, err := target.Start(settings)
+	if err != nil {
+		_ = c.inventory.Close() // It has served nothing, and the cause is the better error.
+		return nil, err
+	}
+	return server, nil
 }
 
 // prepareStart is prepare before there is a server to hold the state directory.
@@ -151,6 +177,9 @@ func (c *change) prepareStart(ctx context.Context) error {
 // Server returns the server, once Start has succeeded.
 func (m *Manager) Server() *target.Server { return m.server }
 
+// Inventory returns the objects of the management API. It refuses changes until Start has succeeded.
+func (m *Manager) Inventory() *inventory.Inventory { return m.inventory }
+
 // Reload applies the configuration as it is now: all of it or, with an error, nothing.
 func (m *Manager) Reload(ctx context.Context, options ReloadOptions) (Report, error) {
 	var impatient <-chan time.Time
@@ -169,7 +198,22 @@ func (m *Manager) Reload(ctx context.Context, options ReloadOptions) (Report, er
 	if key := needsRestart(m.plan, plan); key != "" {
 		return Report{}, plan.Explain(config.Key{key}.Errorf("cannot change while the server runs; put it back, or restart"))
 	}
-	return m.apply(ctx, plan, nil, options)
+	pools, err := m.inventory.BeginReload(plan)
+	if err != nil {
+		return Report{}, err
+	}
+	report, err := m.apply(ctx, plan, nil, options)
+	if err != nil {
+		pools.Abandon()
+		return Report{}, err
+	}
+	report.Changes = append(report.Changes, pools.Changes...)
+	if options.DryRun {
+		pools.Abandon()
+	} else {
+		report.Warnings = append(report.Warnings, pools.Commit(m.ctx)...)
+	}
+	return report, nil
 }
 
 func needsRestart(running, next *config.Plan) (key string) {
@@ -257,7 +301,8 @@ func (m *Manager) Stop(ctx context.Context) error {
 	m.stop(errStopping)
 	m.turn <- struct{}{} // For good.
 	m.retries.Wait()
-	errs := []error{m.server.Shutdown(ctx)}
+	m.inventory.Stop()
+	errs := []error{m.server.Shutdown(ctx), m.inventory.Close()}
 	var closing []*call
 	for _, s := range m.stores {
 		if s.opening.ended() {

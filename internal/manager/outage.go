@@ -84,6 +84,14 @@ func (m *Manager) Status() target.Status {
 			status.Disks[i].Reason = o.latestCause().Error()
 		}
 	}
+	for i, disk := range status.AddedDisks {
+		if disk.Health != target.HealthMissing {
+			continue
+		}
+		if fault := m.inventory.Fault(disk.Name); fault != nil {
+			status.AddedDisks[i].Reason = fault.Error()
+		}
+	}
 	return status
 }
 

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/descriptors"
 	"github.com/goiser/goiser/internal/diskstate"
 	"github.com/goiser/goiser/internal/imagefile"
 	"github.com/goiser/goiser/target"
@@ -74,21 +75,12 @@ func (s *store) open(stateDir string) error {
 	return nil
 }
 
-// spareDescriptors is how many the disks leave for the portals, the state files and the first sessions.
-const spareDescriptors = 128
-
 func checkDescriptorsLeft(wanted config.Store) error {
-	var limit unix.Rlimit
-	if !wanted.HasPath() || unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) != nil {
+	if !wanted.HasPath() {
 		return nil
 	}
-	// A new descriptor gets the lowest number that is free.
-	next, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
-	if err == nil {
-		_ = unix.Close(next)
-	}
-	if errors.Is(err, unix.EMFILE) || err == nil && uint64(next) >= limit.Cur-min(spareDescriptors, limit.Cur/2) {
-		return fmt.Errorf("cannot serve %q: the server is at its limit of %d open files: raise that with LimitNOFILE or ulimit -n", wanted.Path, limit.Cur)
+	if err := descriptors.CheckSpare(); err != nil {
+		return fmt.Errorf("cannot serve %q: %w", wanted.Path, err)
 	}
 	return nil
 }

@@ -1,0 +1,113 @@
+package inventory
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/goiser/goiser/internal/config"
+)
+
+// Reload is a change of configuration that the inventory has accepted. One at a time is under way, and it
+// ends with Commit or Abandon. Until then, nothing is created in a pool that it drops or moves.
+type Reload struct {
+	inv     *Inventory
+	plan    *config.Plan
+	leaving []*poolState
+	joining []config.Pool
+	// Changes has a line for each difference in the pools.
+	Changes []string
+}
+
+// BeginReload refuses a plan that would take a pool from its disks.
+func (inv *Inventory) BeginReload(plan *config.Plan) (*Reload, error) {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	r, kept := &Reload{inv: inv, plan: plan}, map[string]bool{}
+	for i, c := range plan.Pools {
+		kept[c.Name] = true
+		switch p := inv.pools[c.Name]; {
+		case p == nil || p.link == nil:
+			r.joining, r.Changes = append(r.joining, c), append(r.Changes, fmt.Sprintf("added the pool %q", c.Name))
+		case p.link.config == c:
+		case p.isInUse():
+			return nil, plan.Explain(config.Key{"pool", i, "path"}.Errorf("the pool %q has disks, so its place and settings cannot change while the server runs; put them back, or restart", c.Name))
+		default:
+			r.leaving, r.joining = append(r.leaving, p), append(r.joining, c)
+			r.Changes = append(r.Changes, fmt.Sprintf("changed the pool %q", c.Name))
+		}
+	}
+	for _, name := range inv.configuredPools() {
+		switch p := inv.pools[name]; {
+		case kept[name]:
+		case p.images > 0:
+			return nil, fmt.Errorf("the pool %q still has disks or snapshots; put it back in the configuration, or delete those first", name)
+		default:
+			r.leaving, r.Changes = append(r.leaving, p), append(r.Changes, fmt.Sprintf("removed the pool %q", name))
+		}
+	}
+	for _, p := range r.leaving {
+		p.changing = true
+	}
+	return r, nil
+}
+
+// isInUse reports whether a pool has disks that are found where it is now. If they are not, a reload may
+// correct its place. It needs mu.
+func (p *poolState) isInUse() bool {
+	return p.link.open.Load() > 0 || p.images > 0 && p.outage() == nil && len(p.unfinished) == 0
+}
+
+// Abandon leaves the pools as they are.
+func (r *Reload) Abandon() {
+	r.inv.mu.Lock()
+	defer r.inv.mu.Unlock()
+	for _, p := range r.leaving {
+		p.changing = false
+	}
+}
+
+// Commit follows the server's acceptance of the plan. It returns a warning for each pool that needs attention.
+func (r *Reload) Commit(ctx context.Context) (warnings []string) {
+	inv, file := r.inv, newFileObjects(r.plan)
+	var links []*poolLink
+	inv.mu.Lock()
+	for lun := range inv.file.luns {
+		if !file.luns[lun] {
+			inv.freed.forAll[lun] = time.Now()
+		}
+	}
+	inv.file = file
+	for _, p := range r.leaving {
+		p.link.drop()
+		p.link, p.changing = nil, false
+	}
+	for _, c := range r.joining {
+		links = append(links, inv.connect(c))
+	}
+	inv.mu.Unlock()
+	inv.awaitRestored(ctx, links)
+
+	inv.mu.Lock()
+	for _, name := range inv.configuredPools() {
+		if _, warning := inv.pools[name].link.condition(time.Now()); warning != "" {
+			warnings = append(warnings, fmt.Sprintf("the pool %q: %s", name, warning))
+		}
+	}
+	inv.mu.Unlock()
+	return append(warnings, inv.lackingPools()...)
+}
+
+// lackingPools returns a warning for each pool that has disks and is not in the configuration.
+func (inv *Inventory) lackingPools() (warnings []string) {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	for _, name := range slices.Sorted(maps.Keys(inv.pools)) {
+		if p := inv.pools[name]; p.link == nil && p.images > 0 {
+			warnings = append(warnings, fmt.Sprintf("the configuration has no pool %q, and %d disks and snapshots are in it; add it again, and reload", name, p.images))
+		}
+	}
+	return warnings
+}

@@ -1,0 +1,165 @@
+package inventory
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goiser/goiser/internal/config"
+)
+
+const (
+	// A pool is looked at every watchInterval, and repairCost later for each image that could not be
+	// repaired, so that a server with thousands of those still uses little CPU.
+	watchInterval = 2 * time.Second
+	repairCost    = time.Millisecond
+	// repairsPerPool leaves half of a pool's calls to requests.
+	repairsPerPool = callsPerPool / 2
+)
+
+// connect gives a pool a link, whose watcher opens it. It needs mu.
+func (inv *Inventory) connect(c config.Pool) *poolLink {
+	p := inv.poolNamed(c.Name)
+	link := &poolLink{config: c, slots: make(chan struct{}, callsPerPool), closed: make(chan struct{}), restored: make(chan struct{})}
+	link.ctx, link.drop = context.WithCancel(inv.ctx)
+	p.link = link
+	go inv.watch(p, link)
+	return link
+}
+
+// watch measures a pool and repairs its images for as long as the link is the pool's, and then closes it.
+func (inv *Inventory) watch(p *poolState, link *poolLink) {
+	defer close(link.closed)
+	repairs := make(chan struct{}, repairsPerPool)
+	noteRestored := sync.OnceFunc(func() { close(link.restored) })
+	for link.ctx.Err() == nil {
+		inv.awaitSurvey(link.ctx, link, openPatience)
+		inv.logCondition(link)
+		images := inv.dueForRepair(p)
+		round := inv.startRepairs(link, images, repairs)
+		go func() {
+			round.Wait()
+			noteRestored()
+		}()
+		select {
+		case <-link.ctx.Done():
+		case <-time.After(watchInterval + time.Duration(len(images))*repairCost):
+		}
+	}
+	link.users.Wait()
+	if link.storage != nil {
+		if err := link.storage.Close(); err != nil {
+			inv.log.Error("a pool did not close cleanly", zap.String("pool", p.name), zap.Error(err))
+		}
+	}
+}
+
+func (inv *Inventory) dueForRepair(p *poolState) []*image {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	if p.outage() != nil {
+		return nil
+	}
+	return slices.Collect(maps.Keys(p.unfinished))
+}
+
+// startRepairs starts to repair images, as many at a time as repairs has room for. It leaves the rest to the
+// next round if none has ended for a while, so that the pool is still measured.
+func (inv *Inventory) startRepairs(link *poolLink, images []*image, repairs chan struct{}) *sync.WaitGroup {
+	round, byDisk := new(sync.WaitGroup), map[string][]*image{}
+	for _, img := range images {
+		byDisk[img.id.Disk] = append(byDisk[img.id.Disk], img)
+	}
+	for disk, images := range byDisk {
+		select {
+		case repairs <- struct{}{}:
+		case <-link.ctx.Done():
+			return round
+		case <-time.After(openPatience):
+			return round
+		}
+		round.Add(1)
+		err := inv.begin(func() {
+			defer round.Done()
+			defer func() { <-repairs }()
+			if unlock := inv.locks.try(diskLock(disk)); unlock != nil { // If a change has it, the next round tries again.
+				defer unlock()
+				for _, img := range images {
+					inv.repair(link.ctx, img)
+					inv.repaired.Add(1)
+				}
+			}
+		})
+		if err != nil {
+			round.Done()
+			return round
+		}
+	}
+	return round
+}
+
+// repair needs the lock of the image's disk.
+func (inv *Inventory) repair(ctx context.Context, img *image) {
+	inv.mu.Lock()
+	_, due := img.pool.unfinished[img]
+	inv.mu.Unlock()
+	if !due || ctx.Err() != nil {
+		return
+	}
+	before, err := img.fault, error(nil)
+	if img.phase == live {
+		err = inv.serve(ctx, img)
+	} else {
+		err = inv.discard(ctx, img)
+	}
+	switch {
+	case ctx.Err() != nil:
+	case err != nil && (before == nil || before.Error() != err.Error()):
+		inv.log.Error("a disk needs attention, and the server goes on without it", zap.Stringer("disk", img.id), zap.Error(err))
+	case err == nil && before != nil:
+		inv.log.Info("a disk has come right", zap.Stringer("disk", img.id))
+	}
+}
+
+// noteFault records why an image is not as it should be, or with nil that it is, and returns that error.
+func (inv *Inventory) noteFault(img *image, err error) error {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	img.fault = err
+	// A Ceph image that appears may still be filling, as under `rbd import`, so only ReopenDisk serves it.
+	lostInCeph := img.phase == live && img.pool.is(config.RBD) && errors.Is(err, fs.ErrNotExist)
+	if err == nil || lostInCeph {
+		delete(img.pool.unfinished, img)
+	} else {
+		img.pool.unfinished[img] = struct{}{}
+	}
+	return err
+}
+
+// Fault returns why an exported disk or snapshot has no storage, or nil.
+func (inv *Inventory) Fault(name string) error {
+	id, err := parseImage(name)
+	if err != nil {
+		return nil
+	}
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	if img := inv.lookUp(id); img != nil {
+		return img.cause()
+	}
+	return nil
+}
+
+// cause returns what is wrong with an image or its pool, or nil. It needs mu.
+func (img *image) cause() error {
+	if err := img.pool.outage(); err != nil {
+		return err
+	}
+	return img.fault
+}
