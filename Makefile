@@ -62,6 +62,7 @@ bench: build deps ## Measure beside tgt, gotgt, LIO, fio, the floor and SPDK=FOL
 	go test ./test/engine -run '^$$' -bench . -count 5
 	go test -tags rdma ./verbs/ibv -run '^$$' -bench Pairs
 	go test ./test/stalls -run '^$$' -bench . -benchtime 1x
+	go test ./test/manage/inventory -run '^$$' -bench Changes -benchtime 1x
 	test/bench/media/run
 	test/bench/guest
 

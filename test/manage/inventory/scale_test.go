@@ -1,0 +1,120 @@
+package inventory
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/target/api"
+	"github.com/goiser/goiser/test/internal/rig"
+)
+
+const disksPerHost = 20
+
+// populate adds disks, each exported to one of as many hosts as that takes.
+func (s *site) populate(disks int) {
+	for i := range disks {
+		s.provide(fmt.Sprint("disk", i), fmt.Sprint("host", i/disksPerHost))
+	}
+}
+
+// allocatedBy returns the bytes that work allocates. Unlike time, that is the same on every machine.
+func allocatedBy(work func()) uint64 {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	work()
+	runtime.ReadMemStats(&after)
+	return after.TotalAlloc - before.TotalAlloc
+}
+
+// It is not parallel, because it counts all that the process allocates.
+func TestChangeCostsTheSameWithMoreDisks(t *testing.T) {
+	const few, factor = 40, 10
+	measure := func(disks int) (changes, start uint64) {
+		s := newSite(t)
+		defer func() { s.stop() }()
+		s.populate(disks)
+		s.stop()
+		start = allocatedBy(s.start)
+		rig.Eventually(t, "all disks are served", func() bool {
+			return !slices.ContainsFunc(must(s.Disks(s.ctx)), func(d api.Disk) bool { return d.Health != "ready" })
+		})
+		return allocatedBy(func() {
+			for _, step := range slices.Repeat(lifeCycle, 3) {
+				rig.Check(t, step.do(s))
+			}
+		}), start
+	}
+	fewChanges, fewStart := measure(few)
+	manyChanges, manyStart := measure(few * factor)
+	if manyChanges > fewChanges+fewChanges/4 || manyStart > fewStart*(factor+2) {
+		t.Errorf("with %d times the disks, changes take %d bytes in place of %d, and a start %d in place of %d", factor, manyChanges, fewChanges, manyStart, fewStart)
+	}
+}
+
+// The changes concern the host that does the I/O too, so its sessions follow each of those.
+func TestVerifiedIOGoesOnThroughAThousandChanges(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.populate(2 * disksPerHost)
+	var loads []*rig.Load
+	for transport, e := range []api.Export{s.provide("own", "h"), s.provide("disk0", "host0")} {
+		disk := rig.Dial(t, e.URLs[transport], initiator.Options{InitiatorName: initiatorOf(e.Host)})
+		loads = append(loads, rig.StartLoad(t, disk, 2, 4096, 65536))
+	}
+	sessions := s.server.Status().Sessions
+	steps := lifeCycle[1 : len(lifeCycle)-1] // The host stays.
+	for changes := 0; changes < 1000; changes += len(steps) {
+		for _, step := range steps {
+			rig.Check(t, step.do(s))
+		}
+		for _, load := range loads {
+			load.Advance(t, 1)
+		}
+	}
+	for i, load := range loads {
+		load.Stop(t)
+		if now := s.server.Status().Sessions; len(now) != len(sessions) || now[i].ID != sessions[i].ID {
+			t.Errorf("the sessions were %+v, and are %+v", sessions, now)
+		}
+	}
+}
+
+// BenchmarkChanges gives the median time of each kind of change, and the time of a start, with all disks
+// exported. The pools and the state directory are on XFS, in memory. It needs root.
+func BenchmarkChanges(b *testing.B) {
+	const rounds = 100
+	for _, disks := range []int{100, 1000, 10_000} {
+		b.Run(fmt.Sprint(disks, "-disks"), func(b *testing.B) {
+			filesystem := rig.NewFilesystem(b, "xfs")
+			s := prepareSite(b)
+			s.dir = filesystem.Dir
+			rig.Check(b, errors.Join(os.Mkdir(s.path("pool"), 0o700), os.Mkdir(s.path("other"), 0o700)))
+			s.configure(theTarget + defaultPool + otherPool)
+			s.start()
+			s.populate(disks)
+			s.stop()
+			began := time.Now()
+			s.start()
+			start, times := time.Since(began), map[string][]time.Duration{}
+			for b.Loop() {
+				for _, step := range slices.Repeat(lifeCycle, rounds) {
+					began := time.Now()
+					rig.Check(b, step.do(s))
+					times[step.name] = append(times[step.name], time.Since(began))
+				}
+			}
+			b.ReportMetric(start.Seconds()*1e3, "ms/start")
+			for name, all := range times {
+				slices.Sort(all)
+				b.ReportMetric(float64(all[len(all)/2].Microseconds()), "µs/"+strings.ReplaceAll(name, " ", "-"))
+			}
+		})
+	}
+}
