@@ -35,7 +35,7 @@ test: lint api ## Install what is missing, lint, and run every test, the guest's
 		$$(grep -rl --include='*_test.go' '^//go:build !\(rdma\|ceph\)' . | xargs dirname | sort -u)
 	go test -race -count=1 -tags ceph ./target/backend/rbd
 
-test-ceph: ## Install Ceph, and test rbd: disks on a one-node cluster in a temporary folder (root)
+test-ceph: ## Install Ceph, and test rbd: disks and pools on a one-node cluster in a temporary folder (root)
 	test/guest/run --install
 	test/guest/run --install-ceph
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -parallel 4 -tags ceph ./target/backend/rbd ./test/ceph

@@ -67,7 +67,11 @@ func (p *planner) pools(entries []PoolEntry) {
 		if store.HasPath() {
 			place.kind = File
 		}
-		if name, inPool := places[place]; inPool && strings.HasSuffix(store.Path, PoolSuffix) {
+		image := store.Path
+		if store.Kind == RBD {
+			image, _, _ = strings.Cut(image, "@")
+		}
+		if name, inPool := places[place]; inPool && strings.HasSuffix(image, PoolSuffix) {
 			p.fail(store.Key.with("path"), "%q has a name that the pool %q keeps for its own disks; "+
 				"serve those with 'iser-target export add', and give others a name that does not end in %s", store.Path, name, PoolSuffix)
 		}

@@ -51,7 +51,7 @@ func openLocked(path string, access imagelock.Access) (*os.File, error) {
 func lockForRemoval(path string) (unlock func(), err error) {
 	file, err := openRegular(path, imagelock.Read)
 	if err != nil {
-		return func() {}, nil //nolint:nilerr // The removal itself says whether anything is wrong.
+		return func() {}, nil // The removal itself says whether anything is wrong.
 	}
 	if err := imagelock.Lock(file, imagelock.Write); errors.Is(err, imagelock.ErrInUse) {
 		file.Close()

@@ -38,7 +38,7 @@ func Open(c config.Pool) (Pool, error) {
 	return openFolder(c)
 }
 
-// Space is that of a pool's filesystem or Ceph pool, in bytes.
+// Space is that of a pool's filesystem or Ceph pool, in bytes. Both are zero if the storage cannot say.
 type Space struct {
 	Allocated, Free int64
 	// Snapshots says whether the pool can make snapshots and clones.

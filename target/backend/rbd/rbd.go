@@ -37,13 +37,17 @@ type Options struct {
 
 // Open opens pool/image or pool/namespace/image, or fails within 15 seconds.
 // Unless it is read-only the backend is a backend.Shared, which does no I/O
-// before Join.
+// before Join. A read-only one can be a snapshot, as in pool/image@snapshot.
 func Open(spec string, options Options) (backend.Backend, error) {
-	parts := strings.Split(spec, "/")
-	if len(parts) < 2 || len(parts) > 3 || slices.Contains(parts, "") || strings.ContainsAny(spec, "@\x00") {
+	path, snapshot, isSnapshot := strings.Cut(spec, "@")
+	parts := strings.Split(path, "/")
+	switch {
+	case len(parts) < 2 || len(parts) > 3 || slices.Contains(parts, "") || strings.Contains(spec, "\x00") || isSnapshot && snapshot == "":
 		return nil, fmt.Errorf("%q is not the name of an RBD image: write pool/image or pool/namespace/image", spec)
+	case isSnapshot && !options.ReadOnly:
+		return nil, fmt.Errorf("%q is a snapshot: serve it read-only, or write pool/image", spec)
 	}
-	at := location{pool: parts[0], image: parts[len(parts)-1], Options: options}
+	at := location{pool: parts[0], image: parts[len(parts)-1], snapshot: snapshot, Options: options}
 	if len(parts) == 3 {
 		at.namespace = parts[1]
 	}
@@ -57,5 +61,6 @@ func Open(spec string, options Options) (backend.Backend, error) {
 // location is all that it takes to find an image.
 type location struct {
 	pool, namespace, image string
+	snapshot               string // Empty for the image itself.
 	Options
 }

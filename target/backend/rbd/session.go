@@ -6,9 +6,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"strconv"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -16,6 +14,7 @@ import (
 	"github.com/ceph/go-ceph/rados"
 	librbd "github.com/ceph/go-ceph/rbd"
 
+	"github.com/goiser/goiser/internal/cephconn"
 	"github.com/goiser/goiser/target/backend"
 )
 
@@ -40,7 +39,7 @@ var imageSettings = map[string]string{
 // session is one connection to the cluster, with the image open. It is what Ceph
 // gives the lock to, and what it blocklists.
 type session struct {
-	conn    *rados.Conn
+	conn    *cephconn.Conn
 	pool    *rados.IOContext
 	image   *librbd.Image
 	aio     *aio
@@ -56,76 +55,21 @@ type session struct {
 }
 
 func dial(at location) (*session, error) {
-	user := cmp.Or(strings.TrimPrefix(at.User, "client."), "admin")
-	conn, err := rados.NewConnWithUser(user)
+	conn, err := cephconn.Dial(at.ConfigFile, at.User, at.Keyring, imageSettings)
 	if err != nil {
-		return nil, translate(err)
-	}
-	s := &session{conn: conn}
-	if err = s.configure(at.Options); err == nil {
-		err = s.connect(user)
-	}
-	if err == nil {
-		err = s.openImage(at)
-	}
-	if errors.Is(err, syscall.EPERM) {
-		err = fmt.Errorf("client.%s may not use it: give that user the capabilities `profile rbd`", user)
-	}
-	if err != nil {
-		s.close()
 		return nil, err
+	}
+	s := &session{conn: conn, client: conn.GetInstanceID()}
+	if err := s.openImage(at); err != nil {
+		s.close()
+		return nil, conn.ExplainDenial(err)
 	}
 	return s, nil
 }
 
-func (s *session) configure(options Options) error {
-	file := cmp.Or(options.ConfigFile, os.Getenv("CEPH_CONF"), "/etc/ceph/ceph.conf")
-	for _, path := range []string{file, options.Keyring} {
-		if _, err := os.ReadFile(path); path != "" && err != nil {
-			return fmt.Errorf("%w: name the cluster's configuration file and keyring", err)
-		}
-	}
-	if err := s.conn.ReadConfigFile(file); err != nil {
-		return fmt.Errorf("%q is not a Ceph configuration file: copy one from the cluster", file)
-	}
-	err := errors.Join(
-		s.conn.SetConfigOption("client_mount_timeout", "10"),
-		s.conn.SetConfigOption("log_to_stderr", "false"),
-		s.conn.SetConfigOption("err_to_stderr", "false"),
-	)
-	if options.Keyring != "" {
-		err = cmp.Or(err, s.conn.SetConfigOption("keyring", options.Keyring))
-	}
-	for name, value := range imageSettings {
-		err = cmp.Or(err, s.conn.SetConfigOption(name, value))
-	}
-	return err
-}
-
-func (s *session) connect(user string) error {
-	err := translate(s.conn.Connect())
-	monitors, _ := s.conn.GetConfigOption("mon_host")
-	switch {
-	case err == nil:
-		s.client = s.conn.GetInstanceID()
-		return nil
-	case errors.Is(err, syscall.EACCES), errors.Is(err, syscall.EPERM):
-		return fmt.Errorf("the cluster refused the key of client.%s: check the user and the keyring", user)
-	case errors.Is(err, syscall.ETIMEDOUT):
-		return fmt.Errorf("no monitor answered at %q: check that the cluster is up and can be reached", monitors)
-	}
-	return fmt.Errorf("cannot connect as client.%s (%w): check mon_host, and that the keyring has that user's key", user, err)
-}
-
 func (s *session) openImage(at location) (err error) {
 	for _, pool := range []**rados.IOContext{&s.pool, &s.statePool} {
-		if *pool, err = s.conn.OpenIOContext(at.pool); errors.Is(err, rados.ErrNotFound) {
-			return errors.New("there is no such pool: see `ceph osd pool ls`")
-		} else if err != nil {
-			return translate(err)
-		}
-		(*pool).SetNamespace(at.namespace)
-		if err := (*pool).SetPoolFullTry(); err != nil { // a full pool then fails writes, and does not stall them
+		if *pool, err = s.conn.OpenPool(at.pool, at.namespace); err != nil {
 			return translate(err)
 		}
 	}
@@ -133,7 +77,7 @@ func (s *session) openImage(at location) (err error) {
 	if at.ReadOnly {
 		openImage = librbd.OpenImageReadOnly
 	}
-	if s.image, err = openImage(s.pool, at.image, librbd.NoSnapshot); errors.Is(err, librbd.ErrNotFound) {
+	if s.image, err = openImage(s.pool, at.image, at.snapshot); errors.Is(err, librbd.ErrNotFound) {
 		return fmt.Errorf("%w: make it with `rbd create`, and reload", ErrNoImage)
 	} else if err != nil {
 		return translate(err)
@@ -145,6 +89,11 @@ func (s *session) openImage(at location) (err error) {
 	id, err := s.image.GetId()
 	s.cluster = cluster
 	s.id, s.header = "rbd:"+cluster+"/"+strconv.FormatInt(s.pool.GetPoolID(), 10)+"/"+id, "rbd_header."+id
+	if at.snapshot != "" && err == nil { // A snapshot is another disk than its image.
+		var number uint64
+		number, err = s.image.GetSnapID(at.snapshot)
+		s.id += "@" + strconv.FormatUint(number, 10)
+	}
 	return translate(cmp.Or(clusterErr, err))
 }
 
@@ -184,27 +133,16 @@ func (s *session) close() {
 	s.conn.Shutdown()
 }
 
-type cephError interface {
-	error
-	ErrorCode() int
-}
-
 // translate turns an error of go-ceph into an errno, or for a blocklisted
 // session into backend.ErrStandby.
 func translate(err error) error {
-	coded, ok := errors.AsType[cephError](err)
-	if !ok {
-		return err
+	if err = cephconn.Errno(err); errors.Is(err, cephconn.ErrBlocklisted) {
+		return backend.ErrStandby
 	}
-	return fromCode(coded.ErrorCode())
+	return err
 }
 
-func fromCode(negative int) error {
-	if errno := syscall.Errno(-negative); errno != syscall.ESHUTDOWN {
-		return errno
-	}
-	return backend.ErrStandby
-}
+func fromCode(negative int) error { return translate(syscall.Errno(-negative)) }
 
 // bounded waits for a call that cannot be interrupted. If patience runs out and
 // the call succeeds later, it is undone.
