@@ -1,7 +1,7 @@
 //go:build ceph
 
-// Package ceph tests RBD disks against a real cluster: one monitor and one OSD,
-// on loopback, in a temporary folder. `make test-ceph` runs it.
+// Package ceph tests RBD disks against a real cluster: one monitor, one manager and one
+// OSD, on loopback, in a temporary folder. `make test-ceph` runs it.
 package ceph
 
 import (
@@ -39,6 +39,12 @@ log_file = /dev/null
 mon_cluster_log_file = /dev/null
 mon_data = %[3]s/mon
 mon_data_avail_crit = 0
+# The manager is there to report the pools' space, for which it needs none of its Python modules.
+mgr_data = %[3]s/mgr
+mgr_module_path = %[3]s/mgr
+mgr_initial_modules =
+mgr_stats_period = 1
+mgr_tick_period = 1
 osd_data = %[3]s/osd
 osd_pool_default_size = 1
 osd_crush_chooseleaf_type = 0
@@ -87,11 +93,12 @@ func withCluster(use func()) error {
 		ceph-authtool --create-keyring keyring
 		key mon. --cap mon 'allow *'
 		key osd.0 --cap mon 'allow profile osd' --cap osd 'allow *'
+		key mgr.a --cap mon 'allow profile mgr' --cap osd 'allow *'
 		key client.admin --cap mon 'allow *' --cap osd 'allow *'
 		key client.` + user + ` --cap mon 'profile rbd' --cap osd 'profile rbd pool=` + pool + `'
 		key client.stranger --cap mon 'profile rbd' --cap osd 'profile rbd pool=other'
 		monmaptool --create --fsid ` + fsid + ` --addv a '[v2:` + cluster.monitor + `]' monmap
-		mkdir osd
+		mkdir osd mgr
 		ceph-mon --mkfs --id a --monmap monmap --keyring keyring`); err != nil {
 		return err
 	}
@@ -100,6 +107,11 @@ func withCluster(use func()) error {
 		return err
 	}
 	defer stop(monitor)
+	manager, err := daemon("ceph-mgr", "--id", "a")
+	if err != nil {
+		return err
+	}
+	defer stop(manager)
 	if err := script(`ceph osd new ` + fsid + `
 		ceph-osd --mkfs --id 0 --osd-uuid ` + fsid); err != nil {
 		return err

@@ -1,0 +1,119 @@
+//go:build ceph
+
+package ceph
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/goiser/goiser/internal/config"
+	diskpool "github.com/goiser/goiser/internal/pool"
+	"github.com/goiser/goiser/target/backend"
+	"github.com/goiser/goiser/target/backend/rbd"
+	"github.com/goiser/goiser/test/internal/rig"
+	"github.com/goiser/goiser/test/pools"
+)
+
+// newNamespace returns POOL/NAMESPACE, for a test to keep its disks in.
+func newNamespace(t *testing.T) string {
+	t.Helper()
+	path := pool + "/" + rand.Text()
+	rig.Run(t, "rbd", "namespace", "create", path)
+	return path
+}
+
+func poolAt(path string) config.Pool {
+	return config.Pool{Kind: config.RBD, Path: path, Ceph: rbd.Options{User: user}}
+}
+
+// objects returns the names of a namespace's objects that match a pattern.
+func objects(t *testing.T, path, pattern string) []string {
+	t.Helper()
+	list := rig.Run(t, "rados", "--pool", pool, "--namespace", strings.TrimPrefix(path, pool+"/"), "ls")
+	return regexp.MustCompile("(?m)^"+pattern+".*").FindAllString(list, -1)
+}
+
+func TestPoolContract(t *testing.T) {
+	t.Parallel()
+	path := newNamespace(t)
+	pools.Contract(t, poolAt(path))
+	if left := objects(t, path, "rbd_(id|header|object_map)"); len(left) > 0 {
+		t.Errorf("all images were deleted, and %q remain", left)
+	}
+	p := pools.Open(t, poolAt(path))
+	rig.Eventually(t, "the cluster reports the pool's space", func() bool {
+		space, err := p.Space()
+		rig.Check(t, err)
+		return space.Snapshots && space.Free > 0
+	})
+}
+
+func TestAPoolThatCannotBeOpenedSaysWhy(t *testing.T) {
+	t.Parallel()
+	for want, c := range map[string]config.Pool{
+		"no such pool":      poolAt("absent"),
+		"no such namespace": poolAt(pool + "/absent"),
+		"may not use it":    {Kind: config.RBD, Path: pool, Ceph: rbd.Options{User: "stranger"}},
+		"keyring":           {Kind: config.RBD, Path: pool, Ceph: rbd.Options{Keyring: cluster.dir + "/absent"}},
+	} {
+		if _, err := diskpool.Open(c); err == nil || !strings.Contains(err.Error(), want) || errors.Is(err, fs.ErrNotExist) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+// A server that crashes while it changes a disk that it does not serve leaves such a lock.
+func TestAPoolBreaksALockOnlyWhenItsHolderIsDead(t *testing.T) {
+	t.Parallel()
+	p, disk := pools.Open(t, poolAt(pool)), rand.Text()
+	rig.Check(t, p.Create(disk, pools.Size))
+	other := rig.Start(t, rig.Command(t, "fio", "--name=job", "--thread", "--ioengine=rbd", "--pool="+pool, "--rbdname="+disk+config.PoolSuffix,
+		"--direct=1", "--rw=write", "--rate_iops=5", "--time_based", "--runtime=120"))
+	var holder []string // The last is its address.
+	rig.Eventually(t, "another client has the lock", func() bool {
+		holder = strings.Fields(rig.Run(t, "rbd", "lock", "ls", pool+"/"+disk+config.PoolSuffix))
+		return len(holder) > 0
+	})
+	_, err := p.Pool.Open(pools.Image(disk))
+	pools.Fails(t, err, backend.ErrInUse)
+
+	other.Kill()
+	rig.Run(t, "ceph", "osd", "blocklist", "add", holder[len(holder)-1]) // The cluster then drops its watch without the wait.
+	rig.Eventually(t, "the disk can be opened", func() bool {
+		b, err := p.Pool.Open(pools.Image(disk))
+		return err == nil && b.Close() == nil
+	})
+	p.Write(disk, 1)
+}
+
+func TestAPoolRecoversFromBeingBlocklisted(t *testing.T) {
+	t.Parallel()
+	const name = "blocklisted" // This user tells the pool's connection from all others.
+	keyring := t.TempDir() + "/keyring"
+	rig.Run(t, "ceph", "auth", "get-or-create", "client."+name, "mon", "profile rbd", "osd", "profile rbd", "-o", keyring)
+	p := pools.Open(t, config.Pool{Kind: config.RBD, Path: newNamespace(t), Ceph: rbd.Options{User: name, Keyring: keyring}})
+	var sessions []struct {
+		Name    string `json:"entity_name"`
+		Address struct {
+			Addr  string
+			Nonce uint32
+		} `json:"socket_addr"`
+	}
+	rig.Check(t, json.Unmarshal([]byte(rig.Run(t, "ceph", "tell", "mon.a", "sessions")), &sessions))
+	for _, s := range sessions {
+		if s.Name == "client."+name {
+			rig.Run(t, "ceph", "osd", "blocklist", "add", fmt.Sprint(s.Address.Addr, "/", s.Address.Nonce))
+		}
+	}
+	rig.Eventually(t, "the pool notices", func() bool {
+		_, err := p.Exists(pools.Image("a"))
+		return err != nil && strings.Contains(err.Error(), "blocklisted the pool's connection")
+	})
+	rig.Check(t, p.Create("a", pools.Size))
+}
