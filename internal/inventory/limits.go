@@ -4,17 +4,21 @@ import (
 	"context"
 
 	"github.com/goiser/goiser/internal/pool"
+	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/api"
 )
 
 func (l storedLimit) check() error {
-	if l.IOPS < 0 || l.Bandwidth < 0 {
-		return api.Invalid.Errorf("a limit cannot be negative; give 0 to remove it")
+	if err := target.Limit(l).Check(); err != nil {
+		return api.Invalid.Errorf("%v", err)
 	}
 	return nil
 }
 
 func (l storedLimit) warnings() []string {
+	if warning := target.Limit(l).Warning(); warning != "" {
+		return []string{warning}
+	}
 	return nil
 }
 

@@ -120,7 +120,7 @@ func (r *hostRecord) Validate() error {
 // served returns the host as the server takes it.
 func (r *hostRecord) served() target.Host {
 	return target.Host{
-		Name: r.Name, Initiators: r.Initiators, Networks: r.Networks,
+		Name: r.Name, Initiators: r.Initiators, Networks: r.Networks, Limit: target.Limit(r.Limit),
 		CHAP: target.Credentials(r.CHAP), MutualCHAP: target.Credentials(r.MutualCHAP),
 		PreviousCHAP: target.Credentials(r.PreviousCHAP), PreviousMutualCHAP: target.Credentials(r.PreviousMutualCHAP),
 	}

@@ -88,7 +88,7 @@ func (inv *Inventory) setDisk(img *image, b backend.Backend) error {
 	r := img.record
 	naa, _ := hex.DecodeString(r.NAA) // The record has been validated.
 	return inv.server.SetDisk(inv.ctx, target.Disk{
-		Name: r.Name, Backend: b, BlockSize: r.BlockSize, ReadOnly: img.id.Snapshot != "", Serial: r.Serial, NAA: naa,
+		Name: r.Name, Backend: b, BlockSize: r.BlockSize, ReadOnly: img.id.Snapshot != "", Serial: r.Serial, NAA: naa, Limit: target.Limit(r.Limit),
 	})
 }
 

@@ -111,7 +111,7 @@ func (inv *Inventory) fileDiskView(entry target.Disk, warnings ...string) api.Di
 	status, _ := inv.server.DiskStatus(entry.Name) // A reload may just have removed it.
 	view := api.Disk{
 		Name: entry.Name, Owner: api.OwnerFile, Size: status.Size, BlockSize: status.BlockSize, Serial: status.Serial, NAA: status.NAA,
-		Health: string(cmp.Or(status.Health, target.HealthMissing)), Reason: status.Reason, Exports: []api.Export{}, Warnings: warnings,
+		Limit: api.Limit(entry.Limit), Health: string(cmp.Or(status.Health, target.HealthMissing)), Reason: status.Reason, Exports: []api.Export{}, Warnings: warnings,
 	}
 	if fault := inv.fileDisks.Fault(entry.Name); fault != nil && status.Health == target.HealthMissing {
 		view.Reason = fault.Error()
