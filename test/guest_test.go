@@ -20,7 +20,7 @@ import (
 // TestOnDevices boots one guest for each kind of device. Tests named TestGuest run only there.
 func TestOnDevices(t *testing.T) {
 	t.Parallel()
-	const shared = "LoginTable|History|PoolIsWholeAfterADisconnect|NoAllocations|LogoutRequest|FullWindow|Redirect|LUNsCome|PulledCable"
+	const shared = "LoginTable|History|PoolIsWholeAfterADisconnect|NoAllocations|LogoutRequest|FullWindow|Redirect|LUNsCome|PulledCable|LimitSlows"
 	for _, kind := range []guest.Device{guest.RXE, guest.SIW} {
 		t.Run(string(kind), func(t *testing.T) {
 			t.Parallel()
