@@ -19,6 +19,7 @@ import (
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/logqueue"
 	"github.com/goiser/goiser/internal/manager"
+	"github.com/goiser/goiser/target/api"
 )
 
 func serveCommand() *cobra.Command {
@@ -27,12 +28,15 @@ func serveCommand() *cobra.Command {
 	var options serveFlags
 	settings := options.flagSet()
 	cmd := &cobra.Command{
-		Use:   "serve [flags] DISK... | serve --config FILE",
+		Use:   "serve [flags] DISK... | serve [flags] --pool DIR | serve --config FILE",
 		Short: "Serve disks until stopped",
 		Long: `Serve disks until stopped, and print a URL for each transport and LUN once listening.
 
 The disks are numbered from LUN 0. Each is a file, a block device, memory:SIZE, null:SIZE,
 rbd:POOL/IMAGE or gotgt:STORE:PATH. Any address but a loopback one needs --allow or CHAP.
+
+With --pool no DISK is needed: the commands disk, snapshot, host and export then manage the pool's disks
+while the server runs. Only an export grants access to those.
 
 CHAP credentials come from --chap-file and --mutual-chap-file, or from the environment:
 ` + chapVariable + `_USER and _SECRET, ` + mutualCHAPVariable + `_USER and _SECRET.
@@ -41,6 +45,7 @@ SIGHUP reads the configuration, the secrets and the disks' sizes again. SIGTERM 
 initiators to log out, flush the disks and stop.`,
 		Example: `  iser-target serve --size 1G disk.img
   iser-target serve --listen 192.0.2.1 --allow 192.0.2.0/24 /dev/disk/by-id/nvme-example
+  iser-target serve --listen 192.0.2.1 --pool /srv/disks
   iser-target serve --config /etc/goiser/target.toml`,
 		DisableFlagsInUseLine: true,
 		RunE: func(cmd *cobra.Command, disks []string) error {
@@ -94,7 +99,7 @@ func serve(cmd *cobra.Command, load manager.Loader, stopTimeout time.Duration, l
 	for {
 		select {
 		case <-hangups:
-			go func() { _, _ = server.Reload(cmd.Context(), manager.ReloadOptions{}) }() // It logs the outcome.
+			go func() { _, _ = server.Reload(cmd.Context(), api.ReloadOptions{}) }() // It logs the outcome.
 		case <-cmd.Context().Done():
 			log.Info("stopping")
 			notify(systemd.SdNotifyStopping, log)

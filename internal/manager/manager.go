@@ -58,6 +58,8 @@ type ReloadOptions struct {
 	Force bool
 	// DryRun reports what the reload would do, and changes nothing.
 	DryRun bool
+	// Accepted, if not nil, gets the plan once the reload or dry run has succeeded, and before another can start.
+	Accepted func(*config.Plan)
 }
 
 // Manager is a server and its open storage. It is safe for concurrent use.
@@ -212,6 +214,9 @@ func (m *Manager) Reload(ctx context.Context, options ReloadOptions) (Report, er
 		pools.Abandon()
 	} else {
 		report.Warnings = append(report.Warnings, pools.Commit(m.ctx)...)
+	}
+	if options.Accepted != nil {
+		options.Accepted(plan)
 	}
 	return report, nil
 }

@@ -144,6 +144,11 @@ func (c *Client) RemoveExport(ctx context.Context, disk, host string) error {
 	return c.remove(ctx, "/v1/exports/%s/%s", disk, host)
 }
 
+// Sessions lists the sessions, with their counters.
+func (c *Client) Sessions(ctx context.Context) ([]Session, error) {
+	return call[[]Session](ctx, c, http.MethodGet, nil, "/v1/sessions")
+}
+
 // EndSession cuts a session's connection. Its initiator may log in again. The code is [NotFound] if no
 // session has that ID.
 func (c *Client) EndSession(ctx context.Context, id uint64) error {
@@ -157,8 +162,8 @@ func (c *Client) Status(ctx context.Context, status any) error {
 }
 
 // Reload makes the server apply its configuration again: all of it or, with a refusal, nothing. Only a
-// [Local] client may ask.
-func (c *Client) Reload(ctx context.Context, options ReloadOptions) (ReloadReport, error) {
+// [Local] client may ask. It waits for as long as ctx allows, since a large reload can take minutes.
+func (c *Client) Reload(ctx context.Context, options ReloadOptions) (report ReloadReport, err error) {
 	route := "/v1/reload"
 	if options.DryRun { // It has its own route, because an older server would ignore a parameter and reload.
 		route += "/preview"
@@ -166,5 +171,6 @@ func (c *Client) Reload(ctx context.Context, options ReloadOptions) (ReloadRepor
 	if options.Force {
 		route += "?force=true"
 	}
-	return call[ReloadReport](ctx, c, http.MethodPost, nil, route)
+	err = c.exchange(ctx, http.MethodPost, route, nil, &report)
+	return report, err
 }

@@ -115,12 +115,17 @@ func (c *Client) remove(ctx context.Context, route string, names ...string) erro
 	return err
 }
 
+// do is exchange with the default timeout.
 func (c *Client) do(ctx context.Context, method, path string, body, answer any) error {
 	if _, bounded := ctx.Deadline(); !bounded {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, defaultTimeout)
 		defer cancel()
 	}
+	return c.exchange(ctx, method, path, body, answer)
+}
+
+func (c *Client) exchange(ctx context.Context, method, path string, body, answer any) error {
 	request, err := c.newRequest(ctx, method, path, body)
 	if err != nil {
 		return err

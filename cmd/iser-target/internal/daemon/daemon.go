@@ -1,4 +1,4 @@
-// Package daemon lets a managed server be reloaded and watched, over its control socket and HTTP.
+// Package daemon lets a managed server be changed, reloaded and watched, through its API and its metrics.
 package daemon
 
 import (
@@ -7,24 +7,29 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"os"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/goiser/goiser/internal/apiserver"
+	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/controlsocket"
 	"github.com/goiser/goiser/internal/manager"
 	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/api"
 )
 
-// Daemon is a running server, its control socket and its metrics.
+// Daemon is a running server, its API and its metrics.
 type Daemon struct {
 	manager *manager.Manager
 	server  *target.Server
 	log     *zap.Logger
 	started time.Time
-	http    []*http.Server
+	api     *apiserver.Server
+	metrics *http.Server // It is nil unless the plan asks for metrics.
 
 	reloadFailed atomic.Bool
 }
@@ -56,25 +61,34 @@ func Start(ctx context.Context, load manager.Loader, log *zap.Logger) (_ *Daemon
 		return nil, err
 	}
 	d.server = d.manager.Server()
-	d.serveHTTP(control, d.controlHandler())
+	d.api = apiserver.New(apiserver.Backend{
+		Inventory: d.manager.Inventory(), Sessions: d.Sessions, EndSession: d.server.EndSession, Status: d.status, Reload: d.Reload,
+	}, log)
+	d.api.Configure(plan.API) // It logs its faults, which leave the disks served.
+	d.api.ServeControl(control)
 	if metrics != nil {
-		d.serveHTTP(metrics, d.metricsHandler(plan.Pprof))
-		log.Info("serving metrics", zap.String("url", "http://"+metrics.Addr().String()+"/metrics"))
+		d.serveMetrics(metrics, plan.Pprof)
 	}
 	return d, nil
 }
 
-// httpPatience is how long a client of the control socket or the metrics may stay silent.
-const httpPatience = 30 * time.Second
+// metricsPatience is how long a client of the metrics may stay silent.
+const metricsPatience = 30 * time.Second
 
-func (d *Daemon) serveHTTP(listener net.Listener, handler http.Handler) {
-	server := &http.Server{Handler: handler, ReadHeaderTimeout: httpPatience, IdleTimeout: httpPatience, ErrorLog: zap.NewStdLog(d.log)}
-	d.http = append(d.http, server)
+func (d *Daemon) serveMetrics(listener net.Listener, withProfiles bool) {
+	d.metrics = &http.Server{
+		Handler: d.metricsHandler(withProfiles), ReadHeaderTimeout: metricsPatience, IdleTimeout: metricsPatience, ErrorLog: zap.NewStdLog(d.log),
+	}
 	go func() {
-		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		if err := d.metrics.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 			d.log.Error("stopped answering HTTP; the disks are still served", zap.Error(err))
 		}
 	}()
+	d.log.Info("serving metrics", zap.String("url", "http://"+listener.Addr().String()+"/metrics"))
+}
+
+func (d *Daemon) status() apiserver.Status {
+	return apiserver.Status{Version: cli.Version(), PID: os.Getpid(), Started: d.started, URLs: d.URLs(), Status: d.manager.Status()}
 }
 
 // URLs returns one URL for each portal, transport and LUN.
@@ -82,28 +96,40 @@ func (d *Daemon) URLs() []string { return d.server.URLs() }
 
 // Reload applies the configuration as it is now, and logs the outcome. A dry run leaves no trace in
 // the log or the metrics.
-func (d *Daemon) Reload(ctx context.Context, options manager.ReloadOptions) (manager.Report, error) {
-	report, err := d.manager.Reload(ctx, options)
-	if options.DryRun {
-		if err != nil {
-			err = fmt.Errorf("a reload would be refused: %w", err)
+func (d *Daemon) Reload(ctx context.Context, options api.ReloadOptions) (api.ReloadReport, error) {
+	var ofAPI api.ReloadReport
+	applied, err := d.manager.Reload(ctx, manager.ReloadOptions{Force: options.Force, DryRun: options.DryRun, Accepted: func(plan *config.Plan) {
+		if options.DryRun {
+			ofAPI.Changes = d.api.Preview(plan.API)
+		} else {
+			ofAPI = d.api.Configure(plan.API)
 		}
-		return report, err
+	}})
+	if !options.DryRun {
+		d.reloadFailed.Store(err != nil)
 	}
-	d.reloadFailed.Store(err != nil)
-	if err != nil {
+	switch {
+	case err != nil && options.DryRun:
+		return api.ReloadReport{}, fmt.Errorf("a reload would be refused: %w", err)
+	case err != nil:
 		d.log.Error("reload refused, and nothing changed", zap.Error(err))
-		return manager.Report{}, fmt.Errorf("nothing changed: %w", err)
+		return api.ReloadReport{}, fmt.Errorf("nothing changed: %w", err)
 	}
-	d.log.Info("reloaded", zap.Strings("changes", report.Changes))
+	report := api.ReloadReport{
+		Changes:  append(append([]string{}, applied.Changes...), ofAPI.Changes...),
+		Warnings: append(append([]string{}, applied.Warnings...), ofAPI.Warnings...),
+	}
+	if !options.DryRun {
+		d.log.Info("reloaded", zap.Strings("changes", report.Changes))
+	}
 	return report, nil
 }
 
 // Stop asks the initiators to log out, waits for them until ctx ends, and flushes the disks.
 func (d *Daemon) Stop(ctx context.Context) error {
-	// The control socket goes first: once the state directory is free, its path is a successor's.
-	for _, server := range d.http {
-		server.Close()
+	d.api.Close() // The control socket goes first: once the state directory is free, its path is a successor's.
+	if d.metrics != nil {
+		d.metrics.Close()
 	}
 	return d.manager.Stop(ctx)
 }

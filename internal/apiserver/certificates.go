@@ -1,0 +1,44 @@
+package apiserver
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"os"
+
+	"github.com/goiser/goiser/internal/config"
+)
+
+// certificates is what the files of a configuration hold. A part that cannot be used is nil, and has an error.
+type certificates struct {
+	server      *tls.Certificate
+	authorities *x509.CertPool
+
+	serverErr, authoritiesErr error
+}
+
+// readCertificates can block for ever, like any call into storage.
+func readCertificates(settings config.API) (c certificates) {
+	if settings.Listen == "" {
+		return c
+	}
+	if server, err := tls.LoadX509KeyPair(settings.CertificateFile, settings.KeyFile); err != nil {
+		c.serverErr = fmt.Errorf("its certificate and key cannot be used: %w", err)
+	} else {
+		c.server = &server
+	}
+	if settings.ClientCAFile == "" {
+		return c
+	}
+	authorities := x509.NewCertPool()
+	text, err := os.ReadFile(settings.ClientCAFile)
+	switch {
+	case err != nil:
+		c.authoritiesErr = err
+	case !authorities.AppendCertsFromPEM(text):
+		c.authoritiesErr = fmt.Errorf("%s holds no certificate in PEM format", settings.ClientCAFile)
+	default:
+		c.authorities = authorities
+	}
+	return c
+}
