@@ -58,7 +58,7 @@ func TestInstallThePackage(t *testing.T) {
 		dpkg-deb --field "$package" Depends | grep librdmacm
 		dpkg-deb --extract "$package" "$TO"
 		cd "$TO"
-		ls usr/share/man/man8/iser-{target-serve,init-copy}.8.gz usr/share/bash-completion/completions/iser-{target,init}
+		ls usr/share/man/man8/iser-{target-serve,target-disk-create,init-copy}.8.gz usr/share/doc/goiser/openapi.json usr/share/bash-completion/completions/iser-{target,init}
 		test "$(find etc ! -type d)" = etc/multipath/conf.d/goiser.conf
 		dpkg-deb --info "$package" conffiles | grep -x /etc/multipath/conf.d/goiser.conf
 		usr/bin/iser-target --version | grep -F "$(dpkg-deb --field "$package" Version)"
