@@ -4,10 +4,11 @@ package ceph
 
 import (
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -94,23 +95,20 @@ func TestAPoolBreaksALockOnlyWhenItsHolderIsDead(t *testing.T) {
 
 func TestAPoolRecoversFromBeingBlocklisted(t *testing.T) {
 	t.Parallel()
-	const name = "blocklisted" // This user tells the pool's connection from all others.
-	keyring := t.TempDir() + "/keyring"
-	rig.Run(t, "ceph", "auth", "get-or-create", "client."+name, "mon", "profile rbd", "osd", "profile rbd", "-o", keyring)
-	p := pools.Open(t, config.Pool{Kind: config.RBD, Path: newNamespace(t), Ceph: rbd.Options{User: name, Keyring: keyring}})
-	var sessions []struct {
-		Name    string `json:"entity_name"`
-		Address struct {
-			Addr  string
-			Nonce uint32
-		} `json:"socket_addr"`
-	}
-	rig.Check(t, json.Unmarshal([]byte(rig.Run(t, "ceph", "tell", "mon.a", "sessions")), &sessions))
-	for _, s := range sessions {
-		if s.Name == "client."+name {
-			rig.Run(t, "ceph", "osd", "blocklist", "add", fmt.Sprint(s.Address.Addr, "/", s.Address.Nonce))
-		}
-	}
+	// Only the connection's log says which address it has.
+	log, c := filepath.Join(t.TempDir(), "log"), poolAt(newNamespace(t))
+	text, err := os.ReadFile(cluster.config)
+	rig.Check(t, err)
+	c.Ceph.ConfigFile = filepath.Join(t.TempDir(), "ceph.conf")
+	rig.Check(t, os.WriteFile(c.Ceph.ConfigFile, fmt.Appendf(text, "[client]\nlog_file = %s\ndebug_ms = 1\n", log), 0o600))
+	p := pools.Open(t, c)
+	var match []string
+	rig.Eventually(t, "the connection logs its address", func() bool {
+		text, _ := os.ReadFile(log)
+		match = regexp.MustCompile(`(\S+) --> .*osd_op`).FindStringSubmatch(string(text))
+		return match != nil
+	})
+	rig.Run(t, "ceph", "osd", "blocklist", "add", match[1])
 	rig.Eventually(t, "the pool notices", func() bool {
 		_, err := p.Exists(pools.Image("a"))
 		return err != nil && strings.Contains(err.Error(), "blocklisted the pool's connection")
