@@ -15,6 +15,7 @@ import (
 func (p *planner) rule(key Key, rule Rule) target.Rule {
 	planned := target.Rule{Initiator: iscsi.FoldName(strings.TrimSpace(rule.Initiator)), ReadOnly: rule.ReadOnly}
 	planned.CHAP, planned.MutualCHAP = p.auth(key, rule.Auth)
+	planned.Limit = p.limit(key, rule.Limit)
 	planned.PreviousCHAP = p.previousCredentials(key, "", rule.User, rule.PreviousSecret, rule.PreviousSecretFile)
 	planned.PreviousMutualCHAP = p.previousCredentials(key, "mutual_", rule.MutualUser, rule.PreviousMutualSecret, rule.PreviousMutualSecretFile)
 	switch name := planned.Initiator; {

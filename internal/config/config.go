@@ -95,6 +95,14 @@ type Disk struct {
 	CephConfig        string `toml:"ceph_config,omitempty"`
 	CephUser          string `toml:"ceph_user,omitempty"`
 	CephKeyring       string `toml:"ceph_keyring,omitempty"`
+	Limit
+}
+
+// Limit bounds the rate of I/O. Zero is no bound.
+type Limit struct {
+	IOPS int `toml:"iops,omitzero"`
+	// Bandwidth is a size, for each second.
+	Bandwidth string `toml:"bandwidth,omitempty"`
 }
 
 // Rule admits initiators to a target.
@@ -112,6 +120,7 @@ type Rule struct {
 	ReadOnly bool     `toml:"read_only,omitempty"`
 	// ReadOnlyLUNs has the initiator's numbers.
 	ReadOnlyLUNs []string `toml:"read_only_luns,omitempty"`
+	Limit
 }
 
 // Auth is the CHAP credentials of an initiator, and those with which the target answers it.

@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"golang.org/x/text/encoding/unicode"
+
+	"github.com/goiser/goiser/target"
 )
 
 const clean = `version = 1
@@ -135,6 +137,8 @@ func TestErrorsGiveTheLineAndTheKey(t *testing.T) {
 		{`lun = 5`, `lun = 16384`, `:36: target.disk.lun: LUN 16384 is too high`},
 		{`lun = 1`, "lun = 1\nreadonly = true", `:23: target.disk.readonly: unknown key; the keys here are lun, path`},
 		{`lun = 1`, "lun = 1\nblock_size = 1000", `:23: target.disk.block_size:`},
+		{`lun = 1`, "lun = 1\niops = -1", `:23: target.disk.iops: a limit of -1 IOPS is negative`},
+		{`user = "host"`, "user = 'host'\nbandwidth = '1MB'", `:29: target.allow.bandwidth: "1MB": MB may mean`},
 		{`lun = 1`, "lun = 1\nLUN = 2", `:22: target.disk.lun: is spelled in two ways`},
 		{`"10G"`, `"10GB"`, `:17: target.disk.size: "10GB": GB may mean`},
 		{`"10G"`, `10`, `:17: target.disk.size: 10 bytes are less than one block`},
@@ -166,6 +170,19 @@ func TestErrorsGiveTheLineAndTheKey(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), c[2]) || !strings.Contains(err.Error(), "target.toml") || strings.Contains(err.Error(), secret[:4]+"-") {
 			t.Errorf("with %.40q: got %v, want %q", c[1], err, c[2])
 		}
+	}
+}
+
+func TestLimits(t *testing.T) {
+	_, load := loader(t)
+	text := edited(t, `lun = 1`, "lun = 1\niops = 1\nbandwidth = 0")
+	plan, err := load(strings.Replace(text, `user = "host"`, "user = 'host'\nbandwidth = '1 GiB/s'", 1))
+	must(t, err)
+	if first := plan.Server.Targets[0]; first.Disks[1].Limit != (target.Limit{IOPS: 1}) || first.Access[0].Limit != (target.Limit{Bandwidth: 1 << 30}) {
+		t.Errorf("the target is %+v", first)
+	}
+	if len(plan.Warnings) != 1 || !strings.Contains(plan.Warnings[0].Error(), ":23: target.disk.iops: at 1 IOPS") {
+		t.Errorf("the warnings are %v", plan.Warnings)
 	}
 }
 

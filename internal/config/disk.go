@@ -20,6 +20,7 @@ func (p *planner) disk(key Key, targetName string, disk Disk) target.Disk {
 	} else if planned.LUN, err = parseLUN(strconv.Itoa(*disk.LUN)); err != nil {
 		p.fail(key.with("lun"), "%w", err)
 	}
+	planned.Limit = p.limit(key, disk.Limit)
 	planned.BlockSize = int(min(p.size(key.with("block_size"), disk.BlockSize), 1<<30))
 	planned.PhysicalBlockSize = int(min(p.size(key.with("physical_block_size"), disk.PhysicalBlockSize), 1<<30))
 	if disk.NAA != "" {

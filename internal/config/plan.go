@@ -106,6 +106,7 @@ func (p *Plan) Blame(err error) error {
 		"PhysicalBlockSize": {"physical_block_size"},
 		"ReadOnly":          {"read_only"}, "AllowShrink": {"allow_shrink"}, "CHAP": {"user"}, "MutualCHAP": {"mutual_user"},
 		"ReadOnlyLUNs": {"read_only_luns"}, "PreviousCHAP": {"previous_secret"}, "PreviousMutualCHAP": {"previous_mutual_secret"},
+		"Limit":         {}, // Its keys are those of the disk or the rule.
 		"DiscoveryCHAP": {"discovery", "user"}, "DiscoveryMutualCHAP": {"discovery", "mutual_user"},
 	}
 	var key Key
