@@ -21,7 +21,7 @@ The exit status is 0 when done, 1 after a failure and 2 after wrong usage.`,
 		PersistentPreRunE: refuseEmptyFlags,
 	}
 	root.AddCommand(serveCommand(), checkCommand(), reloadCommand(), statusCommand(), importCommand())
-	root.AddCommand(poolCommand(), diskCommand(), snapshotCommand(), hostCommand(), exportCommand())
+	root.AddCommand(poolCommand(), diskCommand(), snapshotCommand(), hostCommand(), exportCommand(), sessionCommand(), topCommand())
 	os.Exit(cli.Main(root))
 }
 

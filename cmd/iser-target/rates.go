@@ -6,10 +6,12 @@ import (
 	"github.com/goiser/goiser/target"
 )
 
-// flow is one kind of command to one LUN.
+// flow is one kind of command to one disk.
 type flow struct {
-	Target    string           `json:"target"`
-	LUN       uint16           `json:"lun"`
+	Target string `json:"target"`
+	LUN    uint16 `json:"lun"`
+	// Exported is the name of a pool's disk, whose LUN is then zero.
+	Exported  string           `json:"exported,omitempty"`
 	Transport target.Transport `json:"transport"`
 	Operation string           `json:"operation"`
 }
@@ -25,7 +27,9 @@ type rate struct {
 	P99 time.Duration `json:"p99_latency_ns"`
 }
 
-func flowOf(t target.Traffic) flow { return flow{t.Target, t.LUN, t.Transport, t.Operation} }
+func flowOf(t target.Traffic) flow {
+	return flow{t.Target, t.LUN, t.Exported, t.Transport, t.Operation}
+}
 
 // rates returns the flows whose counters have advanced.
 func rates(before, after []target.Traffic, elapsed time.Duration) []rate {
@@ -36,7 +40,10 @@ func rates(before, after []target.Traffic, elapsed time.Duration) []rate {
 	all := []rate{}
 	for _, now := range after {
 		was := earlier[flowOf(now)]
-		if now.Commands <= was.Commands {
+		if now.Commands < was.Commands || now.Bytes < was.Bytes || now.Errors < was.Errors || now.Latency.Samples < was.Latency.Samples {
+			was = target.Traffic{} // The disk has been closed meanwhile, and its counters have started again.
+		}
+		if now.Commands == was.Commands {
 			continue
 		}
 		r := rate{

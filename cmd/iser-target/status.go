@@ -6,6 +6,8 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
+	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -15,20 +17,23 @@ import (
 	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/api"
 )
 
 // report is a status, and the traffic during the interval before it.
 type report struct {
 	daemon.Status
-	Rates []rate `json:"rates"`
+	Rates        []rate          `json:"rates"`
+	HostRates    []namedActivity `json:"host_rates"`
+	SessionRates []sessionRate   `json:"session_rates"`
 }
 
 func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show a running server's disks, sessions and traffic",
-		Long: `Show a running server's disks, reservations and sessions, and its rates and latencies over a short
-interval. Only the user who runs the server, and root, may ask.`,
+		Short: "Show a running server's disks, hosts, sessions and traffic",
+		Long: `Show a running server's disks, reservations, hosts and sessions, and their rates and latencies over a
+short interval. Only the user who runs the server, and root, may ask.`,
 		Example: "  iser-target status --json --interval 0",
 		Args:    cli.Args(),
 	}
@@ -53,54 +58,74 @@ interval. Only the user who runs the server, and root, may ask.`,
 }
 
 func measure(ctx context.Context, stateDir string, interval time.Duration) (report, error) {
+	start := time.Now() // The server reads its counters first, and a long answer takes time after that.
 	before, err := daemon.AskStatus(ctx, stateDir)
 	if err != nil || interval <= 0 {
-		return report{before, []rate{}}, err
+		return report{before, []rate{}, []namedActivity{}, []sessionRate{}}, err
 	}
-	start := time.Now()
 	select {
 	case <-time.After(interval):
 	case <-ctx.Done():
 		return report{}, ctx.Err()
 	}
+	elapsed := time.Since(start)
 	after, err := daemon.AskStatus(ctx, stateDir)
-	return report{after, rates(before.Traffic, after.Traffic, time.Since(start))}, err
+	return report{
+		after, rates(before.Traffic, after.Traffic, elapsed),
+		hostActivity(before.Status, after.Status, elapsed), sessionActivity(before.Status, after.Status, elapsed),
+	}, err
 }
 
 func (r report) print(out io.Writer) error {
 	buffered := bufio.NewWriter(out) // The table writes each cell and each gap on its own.
 	w := tabwriter.NewWriter(buffered, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "iser-target %s, process %d, up %v\n", r.Version, r.PID, since(r.Started))
-	var portals, disks, faults, registrations, sessions, traffic [][]any
+	var portals, disks, faults, limits, registrations, sessions, traffic [][]any
 	for _, p := range r.Portals {
 		if !p.Up {
 			portals = append(portals, []any{p.Address, p.Reason})
 		}
 	}
-	for _, d := range r.Disks {
-		if !d.Ready {
-			faults = append(faults, []any{d.Target, d.LUN, d.Health, d.Reason})
+	for i, d := range slices.Concat(r.Disks, r.AddedDisks) {
+		lun := strconv.Itoa(int(d.LUN))
+		if i >= len(r.Disks) { // Each host has its own LUN for a pool's disk.
+			lun = d.Name
 		}
-		disks = append(disks, []any{d.Target, d.LUN, d.Health, cli.Size(d.Size).Rounded(), strings.TrimSpace(d.Serial), reservation(d.Reservations), d.Name})
+		if !d.Ready {
+			faults = append(faults, []any{d.Target, lun, d.Health, d.Reason})
+		}
+		if d.Limit != (target.Limit{}) {
+			limits = append(limits, []any{d.Target, lun, formatLimit(api.Limit(d.Limit))})
+		}
+		disks = append(disks, []any{d.Target, lun, d.Health, cli.Size(d.Size).Rounded(), strings.TrimSpace(d.Serial), reservation(d.Reservations), d.Name})
 		for _, who := range d.Reservations.Registrations {
-			registrations = append(registrations, []any{d.Target, d.LUN, who.Key, who.Initiator, who.ISID})
+			registrations = append(registrations, []any{d.Target, lun, who.Key, who.Initiator, who.ISID})
 		}
 	}
-	for _, s := range r.Sessions {
-		sessions = append(sessions, []any{s.Initiator, s.ISID, s.Remote, s.Target, s.Transport, s.Registration, fmt.Sprintf("%d/%d", s.InFlight, s.Depth), since(s.Since)})
+	for i, s := range r.Sessions {
+		var iops, mean string
+		if i < len(r.SessionRates) {
+			iops, mean = formatRate(r.SessionRates[i].iops()), formatLatency(r.SessionRates[i].Mean)
+		}
+		sessions = append(sessions, []any{
+			s.Initiator, s.ISID, s.Remote, s.Target, s.Transport, s.Registration, fmt.Sprintf("%d/%d", s.InFlight, s.Depth), since(s.Since),
+			s.ID, s.Reads, s.Writes, iops, mean,
+		})
 	}
 	for _, t := range r.Rates {
-		traffic = append(traffic, []any{t.Target, t.LUN, t.Transport, t.Operation, fmt.Sprintf("%.0f", t.Commands),
-			cli.Size(t.Bytes).Rounded() + "/s", t.Errors, t.Mean.Round(time.Microsecond), t.P99})
+		traffic = append(traffic, []any{t.Target, cmp.Or(t.Exported, strconv.Itoa(int(t.LUN))), t.Transport, t.Operation, formatRate(t.Commands),
+			formatThroughput(t.Bytes), t.Errors, t.Mean.Round(time.Microsecond), t.P99})
 	}
 	table(w, "TARGET,LUN,STATE,SIZE,SERIAL,RESERVATION,DISK", disks)
 	table(w, "TARGET,LUN,NOT READY,REASON", faults)
+	table(w, "TARGET,LUN,LIMIT", limits)
 	table(w, "PORTAL DOWN,REASON", portals)
 	table(w, "TARGET,LUN,KEY,REGISTERED BY,ISID", registrations)
-	table(w, "INITIATOR,ISID,FROM,TARGET,TRANSPORT,REGISTRATION,IN FLIGHT,UP", sessions)
+	table(w, "INITIATOR,ISID,FROM,TARGET,TRANSPORT,REGISTRATION,IN FLIGHT,UP,ID,READS,WRITES,IOPS,MEAN", sessions)
 	if len(sessions) == 0 {
 		fmt.Fprintln(w, "\nno sessions")
 	}
+	table(w, activityColumns+"HOST", activityRows(r.HostRates))
 	table(w, "TARGET,LUN,TRANSPORT,OPERATION,IOPS,THROUGHPUT,ERRORS,MEAN,99% WITHIN", traffic)
 	return cmp.Or(w.Flush(), buffered.Flush())
 }

@@ -1,12 +1,14 @@
 package daemon
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"net/http/pprof"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -14,7 +16,11 @@ import (
 
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/api"
 )
+
+// poolPatience is how long a scrape waits for the pools to give their sizes. It then takes the last known ones.
+const poolPatience = 2 * time.Second
 
 func (d *Daemon) metricsHandler(withProfiles bool) http.Handler {
 	registry := prometheus.NewRegistry()
@@ -41,6 +47,11 @@ func (d *Daemon) health(w http.ResponseWriter, _ *http.Request) {
 	for _, disk := range status.Disks {
 		if !disk.Ready {
 			fmt.Fprintf(&faults, "%s LUN %d is not ready: %s: %s\n", cli.Printable(disk.Target), disk.LUN, disk.Health, cli.Printable(disk.Reason))
+		}
+	}
+	for _, disk := range status.AddedDisks {
+		if !disk.Ready {
+			fmt.Fprintf(&faults, "disk %s is not ready: %s: %s\n", cli.Printable(disk.Name), disk.Health, cli.Printable(disk.Reason))
 		}
 	}
 	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
@@ -73,17 +84,33 @@ func (c collector) Collect(metrics chan<- prometheus.Metric) {
 	out.gauge("portals_down", "Portals that cannot serve all that they must.", float64(len(down)), nil)
 	out.sessions(status)
 	for _, disk := range status.Disks {
-		labels := prometheus.Labels{"target": disk.Target, "lun": strconv.Itoa(int(disk.LUN))}
-		out.gauge("disk_size_bytes", "The disk's capacity.", float64(disk.Size), labels)
-		out.gauge("disk_ready", "Whether the disk's health is ready.", count(disk.Ready), labels)
-		for _, health := range []target.Health{target.HealthReady, target.HealthStalled, target.HealthFailed, target.HealthMissing} {
-			labels["health"] = string(health)
-			out.gauge("disk_health", "Whether the disk has this health.", count(disk.Health == health), labels)
-		}
+		out.disk(disk, diskLabels(disk.Target, disk.LUN, ""))
+	}
+	for _, disk := range status.AddedDisks {
+		out.disk(disk, diskLabels(disk.Target, 0, disk.Name))
 	}
 	for _, traffic := range status.Traffic {
 		out.traffic(traffic)
 	}
+	for _, host := range status.Hosts {
+		if host.Configured {
+			out.host(host)
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), poolPatience)
+	defer cancel()
+	pools, _ := c.manager.Inventory().Pools(ctx) // A pool's faults are in its warning, and must not cost the other metrics.
+	for _, pool := range pools {
+		out.pool(pool)
+	}
+}
+
+// diskLabels names a disk of the configuration by its LUN. A pool's disk has a LUN for each host, and goes by its name.
+func diskLabels(targetName string, lun uint16, exported string) prometheus.Labels {
+	if exported != "" {
+		return prometheus.Labels{"target": targetName, "disk": exported}
+	}
+	return prometheus.Labels{"target": targetName, "lun": strconv.Itoa(int(lun))}
 }
 
 func count(truth bool) float64 {
@@ -113,7 +140,7 @@ func (s sink) sessions(status target.Status) {
 		transport target.Transport
 	}
 	sessions, inFlight := make(map[route]int), make(map[route]int)
-	for _, disk := range status.Disks { // An alert on zero needs the series to exist.
+	for _, disk := range slices.Concat(status.Disks, status.AddedDisks) { // An alert on zero needs the series to exist.
 		for _, transport := range []target.Transport{target.TCP, target.ISER, target.ISERTCP} {
 			sessions[route{disk.Target, transport}] = 0
 		}
@@ -129,19 +156,65 @@ func (s sink) sessions(status target.Status) {
 	}
 }
 
-func (s sink) traffic(t target.Traffic) {
-	labels := prometheus.Labels{"target": t.Target, "lun": strconv.Itoa(int(t.LUN)), "transport": string(t.Transport), "operation": t.Operation}
-	if t.Exported != "" {
-		delete(labels, "lun")
-		labels["disk"] = t.Exported
+func (s sink) disk(disk target.DiskStatus, labels prometheus.Labels) {
+	s.gauge("disk_size_bytes", "The disk's capacity.", float64(disk.Size), labels)
+	s.gauge("disk_ready", "Whether the disk's health is ready.", count(disk.Ready), labels)
+	s.limit("disk_", disk.Limit, labels)
+	for _, health := range []target.Health{target.HealthReady, target.HealthStalled, target.HealthFailed, target.HealthMissing} {
+		labels["health"] = string(health)
+		s.gauge("disk_health", "Whether the disk has this health.", count(disk.Health == health), labels)
 	}
-	s.counter("commands_total", "Commands answered.", t.Commands, labels)
-	s.counter("command_errors_total", "Commands not answered GOOD, unit attentions included.", t.Errors, labels)
-	s.counter("transferred_bytes_total", "Data moved by commands.", t.Bytes, labels)
+}
+
+// limit has no series where there is no bound.
+func (s sink) limit(prefix string, limit target.Limit, labels prometheus.Labels) {
+	if limit.IOPS > 0 {
+		s.gauge(prefix+"limit_iops", "The limit on commands a second.", float64(limit.IOPS), labels)
+	}
+	if limit.Bandwidth > 0 {
+		s.gauge(prefix+"limit_bytes_per_second", "The limit on bandwidth.", float64(limit.Bandwidth), labels)
+	}
+}
+
+func (s sink) traffic(t target.Traffic) {
+	labels := diskLabels(t.Target, t.LUN, t.Exported)
+	labels["transport"] = string(t.Transport)
+	s.commands("", target.HostTraffic{
+		Operation: t.Operation, Commands: t.Commands, Bytes: t.Bytes, Errors: t.Errors, Throttled: t.Throttled, Latency: t.Latency,
+	}, labels)
+}
+
+func (s sink) host(host target.HostStatus) {
+	labels := prometheus.Labels{"host": host.Name}
+	s.gauge("host_sessions", "The host's sessions.", float64(host.Sessions), labels)
+	s.gauge("host_commands_in_flight", "The host's commands that await their answer.", float64(host.InFlight), labels)
+	s.limit("host_", host.Limit, labels)
+	for _, traffic := range host.Traffic {
+		s.commands("host_", traffic, labels)
+	}
+}
+
+// commands adds the operation to the labels.
+func (s sink) commands(prefix string, t target.HostTraffic, labels prometheus.Labels) {
+	labels["operation"] = t.Operation
+	s.counter(prefix+"commands_total", "Commands answered.", t.Commands, labels)
+	s.counter(prefix+"command_errors_total", "Commands not answered GOOD, unit attentions included.", t.Errors, labels)
+	s.counter(prefix+"throttled_commands_total", "Commands that a limit has made wait.", t.Throttled, labels)
+	s.counter(prefix+"transferred_bytes_total", "Data moved by commands.", t.Bytes, labels)
 	buckets := make(map[float64]uint64)
 	for _, bucket := range t.Latency.Buckets {
 		buckets[bucket.UpTo.Seconds()] = bucket.Samples
 	}
-	duration := describe("command_duration_seconds", "Time from arrival to answer, of a sample of commands.", labels)
+	duration := describe(prefix+"command_duration_seconds", "Time from arrival to answer, of a sample of commands.", labels)
 	s <- prometheus.MustNewConstHistogram(duration, t.Latency.Samples, t.Latency.Sum.Seconds(), buckets)
+}
+
+func (s sink) pool(pool api.Pool) {
+	labels := prometheus.Labels{"pool": pool.Name}
+	s.gauge("pool_warning", "Whether the pool is nearly full, or cannot be used.", count(pool.Warning != ""), labels)
+	s.gauge("pool_provisioned_bytes", "The sum of the sizes of the pool's disks.", float64(pool.Provisioned), labels)
+	if pool.Allocated > 0 || pool.Free > 0 { // Otherwise it has never been measured, and is not known to be full.
+		s.gauge("pool_allocated_bytes", "The space in use in the pool's filesystem or Ceph pool.", float64(pool.Allocated), labels)
+		s.gauge("pool_free_bytes", "The space left in the pool's filesystem or Ceph pool.", float64(pool.Free), labels)
+	}
 }
