@@ -24,9 +24,9 @@ func checkCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "check FILE",
 		Short: "Check a configuration file",
-		Long: `Check a configuration file, and list the disks that it serves.
+		Long: `Check a configuration file, and list the disks and the pools that it has.
 
-It warns of each disk and each portal that a server would have to go on without, and the exit status
+It warns of each disk, pool and portal that a server would have to go on without, and the exit status
 is still 0. It takes no lock, writes nothing and listens nowhere, so it is safe beside a running server.
 Run it as the server's user.`,
 		Example: "  iser-target check /etc/goiser/target.toml",
@@ -65,6 +65,13 @@ func check(cmd *cobra.Command, file string) error {
 		for _, disk := range t.Disks {
 			fmt.Fprintf(out, "%s LUN %d: %s\n", cli.Printable(t.Name), disk.LUN, cli.Printable(disk.Name))
 		}
+	}
+	for _, pool := range plan.Pools {
+		path := pool.Path
+		if pool.Kind == config.RBD {
+			path = "rbd:" + path
+		}
+		fmt.Fprintf(out, "pool %s: %s\n", pool.Name, cli.Printable(path))
 	}
 	fmt.Fprintln(out, "the configuration is valid")
 	return out.Flush()

@@ -41,7 +41,9 @@ I/O goes on.`,
 		return c.CreateSnapshots(ctx, names)
 	}, func(w io.Writer, taken api.TakenSnapshots) {
 		showSnapshots(w, taken.Snapshots)
-		fmt.Fprintf(w, "\nI/O was held for %v.\n", taken.Pause.Round(time.Microsecond))
+		if taken.Pause > 0 { // A request that is repeated holds nothing.
+			fmt.Fprintf(w, "\nI/O was held for %v.\n", taken.Pause.Round(time.Microsecond))
+		}
 	})
 }
 

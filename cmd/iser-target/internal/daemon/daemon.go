@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -88,11 +89,20 @@ func (d *Daemon) serveMetrics(listener net.Listener, withProfiles bool) {
 }
 
 func (d *Daemon) status() apiserver.Status {
-	return apiserver.Status{Version: cli.Version(), PID: os.Getpid(), Started: d.started, URLs: d.URLs(), Status: d.manager.Status()}
+	return apiserver.Status{Version: cli.Version(), PID: os.Getpid(), Started: d.started, URLs: d.server.URLs(), Status: d.manager.Status()}
 }
 
-// URLs returns one URL for each portal, transport and LUN.
-func (d *Daemon) URLs() []string { return d.server.URLs() }
+// URLs returns one URL for each portal, transport and LUN of the configuration. A server that has only
+// pools returns those of its target instead, without a LUN, since each host has its own numbers.
+func (d *Daemon) URLs() []string {
+	urls := d.server.URLs()
+	if len(urls) == 0 {
+		for _, url := range d.server.ExportURLs(0) {
+			urls = append(urls, strings.TrimSuffix(url, "/0"))
+		}
+	}
+	return urls
+}
 
 // Reload applies the configuration as it is now, and logs the outcome. A dry run leaves no trace in
 // the log or the metrics.
