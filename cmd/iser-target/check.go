@@ -2,22 +2,21 @@ package main
 
 import (
 	"bufio"
-	"context"
 	"fmt"
 	"time"
 
 	"github.com/spf13/cobra"
 	"go.uber.org/zap"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/manager"
 	"github.com/goiser/goiser/target"
+	"github.com/goiser/goiser/target/api"
 )
 
-// statusPatience is how long check waits for a running server to say what it holds.
-const statusPatience = 5 * time.Second
+// checkPatience is how long check waits for a running server to say what it holds.
+const checkPatience = 5 * time.Second
 
 func checkCommand() *cobra.Command {
 	var file string
@@ -51,10 +50,8 @@ func check(cmd *cobra.Command, file string) error {
 		return err
 	}
 	// What a running server holds is no fault. Without an answer, it is taken to hold nothing.
-	ctx, cancel := context.WithTimeout(cmd.Context(), statusPatience)
-	defer cancel()
 	var running *target.Status
-	if status, err := daemon.AskStatus(ctx, plan.Server.StateDir); err == nil {
+	if status, err := askStatus(cmd.Context(), api.Local(plan.Server.StateDir), checkPatience); err == nil {
 		running = &status.Status
 	}
 	for _, warning := range m.Inspect(cmd.Context(), plan, running) {

@@ -101,7 +101,7 @@ func showRemoval(w io.Writer, r removal) {
 	}
 }
 
-// showRow writes one line of a table. The cells may hold a user's text.
+// showRow writes one line of a table. The cells may hold a user's or a peer's text.
 func showRow(w io.Writer, cells ...any) {
 	for i, cell := range cells {
 		if i > 0 {

@@ -14,15 +14,18 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
+	"github.com/goiser/goiser/internal/apiserver"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/api"
 )
 
+// statusPatience is how long a server gets to give its status.
+const statusPatience = 30 * time.Second
+
 // report is a status, and the traffic during the interval before it.
 type report struct {
-	daemon.Status
+	apiserver.Status
 	Rates        []rate          `json:"rates"`
 	HostRates    []namedActivity `json:"host_rates"`
 	SessionRates []sessionRate   `json:"session_rates"`
@@ -33,19 +36,20 @@ func statusCommand() *cobra.Command {
 		Use:   "status",
 		Short: "Show a running server's disks, hosts, sessions and traffic",
 		Long: `Show a running server's disks, reservations, hosts and sessions, and their rates and latencies over a
-short interval. Only the user who runs the server, and root, may ask.`,
+short interval. On this machine, only the user who runs the server, and root, may ask.`,
 		Example: "  iser-target status --json --interval 0",
 		Args:    cli.Args(),
 	}
-	findServer := addServerFlags(cmd)
+	connect := addClientFlags(cmd)
 	asJSON := cmd.Flags().Bool("json", false, "print JSON, with every counter")
 	interval := cmd.Flags().Duration("interval", time.Second, "how long to measure rates; 0 for none")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		stateDir, err := findServer()
+		client, err := connect()
 		if err != nil {
 			return err
 		}
-		r, err := measure(cmd.Context(), stateDir, *interval)
+		defer client.Close()
+		r, err := measure(cmd.Context(), client, *interval)
 		if err != nil {
 			return err
 		}
@@ -57,9 +61,16 @@ short interval. Only the user who runs the server, and root, may ask.`,
 	return cmd
 }
 
-func measure(ctx context.Context, stateDir string, interval time.Duration) (report, error) {
+func askStatus(ctx context.Context, client *api.Client, patience time.Duration) (status apiserver.Status, err error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	err = client.Status(ctx, &status)
+	return status, err
+}
+
+func measure(ctx context.Context, client *api.Client, interval time.Duration) (report, error) {
 	start := time.Now() // The server reads its counters first, and a long answer takes time after that.
-	before, err := daemon.AskStatus(ctx, stateDir)
+	before, err := askStatus(ctx, client, statusPatience)
 	if err != nil || interval <= 0 {
 		return report{before, []rate{}, []namedActivity{}, []sessionRate{}}, err
 	}
@@ -69,7 +80,7 @@ func measure(ctx context.Context, stateDir string, interval time.Duration) (repo
 		return report{}, ctx.Err()
 	}
 	elapsed := time.Since(start)
-	after, err := daemon.AskStatus(ctx, stateDir)
+	after, err := askStatus(ctx, client, statusPatience)
 	return report{
 		after, rates(before.Traffic, after.Traffic, elapsed),
 		hostActivity(before.Status, after.Status, elapsed), sessionActivity(before.Status, after.Status, elapsed),
@@ -139,16 +150,12 @@ func reservation(r target.Reservations) string {
 	return r.Type + " by " + cmp.Or(r.Holder, "all registrants")
 }
 
-// table prints nothing if there are no rows. Cells may hold a peer's text.
+// table prints nothing if there are no rows.
 func table(w io.Writer, columns string, rows [][]any) {
 	if len(rows) > 0 {
 		fmt.Fprintf(w, "\n%s\n", strings.ReplaceAll(columns, ",", "\t"))
 	}
 	for _, row := range rows {
-		cells := make([]string, len(row))
-		for i, cell := range row {
-			cells[i] = cmp.Or(cli.Printable(fmt.Sprint(cell)), "-")
-		}
-		fmt.Fprintln(w, strings.Join(cells, "\t"))
+		showRow(w, row...)
 	}
 }

@@ -11,7 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
+	"github.com/goiser/goiser/internal/apiserver"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target/api"
 )
@@ -94,14 +94,14 @@ type sampler struct {
 	interval time.Duration
 	measure  func(activity) float64
 
-	last daemon.Status
+	last apiserver.Status
 	at   time.Time
 }
 
 func (s *sampler) ask(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, topPatience)
 	defer cancel()
-	var status daemon.Status
+	var status apiserver.Status
 	asked := time.Now() // The server reads its counters first, and a long answer takes time after that.
 	if err := s.client.Status(ctx, &status); err != nil {
 		return err

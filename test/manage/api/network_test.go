@@ -38,6 +38,7 @@ func TestARemoteAdministratorProvisionsADisk(t *testing.T) {
 
 	shown := s.remote("host", "show", "a", "--json", reader)
 	expect(t, shown, 0, `"disk": "d"`)
+	expect(t, s.remote("status", "--interval=0", reader), 0, "ready +1 MiB .* d\n")
 	expect(t, s.local("export", "remove", "d", "--host=a"), 0, "removed the export")
 	changes := regexp.MustCompile(`(?s)"CreateDisk"[^\n]*"certificate CN=ci.*"AddHost"[^\n]*"token admin".*"RemoveExport"[^\n]*"uid \d+, pid \d+"`)
 	rig.Eventually(t, "the log says who made each change", func() bool { return changes.MatchString(s.Log()) })
