@@ -14,7 +14,7 @@ func TestHostsCountersOutlastSessionsAndDisks(t *testing.T) {
 	first, second, b := login(t, s.Address, "iqn.a"), login(t, s.Address, "iqn.a2"), login(t, s.Address, "iqn.b")
 	first.read(0)
 	first.read(1)
-	second.startWrite(0, 0, rig.Random(1, 4096))
+	second.startWrite(0, rig.Random(1, 4096))
 	second.expect(scsi.StatusGood, 1)
 	second.Do(0, scsi.SynchronizeCache(), 0, nil)
 	second.Do(0, scsi.Read(1<<30, 1), block, nil)

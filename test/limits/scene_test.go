@@ -94,8 +94,8 @@ func (p peer) startRead(lun uint16, length int) iscsi.Header {
 }
 
 // startWrite sends all its data unasked: half with the command, and half in a Data-Out.
-func (p peer) startWrite(lun uint16, offset int, data []byte) iscsi.Header {
-	h := p.Command(lun, scsi.Write(uint64(offset/block), uint32(len(data)/block), false), iscsi.Writes, len(data))
+func (p peer) startWrite(lun uint16, data []byte) iscsi.Header {
+	h := p.Command(lun, scsi.Write(0, uint32(len(data)/block), false), iscsi.Writes, len(data))
 	h[1] &^= byte(iscsi.Final)
 	p.Send(h, data[:len(data)/2])
 	rest := iscsi.NewDataOut(h.LUN(), h.Get(iscsi.TaskTag), iscsi.NoTag, 0)

@@ -26,7 +26,7 @@ func TestCommandsWaitWithoutBuffersWhileOthersPass(t *testing.T) {
 	s.limitDisk(shut())
 	for range window/2 - 1 {
 		a.startRead(0, mib)
-		a.startWrite(0, 0, data)
+		a.startWrite(0, data)
 	}
 	a.expectSilence()
 	s.expectNoBuffersLent()
@@ -58,7 +58,7 @@ func TestAbortsBypassALimit(t *testing.T) {
 		s := newScene(t)
 		s.limitHost("a", shut())
 		a := login(t, s.Address, "iqn.a")
-		a.manage(function, a.startWrite(0, 0, rig.Random(1, firstBurst)))
+		a.manage(function, a.startWrite(0, rig.Random(1, firstBurst)))
 		s.limitHost("a", target.Limit{Bandwidth: mib})
 		a.Attentions(0)
 		a.read(0)
@@ -106,7 +106,7 @@ func TestNothingElseWaitsForALimit(t *testing.T) {
 			s := newScene(t)
 			s.limitDisk(shut())
 			a := login(t, s.Address, "iqn.a")
-			a.startWrite(0, 0, rig.Random(1, firstBurst))
+			a.startWrite(0, rig.Random(1, firstBurst))
 			a.startRead(0, block)
 			a.expectSilence()
 			act(t, s, a)
@@ -120,7 +120,7 @@ func TestShutdownFinishesWhatWaits(t *testing.T) {
 	s := newScene(t)
 	s.limitDisk(shut())
 	a, data := login(t, s.Address, "iqn.a"), rig.Random(1, firstBurst)
-	a.startWrite(0, 0, data)
+	a.startWrite(0, data)
 	a.expectSilence()
 	stopped := make(chan error)
 	go func() { stopped <- s.Shutdown(t.Context()) }()
@@ -135,7 +135,7 @@ func TestOrderedCommandsKeepTheirOrder(t *testing.T) {
 	s := newScene(t)
 	s.limitDisk(shut())
 	a, data := login(t, s.Address, "iqn.a"), rig.Random(1, firstBurst)
-	a.startWrite(0, 0, data)
+	a.startWrite(0, data)
 	barrier := a.Command(0, scsi.Inquiry(96), iscsi.Reads, 96)
 	barrier[1] += byte(scsi.TaskOrdered - scsi.TaskSimple)
 	a.Send(barrier, nil)
@@ -164,7 +164,7 @@ func TestNoWriteFailsWhenTooMuchDataWaits(t *testing.T) {
 	for range sessions {
 		p := login(t, s.Address, "iqn.a")
 		for range window {
-			last = p.startWrite(0, 0, data)
+			last = p.startWrite(0, data)
 		}
 		p.expectSilence()
 		writers = append(writers, p)
@@ -183,7 +183,7 @@ func TestNoWriteFailsWhenTooMuchDataWaits(t *testing.T) {
 		t.Fatalf("a write was answered in spite of the limit: %v", <-written)
 	}
 	b := login(t, s.Address, "iqn.b")
-	b.startWrite(1, 0, data)
+	b.startWrite(1, data)
 	b.expect(scsi.StatusGood, 1)
 
 	writers[sessions-1].manage(iscsi.AbortTask, last)
