@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
@@ -34,9 +33,8 @@ func (s *Server) Export(ctx context.Context, e Export) error {
 			protected = added.disk
 		}
 		added.luns[e.Host] = e.LUN
-		exports := maps.Clone(h.exports)
-		exports[e.LUN] = e
-		return s.newHost(h.Host, exports), nil
+		h.exports[e.LUN] = e
+		return s.newHost(h.Host, h.exports), nil
 	})
 	if err != nil || protected == nil {
 		return err
@@ -82,9 +80,8 @@ func (s *Server) Unexport(ctx context.Context, hostName, diskName string) error 
 			return h, nil
 		}
 		delete(added.luns, hostName)
-		exports := maps.Clone(h.exports)
-		delete(exports, number)
-		return s.newHost(h.Host, exports), nil
+		delete(h.exports, number)
+		return s.newHost(h.Host, h.exports), nil
 	})
 	if err == nil {
 		err = s.awaitDrains(ctx, diskName) // The commands may be on a backend that the disk had before.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -49,10 +50,10 @@ func (h Host) Check() error {
 	return cmp.Or(h.rule().checkCredentials(), h.Limit.Check())
 }
 
-// host is a Host with its exports. It never changes: the server replaces it.
+// host is a Host with its exports. The server replaces it at each change, so sessions read it without a lock.
 type host struct {
 	Host
-	exports map[uint16]Export
+	exports map[uint16]Export // The host that replaces it takes this over. The server's lock guards it.
 	grants  []*grant          // One for each secret that it may prove.
 	limiter *throttle.Limiter // The host that replaces it takes this over.
 }
@@ -111,8 +112,16 @@ func (s *Server) changeHost(ctx context.Context, name string, edit func(old *hos
 	return awaitAccess(ctx, concerned)
 }
 
-// newHost needs the server's lock.
+// newHost needs the server's lock. Until Prepare has returned nobody can log in, so it leaves out the grants,
+// which would make restoring a host's exports cost the square of their number.
 func (s *Server) newHost(config Host, exports map[uint16]Export) *host {
+	h := &host{Host: config, exports: exports, limiter: new(throttle.Limiter)}
+	if old := s.hosts[config.Name]; old != nil {
+		h.limiter = old.limiter
+	}
+	if !s.granting {
+		return h
+	}
 	rule, disks := config.rule(), map[uint16]*disk{}
 	for number, e := range exports {
 		disks[number] = s.added[e.Disk].disk
@@ -120,15 +129,22 @@ func (s *Server) newHost(config Host, exports map[uint16]Export) *host {
 			rule.ReadOnlyLUNs = append(rule.ReadOnlyLUNs, number)
 		}
 	}
-	h := &host{Host: config, exports: exports, grants: newServedTarget(Target{Access: []Rule{rule}}, disks).grants}
+	h.grants = newServedTarget(Target{Access: []Rule{rule}}, disks).grants
 	for _, g := range h.grants {
 		g.host = h
 	}
-	h.limiter = new(throttle.Limiter)
-	if old := s.hosts[config.Name]; old != nil {
-		h.limiter = old.limiter
-	}
 	return h
+}
+
+// answerLogins gives the hosts that Prepare has restored their grants, and lets logins go on.
+func (s *Server) answerLogins() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.granting = true
+	for name, h := range maps.Clone(s.hosts) {
+		s.replaceHost(name, s.newHost(h.Host, h.exports))
+	}
+	close(s.prepared)
 }
 
 // replaceHost puts a host in force, or with nil removes it. It returns the sessions of the initiators

@@ -68,6 +68,7 @@ type Server struct {
 	hostsByInitiator sync.Map       // From a folded name to its *host. It changes under mu.
 
 	mu            sync.Mutex
+	granting      bool // Whether hosts have their grants, as they do once Config.Prepare has returned.
 	hosts         map[string]*host
 	added         map[string]*addedDisk
 	settling      map[string]chan struct{} // By disk, while SetDisk or RemoveDisk changes it.
@@ -127,7 +128,7 @@ func Start(config Config) (*Server, error) {
 		_ = s.Close() // The cause is the better error.
 		return nil, err
 	}
-	close(s.prepared)
+	s.answerLogins()
 	s.running.Go(s.retryPortals)
 	return s, nil
 }
