@@ -257,7 +257,7 @@ func (inv *Inventory) Exports(context.Context) ([]api.Export, error) {
 
 func (inv *Inventory) exportViews(exports []*export) []api.Export {
 	inv.mu.Lock()
-	targetName := inv.file.exportTarget
+	targetName := inv.file.exportTarget.Name
 	inv.mu.Unlock()
 	views := make([]api.Export, len(exports))
 	for i, e := range exports {

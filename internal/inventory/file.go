@@ -13,8 +13,8 @@ import (
 
 // fileObjects is what the API shows of the configuration. It is replaced, never changed.
 type fileObjects struct {
-	// exportTarget is the name of the target that has the exports, or empty. luns are those of its own disks.
-	exportTarget string
+	// exportTarget is the target that has the exports, or zero. luns are the numbers of its own disks, to any host.
+	exportTarget target.Target
 	luns         map[uint16]bool
 	// disks are by name. Such a name has a slash or a colon, so no disk of a pool can have it.
 	disks map[string]target.Disk
@@ -43,7 +43,7 @@ func newFileObjects(plan *config.Plan) fileObjects {
 }
 
 func (f *fileObjects) addExportTarget(t target.Target) {
-	f.exportTarget = t.Name
+	f.exportTarget = t
 	for _, d := range t.Disks {
 		f.luns[d.LUN] = true
 	}
@@ -52,6 +52,19 @@ func (f *fileObjects) addExportTarget(t target.Target) {
 			f.luns[lun] = true
 		}
 	}
+}
+
+// mayShow reports whether the rules of the exports' target may show an initiator a disk by this number.
+func (f *fileObjects) mayShow(initiator string, lun uint16) bool {
+	if !f.luns[lun] {
+		return false
+	}
+	t := f.exportTarget
+	isOwn := slices.ContainsFunc(t.Disks, func(d target.Disk) bool { return d.LUN == lun })
+	return len(t.Access) == 0 || slices.ContainsFunc(t.Access, func(rule target.Rule) bool {
+		_, isMapped := rule.LUNs[lun]
+		return (rule.Initiator == "" || iscsi.FoldName(rule.Initiator) == iscsi.FoldName(initiator)) && (isMapped || rule.LUNs == nil && isOwn)
+	})
 }
 
 // withRule adds a rule to the host that stands for all rules which name one initiator.

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/pool"
 	"github.com/goiser/goiser/target/api"
 )
@@ -122,9 +123,12 @@ func (g *group) prepare(ctx context.Context, m *member) (err error) {
 		}
 		m.snapshots = append(m.snapshots, img)
 	}
-	// Deleting what is absent changes nothing, but it waits if the pool takes no writes, as when its filesystem
-	// is frozen. The request then fails before any I/O has been held.
-	if err := m.link.call(ctx, func() error { return m.storage.Delete(m.wanted[0]) }); err != nil || m.disk.open == nil {
+	// Deleting a file that is absent changes nothing, but it waits while the filesystem is frozen. The request
+	// then fails before any I/O has been held.
+	if m.link.config.Kind == config.File {
+		err = m.link.call(ctx, func() error { return m.storage.Delete(m.wanted[0]) })
+	}
+	if err != nil || m.disk.open == nil {
 		return err
 	}
 	return g.inv.server.FlushDisk(ctx, m.name)

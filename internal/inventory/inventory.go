@@ -55,8 +55,8 @@ type Inventory struct {
 	ctx     context.Context // It ends at Stop.
 	stop    context.CancelCauseFunc
 	running sync.WaitGroup // Changes. Those that Stop could miss are counted under mu.
-	// repaired counts attempts to repair an image, by which a start sees that storage answers.
-	repaired atomic.Int64
+	// restored counts the images of the watchers' first rounds, by which a start sees that storage answers.
+	restored atomic.Int64
 
 	// mu guards what follows, and the objects in it. It is never held across a call into storage or the server.
 	mu         sync.Mutex

@@ -1,12 +1,14 @@
 package inventory
 
 import (
+	"fmt"
 	"maps"
 	"slices"
 	"time"
 
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/internal/scsi"
+	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/api"
 )
 
@@ -103,6 +105,23 @@ func (inv *Inventory) forgetFreedOf(host string) {
 	for _, lun := range unused {
 		_ = inv.store.remove(exportID(host, lun), live) // It does no harm if it stays.
 	}
+}
+
+// checkFreedLUNs refuses a configuration that would show a session a disk behind a LUN which has been freed
+// since its login. It needs mu.
+func (inv *Inventory) checkFreedLUNs(next fileObjects, sessions []target.SessionStatus) error {
+	for _, s := range sessions {
+		if iscsi.FoldName(s.Target) != iscsi.FoldName(next.exportTarget.Name) {
+			continue
+		}
+		for lun, freed := range inv.freed.byInitiator[iscsi.FoldName(s.Initiator)] {
+			if freed.After(s.Since) && next.mayShow(s.Initiator, lun) && !inv.file.mayShow(s.Initiator, lun) {
+				return fmt.Errorf("%w: %s has had an export as LUN %d of %s, and may still have its device. "+
+					"Give the new disk another LUN, or log the host out first, or run `iser-target reload --force`", target.ErrLUNInUse, s.Initiator, lun, s.Target)
+			}
+		}
+	}
+	return nil
 }
 
 // chooseLUN returns the LUN for a host's next export. It needs the host's lock.

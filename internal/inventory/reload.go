@@ -14,18 +14,23 @@ import (
 // ends with Commit or Abandon. Until then, nothing is created in a pool that it drops or moves.
 type Reload struct {
 	inv     *Inventory
-	plan    *config.Plan
+	file    fileObjects
 	leaving []*poolState
 	joining []config.Pool
 	// Changes has a line for each difference in the pools.
 	Changes []string
 }
 
-// BeginReload refuses a plan that would take a pool from its disks.
-func (inv *Inventory) BeginReload(plan *config.Plan) (*Reload, error) {
+// BeginReload refuses a plan that would take a pool from its disks. Unless it is forced, it also refuses one
+// that would put a disk behind a LUN which a logged-in host has had as an export.
+func (inv *Inventory) BeginReload(plan *config.Plan, force bool) (*Reload, error) {
+	r, kept := &Reload{inv: inv, file: newFileObjects(plan)}, map[string]bool{}
+	sessions := inv.server.Sessions()
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
-	r, kept := &Reload{inv: inv, plan: plan}, map[string]bool{}
+	if err := inv.checkFreedLUNs(r.file, sessions); err != nil && !force {
+		return nil, err
+	}
 	for i, c := range plan.Pools {
 		kept[c.Name] = true
 		switch p := inv.pools[c.Name]; {
@@ -71,7 +76,7 @@ func (r *Reload) Abandon() {
 
 // Commit follows the server's acceptance of the plan. It returns a warning for each pool that needs attention.
 func (r *Reload) Commit(ctx context.Context) (warnings []string) {
-	inv, file := r.inv, newFileObjects(r.plan)
+	inv, file := r.inv, r.file
 	var links []*poolLink
 	inv.mu.Lock()
 	for lun := range inv.file.luns {

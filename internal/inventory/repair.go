@@ -37,16 +37,17 @@ func (inv *Inventory) connect(c config.Pool) *poolLink {
 func (inv *Inventory) watch(p *poolState, link *poolLink) {
 	defer close(link.closed)
 	repairs := make(chan struct{}, repairsPerPool)
-	noteRestored := sync.OnceFunc(func() { close(link.restored) })
-	for link.ctx.Err() == nil {
+	for first := true; link.ctx.Err() == nil; first = false {
 		inv.awaitSurvey(link.ctx, link, openPatience)
 		inv.logCondition(link)
 		images := inv.dueForRepair(p)
-		round := inv.startRepairs(link, images, repairs)
-		go func() {
-			round.Wait()
-			noteRestored()
-		}()
+		round := inv.startRepairs(link, images, repairs, first)
+		if first {
+			go func() {
+				round.Wait()
+				close(link.restored)
+			}()
+		}
 		select {
 		case <-link.ctx.Done():
 		case <-time.After(watchInterval + time.Duration(len(images))*repairCost):
@@ -71,7 +72,7 @@ func (inv *Inventory) dueForRepair(p *poolState) []*image {
 
 // startRepairs starts to repair images, as many at a time as repairs has room for. It leaves the rest to the
 // next round if none has ended for a while, so that the pool is still measured.
-func (inv *Inventory) startRepairs(link *poolLink, images []*image, repairs chan struct{}) *sync.WaitGroup {
+func (inv *Inventory) startRepairs(link *poolLink, images []*image, repairs chan struct{}, first bool) *sync.WaitGroup {
 	round, byDisk := new(sync.WaitGroup), map[string][]*image{}
 	for _, img := range images {
 		byDisk[img.id.Disk] = append(byDisk[img.id.Disk], img)
@@ -92,7 +93,9 @@ func (inv *Inventory) startRepairs(link *poolLink, images []*image, repairs chan
 				defer unlock()
 				for _, img := range images {
 					inv.repair(link.ctx, img)
-					inv.repaired.Add(1)
+					if first {
+						inv.restored.Add(1)
+					}
 				}
 			}
 		})

@@ -175,7 +175,7 @@ func (inv *Inventory) announceAll() error {
 func (inv *Inventory) awaitRestored(ctx context.Context, links []*poolLink) {
 	check := time.NewTicker(openPatience / 10)
 	defer check.Stop()
-	repaired, since := inv.repaired.Load(), time.Now()
+	restored, since := inv.restored.Load(), time.Now()
 	for len(links) > 0 && time.Since(since) < openPatience {
 		select {
 		case <-links[0].restored:
@@ -183,8 +183,8 @@ func (inv *Inventory) awaitRestored(ctx context.Context, links []*poolLink) {
 		case <-ctx.Done():
 			return
 		case now := <-check.C:
-			if count := inv.repaired.Load(); count != repaired {
-				repaired, since = count, now
+			if count := inv.restored.Load(); count != restored {
+				restored, since = count, now
 			}
 		}
 	}

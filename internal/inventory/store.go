@@ -138,6 +138,9 @@ func loadAll[R any, P interface {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("cannot read the state directory (%w); give this user access to it", err)
 	}
+	// The last server may have been killed before it had flushed a change, which a repeated request is now
+	// told has been made. A folder that is absent or read-only has no such change.
+	_ = statefile.SyncDir(s.dir(f))
 	for _, entry := range entries {
 		p := phase(filepath.Ext(entry.Name()))
 		if p != live && (f != imageFolder || p != creating && p != deleting) {

@@ -200,7 +200,7 @@ func (m *Manager) Reload(ctx context.Context, options ReloadOptions) (Report, er
 	if key := needsRestart(m.plan, plan); key != "" {
 		return Report{}, plan.Explain(config.Key{key}.Errorf("cannot change while the server runs; put it back, or restart"))
 	}
-	pools, err := m.inventory.BeginReload(plan)
+	pools, err := m.inventory.BeginReload(plan, options.Force)
 	if err != nil {
 		return Report{}, err
 	}

@@ -129,6 +129,20 @@ func TestFileObjectsAreShownAndRefused(t *testing.T) {
 	}
 }
 
+func TestReloadPutsNoDiskBehindAFreedLUN(t *testing.T) {
+	t.Parallel()
+	s := prepareSite(t)
+	s.configure(theTarget + defaultPool)
+	s.start()
+	s.dial(s.provide("d", "a"))
+	rig.Check(t, s.RemoveExport(s.ctx, "d", "a"))
+	s.expectReload(theTarget+fileDisk+defaultPool, "refused", "LUN 0")
+	if got := s.reload(theTarget+fileDisk+defaultPool, manager.ReloadOptions{Force: true}); !strings.HasPrefix(got, "done") {
+		t.Errorf("a forced reload gives %q", got)
+	}
+	s.expectReload(theTarget+fileDisk+defaultPool, "done", "")
+}
+
 func TestReopenServesAReplacedFileAndKeepsADeletedOne(t *testing.T) {
 	t.Parallel()
 	s := prepareSite(t)

@@ -188,6 +188,24 @@ func TestFreedLUNIsNotHandedOutAgainSoon(t *testing.T) {
 	}
 }
 
+func TestLimitsAreInForceAfterARestart(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.provide("d", "a")
+	must(s.LimitDisk(s.ctx, "d", api.LimitChange{Bandwidth: new(int64(1 << 30))}))
+	disk, host := must(s.LimitDisk(s.ctx, "d", api.LimitChange{IOPS: new(int64(1))})), must(s.LimitHost(s.ctx, "a", api.LimitChange{IOPS: new(int64(500))}))
+	if len(disk.Warnings) != 1 || len(host.Warnings) != 0 {
+		t.Errorf("the warnings are %q and %q", disk.Warnings, host.Warnings)
+	}
+	for range 2 {
+		status := s.server.Status()
+		if disk, host := status.AddedDisks[0].Limit, status.Hosts[0].Limit; api.Limit(disk) != (api.Limit{IOPS: 1, Bandwidth: 1 << 30}) || host.IOPS != 500 {
+			t.Errorf("the server's limits are %+v and %+v", disk, host)
+		}
+		s.start()
+	}
+}
+
 func TestHostProvesItsSecretAndNobodyIsShownIt(t *testing.T) {
 	t.Parallel()
 	s, host := newSite(t), hostNamed("a")

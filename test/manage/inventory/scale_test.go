@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/target/api"
 	"github.com/goiser/goiser/test/internal/rig"
@@ -17,11 +19,22 @@ import (
 
 const disksPerHost = 20
 
-// populate adds disks, each exported to one of as many hosts as that takes.
-func (s *site) populate(disks int) {
+// populate adds disks, and a host for each disksPerHost of them. It exports the first hosts' disks to them, as
+// far as the limit on open files allows, and returns how many those are.
+func (s *site) populate(disks int) (exported int) {
+	const filesPerDisk, spareFiles = 2, 1000
+	var limit unix.Rlimit
+	rig.Check(s.t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	exported = int(min(uint64(disks), max(limit.Cur/2, limit.Cur-min(limit.Cur, spareFiles))/filesPerDisk))
 	for i := range disks {
-		s.provide(fmt.Sprint("disk", i), fmt.Sprint("host", i/disksPerHost))
+		disk, host := fmt.Sprint("disk", i), fmt.Sprint("host", i/disksPerHost)
+		must(s.CreateDisk(s.ctx, api.NewDisk{Name: disk, Size: 4 * mib}))
+		must(s.AddHost(s.ctx, hostNamed(host)))
+		if i < exported {
+			must(s.AddExport(s.ctx, api.NewExport{Disk: disk, Host: host}))
+		}
 	}
+	return exported
 }
 
 // allocatedBy returns the bytes that work allocates. Unlike time, that is the same on every machine.
@@ -40,6 +53,10 @@ func TestChangeCostsTheSameWithMoreDisks(t *testing.T) {
 		s := newSite(t)
 		defer func() { s.stop() }()
 		s.populate(disks)
+		must(s.AddHost(s.ctx, hostNamed("backup")))
+		for i := range disks { // One host has them all.
+			must(s.AddExport(s.ctx, api.NewExport{Disk: fmt.Sprint("disk", i), Host: "backup", ReadOnly: true}))
+		}
 		s.stop()
 		start = allocatedBy(s.start)
 		rig.Eventually(t, "all disks are served", func() bool {
@@ -86,8 +103,8 @@ func TestVerifiedIOGoesOnThroughAThousandChanges(t *testing.T) {
 	}
 }
 
-// BenchmarkChanges gives the median time of each kind of change, and the time of a start, with all disks
-// exported. The pools and the state directory are on XFS, in memory. It needs root.
+// BenchmarkChanges gives the median time of each kind of change, and the time of a start. The pools
+// and the state directory are on XFS, in memory. It needs root.
 func BenchmarkChanges(b *testing.B) {
 	const rounds = 100
 	for _, disks := range []int{100, 1000, 10_000} {
@@ -98,7 +115,7 @@ func BenchmarkChanges(b *testing.B) {
 			rig.Check(b, errors.Join(os.Mkdir(s.path("pool"), 0o700), os.Mkdir(s.path("other"), 0o700)))
 			s.configure(theTarget + defaultPool + otherPool)
 			s.start()
-			s.populate(disks)
+			exported := s.populate(disks)
 			s.stop()
 			began := time.Now()
 			s.start()
@@ -110,6 +127,7 @@ func BenchmarkChanges(b *testing.B) {
 					times[step.name] = append(times[step.name], time.Since(began))
 				}
 			}
+			b.ReportMetric(float64(exported), "exported")
 			b.ReportMetric(start.Seconds()*1e3, "ms/start")
 			for name, all := range times {
 				slices.Sort(all)

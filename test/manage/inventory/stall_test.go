@@ -130,7 +130,9 @@ func TestStartGoesOnWithoutAStalledPool(t *testing.T) {
 			must(s.CreateDisk(s.ctx, api.NewDisk{Name: "far", Size: mib, Pool: "other"}))
 			far, near := s.provide("far", "a"), s.provide("near", "a")
 			s.mark(s.dial(far), 1)
+			s.provide("lost", "a") // The attempts to open this one must not keep the start waiting.
 			s.stop()
+			rig.Check(t, os.Remove(s.path("pool", "lost.disk")))
 			_, resume := s.mocks.stall(t, func(c call) bool { return c.pool == "other" && c.method == method })
 			s.start()
 			s.awaitHealth("near", "ready")
