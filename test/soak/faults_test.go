@@ -29,6 +29,8 @@ var faults = map[string]func(*world){
 	"disk renamed":              (*world).rename,
 	"settings changed":          (*world).changeSettings,
 	"host fenced":               func(w *world) { w.cluster.fence() },
+	"API changes":               func(w *world) { w.administrator.makeChanges() },
+	"killed during a change":    func(w *world) { w.administrator.killDuringChange() },
 	"filesystem frozen":         (*world).freeze,
 	"file server stopped":       (*world).stopFileServer,
 }

@@ -75,8 +75,8 @@ func soak(t *testing.T, card *iwarp.Options) {
 	if log := w.errors.String() + w.process.Log(); strings.TrimSpace(log) != "" {
 		t.Errorf("the targets logged errors:\n%s", log)
 	}
-	t.Logf("%v: %d sessions, %d faults of %d kinds, %d requests, %+v",
-		time.Since(began).Round(time.Second), len(w.clients), struck, len(kinds), w.requests(), w.recovery)
+	t.Logf("%v: %d sessions, %d faults of %d kinds, %d requests, %+v, changes %+v",
+		time.Since(began).Round(time.Second), len(w.clients), struck, len(kinds), w.requests(), w.recovery, w.changes)
 	if *duration > 0 {
 		checkFlat(t, samples)
 	}

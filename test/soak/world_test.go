@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"path/filepath"
 	"slices"
 	"testing"
 	"time"
@@ -33,7 +34,7 @@ const (
 )
 
 // world is two targets and their clients. One target lives in this process and is never restarted,
-// so that a leak would add up. The other is a process, to be killed.
+// so that a leak would add up. The other is a process, to be changed through its API and killed.
 type world struct {
 	t        *testing.T
 	random   *rand.Rand
@@ -50,6 +51,8 @@ type world struct {
 
 	process        *rig.Process
 	processAddress string
+	administrator  *administrator
+	changes        struct{ Made, Kills, Unanswered int }
 
 	clients, proxied, stalled []*client
 	recovery                  struct{ Retries, Timeouts, Reconnects int64 }
@@ -102,7 +105,9 @@ func newWorld(t *testing.T, random *rand.Rand, card *iwarp.Options) *world {
 	if server := w.kernel.fileServer; server != nil {
 		path, behind = server.Path, server.Behind
 	}
-	w.process = rig.ServeProcess(t, "--listen", w.processAddress, "--iqn", rig.TargetName, "--log-level", "error", path)
+	stateDir, pool := rig.MemoryDir(t), filepath.Join(w.kernel.dir, "pool")
+	rig.Check(t, os.Mkdir(pool, 0o700))
+	w.process = rig.ServeProcess(t, "--listen", w.processAddress, "--iqn", rig.TargetName, "--log-level", "error", "--state-dir", stateDir, "--pool", pool, path)
 	behindProcess, err := os.Open(behind)
 	rig.Check(t, err)
 	t.Cleanup(func() { behindProcess.Close() })
@@ -129,6 +134,7 @@ func newWorld(t *testing.T, random *rand.Rand, card *iwarp.Options) *world {
 		}
 		c.url, w.clients = url(scheme, address, lun), append(w.clients, c)
 	}
+	w.administrator = newAdministrator(w, stateDir, pool, onTCP)
 	t.Cleanup(w.abandon)
 	for _, c := range w.clients {
 		c.start()
