@@ -46,7 +46,9 @@ func Remove(dir, name string) error {
 }
 
 // RemoveUnfinished removes what crashes have left of saves. No disk's state may be changing meanwhile.
-func RemoveUnfinished(dir string) error { return statefile.RemoveUnfinished(filepath.Join(dir, folder)) }
+func RemoveUnfinished(dir string) error {
+	return statefile.RemoveUnfinished(filepath.Join(dir, folder))
+}
 
 // Lock opens a state directory, which is the caller's until it closes the file.
 func Lock(path string) (*os.File, error) {

@@ -24,6 +24,7 @@ var errNotHeld = api.Unavailable.Errorf("the disks could not all be held within 
 type group struct {
 	inv     *Inventory
 	id      string
+	created time.Time
 	members []*member // In the order of their names.
 }
 
@@ -43,7 +44,7 @@ type member struct {
 }
 
 func newGroup(inv *Inventory, ids []pool.Image) *group {
-	g := &group{inv: inv, id: rand.Text()}
+	g := &group{inv: inv, id: rand.Text(), created: time.Now().UTC()}
 	for _, id := range slices.SortedFunc(slices.Values(ids), func(a, b pool.Image) int { return cmp.Compare(a.Disk, b.Disk) }) {
 		if len(g.members) == 0 || g.members[len(g.members)-1].name != id.Disk {
 			g.members = append(g.members, &member{name: id.Disk, failures: map[*image]error{}})
@@ -116,7 +117,7 @@ func (g *group) prepare(ctx context.Context, m *member) (err error) {
 	for _, id := range m.wanted {
 		from := m.disk.record
 		r := newImageRecord(id, from.Pool, from.Size, from.BlockSize)
-		r.Group = g.id
+		r.Group, r.Created = g.id, g.created
 		img, err := g.inv.reserve(ctx, id, r)
 		if err != nil {
 			return err

@@ -1,9 +1,7 @@
 package inventory
 
 import (
-	"errors"
 	"fmt"
-	"os"
 	"runtime"
 	"slices"
 	"strings"
@@ -103,23 +101,24 @@ func TestVerifiedIOGoesOnThroughAThousandChanges(t *testing.T) {
 	}
 }
 
+func cpuTime(t testing.TB) time.Duration {
+	var usage unix.Rusage
+	rig.Check(t, unix.Getrusage(unix.RUSAGE_SELF, &usage))
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
 // BenchmarkChanges gives the median time of each kind of change, and the time of a start. The pools
 // and the state directory are on XFS, in memory. It needs root.
 func BenchmarkChanges(b *testing.B) {
 	const rounds = 100
 	for _, disks := range []int{100, 1000, 10_000} {
 		b.Run(fmt.Sprint(disks, "-disks"), func(b *testing.B) {
-			filesystem := rig.NewFilesystem(b, "xfs")
-			s := prepareSite(b)
-			s.dir = filesystem.Dir
-			rig.Check(b, errors.Join(os.Mkdir(s.path("pool"), 0o700), os.Mkdir(s.path("other"), 0o700)))
-			s.configure(theTarget + defaultPool + otherPool)
-			s.start()
+			s := siteOnXFS(b)
 			exported := s.populate(disks)
 			s.stop()
-			began := time.Now()
+			began, used := time.Now(), cpuTime(b)
 			s.start()
-			start, times := time.Since(began), map[string][]time.Duration{}
+			start, startCPU, times := time.Since(began), cpuTime(b)-used, map[string][]time.Duration{}
 			for b.Loop() {
 				for _, step := range slices.Repeat(lifeCycle, rounds) {
 					began := time.Now()
@@ -129,6 +128,7 @@ func BenchmarkChanges(b *testing.B) {
 			}
 			b.ReportMetric(float64(exported), "exported")
 			b.ReportMetric(start.Seconds()*1e3, "ms/start")
+			b.ReportMetric(startCPU.Seconds()*1e3, "cpu-ms/start")
 			for name, all := range times {
 				slices.Sort(all)
 				b.ReportMetric(float64(all[len(all)/2].Microseconds()), "µs/"+strings.ReplaceAll(name, " ", "-"))

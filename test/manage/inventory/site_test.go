@@ -51,8 +51,17 @@ type site struct {
 }
 
 // prepareSite returns a site that has yet to start, with the pools "default" and "other".
-func prepareSite(t testing.TB) *site {
-	s := &site{t: t, ctx: t.Context(), dir: rig.MemoryDir(t), stop: func() {}}
+func prepareSite(t testing.TB) *site { return prepareSiteIn(t, rig.MemoryDir(t)) }
+
+// siteOnXFS starts a site that has all its files on one filesystem of 1 GiB.
+func siteOnXFS(t testing.TB) *site {
+	s := prepareSiteIn(t, rig.NewFilesystem(t, "xfs").Dir)
+	s.start()
+	return s
+}
+
+func prepareSiteIn(t testing.TB, dir string) *site {
+	s := &site{t: t, ctx: t.Context(), dir: dir, stop: func() {}}
 	for _, name := range []string{"pool", "other"} {
 		rig.Check(t, os.Mkdir(s.path(name), 0o700))
 	}
@@ -200,7 +209,7 @@ func (s *site) summary() string {
 	}
 	for _, name := range s.files("pool", "other") {
 		content, _ := os.ReadFile(s.path(name)) // It may be on its way out.
-		fmt.Fprintln(&text, name, len(content), content[:min(1, len(content))])
+		fmt.Fprintf(&text, "%s %d %.1x\n", name, len(content), content)
 	}
 	fmt.Fprintln(&text, s.files("state/inventory/images", "state/inventory/hosts"))
 	return text.String()

@@ -183,6 +183,27 @@ func TestFullPoolRefusesAndChangesNothing(t *testing.T) {
 	s.awaitSummary(want)
 }
 
+func TestSpaceCanBeFreedWhenTheStateDirectoryIsFullToo(t *testing.T) {
+	t.Parallel()
+	s := siteOnXFS(t)
+	s.provide("d", "a")
+	must(s.CreateSnapshots(s.ctx, []string{"d@s"}))
+	filler := must(os.Create(s.path("filler")))
+	defer filler.Close()
+	for offset, size := int64(0), int64(1<<29); size >= 4096; {
+		if syscall.Fallocate(int(filler.Fd()), 0, offset, size) == nil {
+			offset += size
+		} else {
+			size /= 2
+		}
+	}
+	s.refused(errOf(s.CreateDisk(s.ctx, api.NewDisk{Name: "new", Size: mib})), api.Full, "space")
+	rig.Check(t, errors.Join(s.RemoveExport(s.ctx, "d", "a"), s.DeleteSnapshot(s.ctx, "d@s"), s.DeleteDisk(s.ctx, "d")))
+	if left := s.files("pool", "state/disks", "state/inventory/images"); len(left) > 0 {
+		t.Errorf("the deletions have left %q", left)
+	}
+}
+
 func TestDiskIsNotServedUntilItsRevertHasFinished(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
