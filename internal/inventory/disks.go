@@ -104,7 +104,7 @@ func checkSameDisk(r imageRecord, wanted api.NewDisk) error {
 
 func (inv *Inventory) makeDisk(ctx context.Context, wanted api.NewDisk, source pool.Image) (*image, error) {
 	id := pool.Image{Disk: wanted.Name}
-	r, err := inv.newDiskRecord(wanted, source)
+	r, err := inv.newDiskRecord(ctx, wanted, source)
 	if err == nil {
 		err = inv.checkNoSnapshots(ctx, wanted.Name)
 	}
@@ -135,12 +135,15 @@ func (inv *Inventory) makeDisk(ctx context.Context, wanted api.NewDisk, source p
 	return img, nil
 }
 
-func (inv *Inventory) newDiskRecord(wanted api.NewDisk, source pool.Image) (imageRecord, error) {
+func (inv *Inventory) newDiskRecord(ctx context.Context, wanted api.NewDisk, source pool.Image) (imageRecord, error) {
 	r := newImageRecord(pool.Image{Disk: wanted.Name}, "", wanted.Size, cmp.Or(wanted.BlockSize, defaultBlockSize))
 	r.Limit = storedLimit(wanted.Limit)
 	if wanted.From == "" {
 		var err error
-		r.Pool, err = inv.choosePool(wanted.Pool)
+		if r.Pool, err = inv.choosePool(wanted.Pool); err != nil {
+			return r, err
+		}
+		r.Filesystem, err = inv.checkMounted(ctx, r.Pool)
 		return r, err
 	}
 	snapshot, err := inv.find(source)

@@ -39,6 +39,8 @@ type imageRecord struct {
 	// From is the snapshot that a disk was cloned from, and FromSize the size of that.
 	From     string `json:"from,omitempty"`
 	FromSize int64  `json:"from_size,omitempty"`
+	// Filesystem is the ID of the one that a disk was made on. Clones and disks in Ceph have none.
+	Filesystem string `json:"filesystem,omitempty"`
 	// Group is the same in snapshots that were taken at one instant, and in no others.
 	Group string `json:"group,omitempty"`
 	// GrowTo is a size and RevertTo a snapshot's own name. Each is set while that change is under way.

@@ -220,7 +220,8 @@ func (f *folder) measure() (Space, error) {
 		return Space{}, cmp.Or(f.checkPresent(), explain("measure", f.path, err))
 	}
 	unit := int64(stat.Frsize) //nolint:unconvert // It has 32 bits on some processors.
-	return Space{Allocated: int64(stat.Blocks-stat.Bfree) * unit, Free: int64(stat.Bavail) * unit}, nil
+	id := fmt.Sprintf("%08x%08x", uint32(stat.Fsid.Val[0]), uint32(stat.Fsid.Val[1]))
+	return Space{Allocated: int64(stat.Blocks-stat.Bfree) * unit, Free: int64(stat.Bavail) * unit, Filesystem: id}, nil
 }
 
 func (f *folder) checkRoom() error {

@@ -43,6 +43,8 @@ type Space struct {
 	Allocated, Free int64
 	// Snapshots says whether the pool can make snapshots and clones.
 	Snapshots bool
+	// Filesystem is the ID of a folder's filesystem, and empty for Ceph.
+	Filesystem string
 }
 
 // fullBelow is the free space under which a large pool counts as full. A small one does under a hundredth.

@@ -1,0 +1,63 @@
+package inventory
+
+import (
+	"context"
+
+	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/pool"
+	"github.com/goiser/goiser/target/api"
+)
+
+// mostWitnesses is how many of a pool's disks are looked for before it counts as not mounted.
+const mostWitnesses = 8
+
+// checkMounted keeps a new disk out of a bare mount point, where mounting the pool would hide it. That is
+// a folder on another filesystem than the one its disks were made on, with none of those disks in it.
+// Either sign alone is normal: a filesystem's ID can change at a reboot, and a file can be lost.
+// It returns the ID of the folder's filesystem.
+func (inv *Inventory) checkMounted(ctx context.Context, name string) (filesystem string, err error) {
+	inv.mu.Lock()
+	p := inv.poolNamed(name)
+	isCeph := p.is(config.RBD)
+	inv.mu.Unlock()
+	if isCeph {
+		return "", nil
+	}
+	err = inv.onPool(ctx, p, func(storage pool.Pool) error {
+		space, err := storage.Space()
+		if err != nil {
+			return err
+		}
+		filesystem = space.Filesystem
+		witnesses := inv.madeElsewhere(p, filesystem)
+		if len(witnesses) == 0 {
+			return nil
+		}
+		for _, id := range witnesses {
+			if exists, err := storage.Exists(id); exists || err != nil {
+				return err
+			}
+		}
+		return api.Unavailable.Errorf("the pool %q seems not to be mounted, since its folder lacks the %s; "+
+			"mount it, or delete its disks if they are lost", name, describe(witnesses[0]))
+	})
+	return filesystem, err
+}
+
+// madeElsewhere returns some of a pool's disks, or none if one is found that was made on its present filesystem.
+func (inv *Inventory) madeElsewhere(p *poolState, filesystem string) (disks []pool.Image) {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	for _, f := range inv.families {
+		switch img := f.disk; {
+		case img == nil || img.pool != p || img.phase != live:
+		case img.record.Filesystem == filesystem:
+			return nil
+		case len(disks) == mostWitnesses:
+			return disks
+		default:
+			disks = append(disks, img.id)
+		}
+	}
+	return disks
+}
