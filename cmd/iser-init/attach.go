@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/initiator/attach"
 	"github.com/goiser/goiser/initiator/blockdev"
 	"github.com/goiser/goiser/internal/cli"
 )
@@ -18,23 +20,14 @@ import (
 // attachPatience is what open-iscsi's users expect of an outage.
 const attachPatience = 2 * time.Minute
 
-// attachOrder is all that was asked of an attachment. It holds secrets, and is never stored.
-type attachOrder struct {
-	Name     string
-	URLs     []string
-	Frontend blockdev.Frontend
-	ReadOnly bool
-	Queues   int
-	Metrics  string
-	LogLevel string
-	Options  initiator.Options
-	// CHAPFiles are read again before each login.
-	CHAPFiles chapFiles
-}
+// backgroundFlag makes attach the process that serves a device for an earlier attach.
+const backgroundFlag = "background-server"
+
+func attachments() attach.Store { return attach.NewStore(cli.StateDir()) }
 
 type attachFlags struct {
 	conn                           connection
-	order                          attachOrder
+	request                        attach.Request
 	fenceAfter                     patience
 	foreground, background, asJSON bool
 }
@@ -55,13 +48,13 @@ server has died, a ublk device is resumed, even under a mounted filesystem.`,
 		RunE: f.run,
 	}
 	flags := cmd.Flags()
-	flags.StringVar((*string)(&f.order.Frontend), "frontend", "", "the kernel's `driver`, ublk or loop (default: ublk if it works)")
-	flags.StringVar(&f.order.Name, "name", "", "call the link "+linkPrefix+"`NAME` (default: the disk's NAA)")
-	flags.BoolVar(&f.order.ReadOnly, "read-only", false, "refuse writes")
-	flags.IntVar(&f.order.Queues, "queues", 0, "ublk's threads, each with its own sessions (default: one for two processors, up to 4)")
+	flags.StringVar((*string)(&f.request.Frontend), "frontend", "", "the kernel's `driver`, ublk or loop (default: ublk if it works)")
+	flags.StringVar(&f.request.Name, "name", "", "call the link "+attach.LinkPrefix+"`NAME` (default: the disk's NAA)")
+	flags.BoolVar(&f.request.ReadOnly, "read-only", false, "refuse writes")
+	flags.IntVar(&f.request.Queues, "queues", 0, "ublk's threads, each with its own sessions (default: one for two processors, up to 4)")
 	flags.IntVar(&f.conn.depth, "depth", 0, "most requests in flight on a queue (default: 128 among all queues)")
 	flags.Var(&f.fenceAfter, "fence-after", "where the target cannot end a lost path's writes, take them to have expired after this long, or never")
-	flags.StringVar(&f.order.Metrics, "metrics", "", "serve Prometheus metrics at /metrics on this `host:port`")
+	flags.StringVar(&f.request.Metrics, "metrics", "", "serve Prometheus metrics at /metrics on this `host:port`")
 	flags.BoolVar(&f.foreground, "foreground", false, "serve the device from this process, and tell systemd when it works")
 	flags.BoolVar(&f.asJSON, "json", false, "print what list --json says of the device")
 	flags.BoolVar(&f.background, backgroundFlag, false, "")
@@ -71,80 +64,88 @@ server has died, a ublk device is resumed, even under a mounted filesystem.`,
 }
 
 func (f *attachFlags) run(cmd *cobra.Command, urls []string) error {
-	ctx, order := cmd.Context(), &f.order
-	if f.background {
-		return serveInBackground(ctx)
+	ctx := cmd.Context()
+	if !cmd.Flags().Changed("log-level") {
+		f.conn.logLevel = "info"
 	}
-	if err := order.check(urls); err != nil {
+	if f.background {
+		return f.serveStarted(ctx)
+	}
+	if err := f.check(urls); err != nil {
 		return err
 	}
 	if f.foreground {
-		if err := restartAsFlusher(); err != nil {
+		if err := attach.RestartAsFlusher(); err != nil {
 			return err
 		}
 	}
-	var err error
-	if order.Options, err = f.conn.options(); err != nil {
-		return err
-	}
-	order.CHAPFiles = f.conn.chap.lasting()
-	order.Options.Paths, order.Options.FenceAfter = urls[1:], time.Duration(f.fenceAfter)
-	if order.LogLevel = "info"; cmd.Flags().Changed("log-level") {
-		order.LogLevel = f.conn.logLevel
-	}
-
-	a, status, err := order.claim(ctx)
+	options, err := f.conn.options()
 	if err != nil {
 		return err
 	}
-	report := func(status attachStatus, how string) error {
-		if why := blockdev.Ublk.Check(); why != nil && order.Frontend == "" && status.Frontend == blockdev.Loop {
-			how += "; " + why.Error()
-		}
-		fmt.Fprintf(cmd.ErrOrStderr(), "%s %s\n", status.Link, how)
-		if f.asJSON {
-			return cli.WriteJSON(cmd.OutOrStdout(), status)
-		}
-		_, err := fmt.Fprintln(cmd.OutOrStdout(), status.Device)
-		return err
-	}
-	switch {
-	case a == nil:
-		return report(status, "is already attached with "+string(status.Frontend))
-	case f.foreground:
-		return serveAttachment(ctx, a, *order, func(r attachReply) {
-			_ = report(r.Status, r.Message) // The device works, whoever listens.
-			_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
+	options.FenceAfter = time.Duration(f.fenceAfter)
+	f.request.URLs, f.request.Initiator = urls, options
+	if f.foreground {
+		return attachments().Serve(ctx, f.request, func(result attach.Result) {
+			_ = f.report(cmd, result) // The device works, whoever listens.
+			if result.Outcome != attach.AlreadyAttached {
+				_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
+			}
 		})
 	}
-	reply, err := startInBackground(ctx, a, *order)
+	files := f.conn.chap.lasting()
+	result, err := attachments().Start(ctx, f.request, "attach", "--"+backgroundFlag, "--log-level="+f.conn.logLevel,
+		"--chap-file="+files.CHAP, "--target-chap-file="+files.TargetCHAP)
 	if err != nil {
 		return err
 	}
-	return report(reply.Status, reply.Message)
+	return f.report(cmd, result)
+}
+
+func (f *attachFlags) serveStarted(ctx context.Context) error {
+	logger, err := cli.NewLogger(f.conn.logLevel)
+	if err != nil {
+		return err
+	}
+	return attach.ServeStarted(ctx, func(options *initiator.Options) {
+		options.Logger, options.RenewCHAP = logger, f.conn.chap.renewer()
+	})
+}
+
+func (f *attachFlags) report(cmd *cobra.Command, result attach.Result) error {
+	how := fmt.Sprintf("is %s with %s", result.Outcome, result.Frontend)
+	if why := blockdev.Ublk.Check(); why != nil && f.request.Frontend == "" && result.Frontend == blockdev.Loop {
+		how += "; " + why.Error()
+	}
+	fmt.Fprintf(cmd.ErrOrStderr(), "%s %s\n", result.Link, how)
+	if f.asJSON {
+		return cli.WriteJSON(cmd.OutOrStdout(), result.Status)
+	}
+	_, err := fmt.Fprintln(cmd.OutOrStdout(), result.Device)
+	return err
 }
 
 // check refuses what cannot work, before anything is made.
-func (o *attachOrder) check(urls []string) error {
-	o.URLs = urls
+func (f *attachFlags) check(urls []string) error {
+	r := &f.request
 	for _, text := range urls {
 		if err := checkDiskURL(text); err != nil {
 			return err
 		}
 	}
-	o.Frontend = blockdev.Frontend(strings.ToLower(string(o.Frontend)))
+	r.Frontend = blockdev.Frontend(strings.ToLower(string(r.Frontend)))
 	switch {
-	case o.Frontend != "" && o.Frontend != blockdev.Ublk && o.Frontend != blockdev.Loop:
-		return cli.Usagef("--frontend is %q; use ublk or loop", string(o.Frontend))
-	case o.Name != "" && attachName(o.Name) != o.Name:
-		return cli.Usagef("--name takes up to %d letters, digits, dots, dashes and underscores, and starts with a letter or digit", maxAttachName)
-	case o.Queues < 0 || o.Queues > blockdev.MaxQueues:
-		return cli.Usagef("--queues is %d; use 1 to %d", o.Queues, blockdev.MaxQueues)
-	case o.Queues > 1 && o.Frontend == blockdev.Loop:
+	case r.Frontend != "" && r.Frontend != blockdev.Ublk && r.Frontend != blockdev.Loop:
+		return cli.Usagef("--frontend is %q; use ublk or loop", string(r.Frontend))
+	case r.Name != "" && !attach.ValidName(r.Name):
+		return cli.Usagef("--name takes up to %d letters, digits, dots, dashes and underscores, and starts with a letter or digit", attach.MaxName)
+	case r.Queues < 0 || r.Queues > blockdev.MaxQueues:
+		return cli.Usagef("--queues is %d; use 1 to %d", r.Queues, blockdev.MaxQueues)
+	case r.Queues > 1 && r.Frontend == blockdev.Loop:
 		return cli.Usagef("a loop device has one queue; drop --queues, or use --frontend ublk")
 	}
-	if _, _, err := net.SplitHostPort(cmp.Or(o.Metrics, ":")); err != nil {
-		return cli.Usagef("--metrics is %q; use host:port, like 127.0.0.1:9261", o.Metrics)
+	if _, _, err := net.SplitHostPort(cmp.Or(r.Metrics, ":")); err != nil {
+		return cli.Usagef("--metrics is %q; use host:port, like 127.0.0.1:9261", r.Metrics)
 	}
-	return o.Frontend.Check()
+	return r.Frontend.Check()
 }

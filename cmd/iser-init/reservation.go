@@ -4,11 +4,14 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/reservation"
 )
 
 // reservationVerb is a subcommand of reservation.
@@ -44,7 +47,7 @@ DEVICE, the commands go through its own sessions, and register all of them. Keys
 func (v reservationVerb) command() *cobra.Command {
 	var conn connection
 	var wantJSON bool
-	request := reservationRequest{Verb: v.name, Type: reservationType(initiator.WriteExclusiveRegistrantsOnly)}
+	request := reservation.Request{Verb: v.name, Type: reservation.Type(initiator.WriteExclusiveRegistrantsOnly)}
 	cmd := &cobra.Command{
 		Use:   v.name + " URL|DEVICE",
 		Short: v.short,
@@ -56,14 +59,14 @@ func (v reservationVerb) command() *cobra.Command {
 			if v.name == "preempt" && !cmd.Flags().Changed("victim") {
 				return cli.Usagef("preempt needs --victim; `iser-init reservation status` lists the keys")
 			}
-			report, err := request.send(cmd.Context(), args[0], &conn)
+			report, err := sendReservation(cmd.Context(), request, args[0], &conn)
 			switch {
 			case err != nil || report == nil:
 				return err
 			case wantJSON:
 				return cli.WriteJSON(cmd.OutOrStdout(), report)
 			}
-			_, err = fmt.Fprint(cmd.OutOrStdout(), report)
+			_, err = fmt.Fprint(cmd.OutOrStdout(), describeReservations(report))
 			return err
 		},
 	}
@@ -88,10 +91,17 @@ func (v reservationVerb) command() *cobra.Command {
 	return cmd
 }
 
-// send runs the request on the disk that the user named.
-func (r reservationRequest) send(ctx context.Context, name string, conn *connection) (*reservationReport, error) {
+// sendReservation runs a request on the disk that the user named.
+func sendReservation(ctx context.Context, r reservation.Request, name string, conn *connection) (*reservation.Report, error) {
 	if !urlStart.MatchString(name) {
-		return r.sendThrough(ctx, name, conn)
+		if conn.isid != (isid{}) || conn.name != "" {
+			return nil, cli.Usagef("an attached disk has its own ISID and initiator name; drop those flags, or give a URL")
+		}
+		a, err := findAttachment(name)
+		if err != nil {
+			return nil, err
+		}
+		return a.Reservation(ctx, r, time.Duration(conn.failAfter))
 	}
 	if r.Verb != "status" && conn.isid == (isid{}) {
 		return nil, cli.Usagef("a registration belongs to an ISID; pick one, like --isid 800000000001, and give it to every command")
@@ -101,5 +111,24 @@ func (r reservationRequest) send(ctx context.Context, name string, conn *connect
 		return nil, err
 	}
 	defer disk.Close()
-	return r.run(ctx, disk.Reservations())
+	return r.Run(ctx, disk.Reservations())
+}
+
+func describeReservations(r *reservation.Report) string {
+	held := "not reserved"
+	if r.Type != 0 {
+		held = "reserved " + r.Type.String()
+	}
+	if r.Persists {
+		held += ", persistent"
+	}
+	text := fmt.Sprintf("%s, generation %d\n", held, r.Generation)
+	for _, entry := range r.Registrations {
+		role := "registered"
+		if entry.Holder {
+			role = "holder"
+		}
+		text += strings.TrimSpace(fmt.Sprintf("%-18v  %-10s  %s", entry.Key, role, cli.Printable(entry.Initiator))) + "\n"
+	}
+	return text
 }

@@ -103,6 +103,7 @@ func (d *Device) serve(start command, disks []*initiator.Queue) (*Server, error)
 	}()
 	select {
 	case err = <-started:
+		err = explainStart(err, inPIDNamespace())
 	case <-s.done:
 		err = errors.New("its queues ended")
 	}

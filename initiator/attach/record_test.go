@@ -1,10 +1,10 @@
-package main
+package attach
 
 import "testing"
 
 func TestResumingKeepsEachISIDOnItsPath(t *testing.T) {
 	const a, b, moved, renamed = "iscsi://a:3260/iqn.x/0", "iscsi://b:3260/iqn.x/0", "iser://c:3260/iqn.x/0", "iscsi://b:3260/iqn.y/0"
-	record := attachRecord{URLs: []string{a, b}}
+	stored := record{URLs: []string{a, b}}
 	for _, c := range []struct {
 		urls []string
 		want bool
@@ -17,7 +17,7 @@ func TestResumingKeepsEachISIDOnItsPath(t *testing.T) {
 		{[]string{moved, a, b}, false},
 		{[]string{a, renamed}, false},
 	} {
-		if got := record.keepsPaths(c.urls); got != c.want {
+		if got := stored.keepsPaths(c.urls); got != c.want {
 			t.Errorf("%q: got %t", c.urls, got)
 		}
 	}

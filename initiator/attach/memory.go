@@ -1,4 +1,4 @@
-package main
+package attach
 
 import (
 	"fmt"
@@ -24,8 +24,10 @@ func becomeFlusher() (marked bool) {
 	return unix.Prctl(unix.PR_SET_IO_FLUSHER, 1, 0, 0, 0) == nil
 }
 
-// restartAsFlusher starts this program again with the mark, the only way to get it on every thread.
-func restartAsFlusher() error {
+// RestartAsFlusher runs this program again from its start, marked as an I/O flusher, so that it never
+// waits for the write-back that it must serve. Only a new program gets the mark on every thread. It
+// returns nil if the process has the mark already, or lacks the privilege for it.
+func RestartAsFlusher() error {
 	if isFlusher() {
 		return nil
 	}

@@ -1,4 +1,4 @@
-package main
+package attach
 
 import (
 	"context"
@@ -7,20 +7,20 @@ import (
 	"time"
 
 	"github.com/goiser/goiser/initiator"
-	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/reservation"
 )
 
-// sendThrough has the server of an attached disk run the request, on the sessions that carry its I/O.
-func (r reservationRequest) sendThrough(ctx context.Context, device string, conn *connection) (*reservationReport, error) {
-	if conn.isid != (isid{}) || conn.name != "" {
-		return nil, cli.Usagef("an attached disk has its own ISID and initiator name; drop those flags, or give a URL")
-	}
-	a, err := findAttachment(device)
-	if err != nil {
-		return nil, err
-	}
-	patience := min(time.Duration(conn.failAfter), initiator.Forever/2)
-	reply, err := a.ask(ctx, attachRequest{Reservation: &r, Patience: patience}, patience+statusPatience)
+// ReservationRequest is a subcommand of `iser-init reservation`, with its flags.
+type ReservationRequest = reservation.Request
+
+// ReservationReport is a disk's registrations and its reservation.
+type ReservationReport = reservation.Report
+
+// Reservation has the attachment's server run a request on the sessions that carry the device's I/O,
+// and waits this long for the disk. Only the verb "status" has a report.
+func (a *Attachment) Reservation(ctx context.Context, r ReservationRequest, patience time.Duration) (*ReservationReport, error) {
+	patience = min(patience, initiator.Forever/2)
+	reply, err := a.ask(ctx, query{Reservation: &r, Patience: patience}, patience+statusPatience)
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("%s: %w; attach it again", a.name, err)
@@ -31,7 +31,7 @@ func (r reservationRequest) sendThrough(ctx context.Context, device string, conn
 }
 
 // reservation registers on every queue. Anything else is done once, on the first.
-func (s *attachServer) reservation(ctx context.Context, r reservationRequest, patience time.Duration) (report *reservationReport, err error) {
+func (s *server) reservation(ctx context.Context, r ReservationRequest, patience time.Duration) (report *ReservationReport, err error) {
 	queues, sessions := s.device.Queues(), len(s.status().Paths)
 	switch kind := initiator.ReservationType(r.Type); {
 	case (r.Verb == "reserve" || r.Verb == "preempt") && sessions > 1 && !kind.AdmitsRegistrants():
@@ -45,7 +45,8 @@ func (s *attachServer) reservation(ctx context.Context, r reservationRequest, pa
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	for _, q := range queues {
-		if report, err = r.run(ctx, q.Reservations()); errors.Is(err, context.DeadlineExceeded) {
+		report, err = r.Run(ctx, q.Reservations())
+		if errors.Is(err, context.DeadlineExceeded) {
 			return nil, fmt.Errorf("the disk did not answer within %v; see iser-init list, then repeat the command", patience)
 		} else if err != nil {
 			return nil, err

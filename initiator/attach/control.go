@@ -1,4 +1,4 @@
-package main
+package attach
 
 import (
 	"context"
@@ -18,22 +18,22 @@ const statusPatience = 5 * time.Second
 
 var errNoServer = errors.New("no process serves it")
 
-// attachRequest is the one message of a connection to an attachment's server. The empty request
-// asks for the status.
-type attachRequest struct {
+// query is the one message of a connection to an attachment's server. The empty query asks for the
+// status. A server may be of an earlier release, so these names in JSON never change.
+type query struct {
 	Detach bool `json:"detach,omitempty"`
 	Force  bool `json:"force,omitempty"`
 	// Patience bounds Reservation.
-	Reservation *reservationRequest `json:"reservation,omitempty"`
+	Reservation *ReservationRequest `json:"reservation,omitempty"`
 	Patience    time.Duration       `json:"patience_ns,omitempty"`
 }
 
-type attachReply struct {
+type answer struct {
 	Error string `json:"error,omitempty"`
 	// Message is for the user, after a success.
 	Message      string             `json:"message,omitempty"`
-	Status       attachStatus       `json:"status,omitzero"`
-	Reservations *reservationReport `json:"reservations,omitempty"`
+	Status       Status             `json:"status,omitzero"`
+	Reservations *ReservationReport `json:"reservations,omitempty"`
 }
 
 // socketIn names the socket of a folder, however long the folder's path is.
@@ -42,7 +42,7 @@ func socketIn(dir *os.File) string {
 }
 
 // listen opens the socket of a locked attachment, whose folder keeps other users out.
-func (a *attachment) listen() (net.Listener, error) {
+func (a *Attachment) listen() (net.Listener, error) {
 	_ = os.Remove(socketIn(a.lock))
 	listener, err := net.Listen("unix", socketIn(a.lock))
 	if err != nil {
@@ -52,7 +52,7 @@ func (a *attachment) listen() (net.Listener, error) {
 }
 
 // dial fails with errNoServer if nothing listens.
-func (a *attachment) dial() (*net.UnixConn, error) {
+func (a *Attachment) dial() (*net.UnixConn, error) {
 	dir, err := os.Open(a.dir)
 	var conn *net.UnixConn
 	if err == nil {
@@ -66,7 +66,7 @@ func (a *attachment) dial() (*net.UnixConn, error) {
 }
 
 // ask returns an error if the server did not answer. Its own is in the reply.
-func (a *attachment) ask(ctx context.Context, request attachRequest, patience time.Duration) (reply attachReply, err error) {
+func (a *Attachment) ask(ctx context.Context, request query, patience time.Duration) (reply answer, err error) {
 	conn, err := a.dial()
 	if err != nil {
 		return reply, err
@@ -89,7 +89,7 @@ func (a *attachment) ask(ctx context.Context, request attachRequest, patience ti
 }
 
 // kill ends the process that listens on the attachment's socket.
-func (a *attachment) kill() error {
+func (a *Attachment) kill() error {
 	conn, err := a.dial()
 	if err != nil {
 		return err

@@ -1,4 +1,4 @@
-package main
+package attach
 
 import (
 	"fmt"
@@ -8,11 +8,12 @@ import (
 	"github.com/google/renameio/v2"
 )
 
-const linkPrefix = "/dev/disk/by-id/goiser-"
+// LinkPrefix is what comes before an attachment's name in the path of the link to its device.
+const LinkPrefix = "/dev/disk/by-id/goiser-"
 
-func (a *attachment) link() string { return linkPrefix + a.name }
+func (a *Attachment) link() string { return LinkPrefix + a.name }
 
-func (a *attachment) makeLink(device string) error {
+func (a *Attachment) makeLink(device string) error {
 	err := os.MkdirAll(filepath.Dir(a.link()), 0o755)
 	if err == nil {
 		err = renameio.Symlink("../../"+filepath.Base(device), a.link())
@@ -24,7 +25,7 @@ func (a *attachment) makeLink(device string) error {
 }
 
 // removeLink spares a link that an attachment in another state directory has taken over.
-func (a *attachment) removeLink(device string) {
+func (a *Attachment) removeLink(device string) {
 	if target, _ := os.Readlink(a.link()); filepath.Base(target) == filepath.Base(device) {
 		_ = os.Remove(a.link())
 	}

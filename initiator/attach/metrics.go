@@ -1,4 +1,4 @@
-package main
+package attach
 
 import (
 	"net"
@@ -40,24 +40,24 @@ func readDiskStat(device string) (stat diskStat) {
 }
 
 // startMetrics serves until the listener is closed.
-func (s *attachServer) startMetrics(listener net.Listener) {
+func (s *server) startMetrics(listener net.Listener) {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(attachCollector{s, readDiskStat(s.device.Path())}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collector{s, readDiskStat(s.device.Path())}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true, MaxRequestsInFlight: 4}))
-	server := http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 10 * time.Second, ErrorLog: zap.NewStdLog(s.logger)}
-	go func() { _ = server.Serve(listener) }()
+	web := http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 10 * time.Second, ErrorLog: zap.NewStdLog(s.logger)}
+	go func() { _ = web.Serve(listener) }()
 }
 
-type attachCollector struct {
-	*attachServer
+type collector struct {
+	*server
 	before diskStat // A loop device keeps the counts of its earlier users.
 }
 
 // Describe describes nothing, which the registry takes as leave to collect anything.
-func (attachCollector) Describe(chan<- *prometheus.Desc) {}
+func (collector) Describe(chan<- *prometheus.Desc) {}
 
-func (c attachCollector) Collect(metrics chan<- prometheus.Metric) {
+func (c collector) Collect(metrics chan<- prometheus.Metric) {
 	status := c.status()
 	put := func(name, help string, value float64, pairs ...string) {
 		labels := prometheus.Labels{"name": status.Name, "target": status.Target, "lun": strconv.Itoa(status.LUN)}
@@ -74,7 +74,7 @@ func (c attachCollector) Collect(metrics chan<- prometheus.Metric) {
 	put("info", "The device and its front end.", 1, "device", status.Device, "frontend", string(status.Frontend))
 	put("size_bytes", "The device's capacity.", float64(status.Size))
 	put("failed_requests_total", "Requests that ended in an I/O error.", float64(c.device.Failures()))
-	for _, p := range pathsByURL(status.Paths) {
+	for _, p := range status.PathsByURL() {
 		labels := []string{"url", p.URL, "transport", string(p.Transport)}
 		var up float64
 		if p.State == initiator.PathActive || p.State == initiator.PathNonOptimized || p.State == initiator.PathStandby {

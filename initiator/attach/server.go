@@ -1,6 +1,7 @@
-package main
+package attach
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,12 +15,13 @@ import (
 
 	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/initiator/blockdev"
-	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/bytesize"
+	"github.com/goiser/goiser/internal/iscsi"
 )
 
-// attachServer is the process behind a device.
-type attachServer struct {
-	*attachment
+// server is the process behind a device.
+type server struct {
+	*Attachment
 	device *blockdev.Device
 	logger *zap.Logger
 
@@ -28,18 +30,15 @@ type attachServer struct {
 	close  func() error
 }
 
-// serveAttachment serves a locked attachment until it is detached. It calls ready once it works.
-func serveAttachment(ctx context.Context, a *attachment, order attachOrder, ready func(attachReply)) (err error) {
+// serve serves a locked attachment until it is detached. It calls ready once the device works.
+func (a *Attachment) serve(ctx context.Context, r Request, ready func(Result)) (err error) {
 	defer a.lock.Close()
-	s := &attachServer{attachment: a}
+	s := &server{Attachment: a, logger: cmp.Or(r.Initiator.Logger, zap.NewNop())}
 	defer func() {
 		if s.device == nil {
 			a.forgetIfNew()
 		}
 	}()
-	if s.logger, err = cli.NewLogger(order.LogLevel); err != nil {
-		return err
-	}
 	guardMemory(s.logger)
 	control, err := a.listen()
 	if err != nil {
@@ -47,13 +46,13 @@ func serveAttachment(ctx context.Context, a *attachment, order attachOrder, read
 	}
 	defer control.Close()
 	var metrics net.Listener
-	if order.Metrics != "" {
-		if metrics, err = net.Listen("tcp", order.Metrics); err != nil {
-			return fmt.Errorf("--metrics: %w; each attachment needs an address of its own", err)
+	if r.Metrics != "" {
+		if metrics, err = net.Listen("tcp", r.Metrics); err != nil {
+			return fmt.Errorf("cannot serve metrics: %w; each attachment needs an address of its own", err)
 		}
 		defer metrics.Close()
 	}
-	if err := s.attach(ctx, order); err != nil {
+	if err := s.attach(ctx, r); err != nil {
 		return err
 	}
 
@@ -61,27 +60,27 @@ func serveAttachment(ctx context.Context, a *attachment, order attachOrder, read
 	if metrics != nil {
 		s.startMetrics(metrics)
 	}
-	how := "is attached with "
+	result := Result{Status: s.status(), Outcome: Attached}
 	if s.device.Resumed() {
-		how = "is resumed with "
+		result.Outcome = Resumed
 	}
-	ready(attachReply{Status: s.status(), Message: how + string(s.device.Frontend())})
+	ready(result)
 	s.wait(ctx)
 	s.ending.Lock()
-	if err = s.close(); errors.Is(err, blockdev.ErrNotFlushed) {
+	err = s.close()
+	if errors.Is(err, blockdev.ErrNotFlushed) {
 		s.logger.Warn("detached", zap.Error(err))
 		return nil
 	}
 	return err
 }
 
-func (s *attachServer) attach(ctx context.Context, order attachOrder) error {
-	order.Options.Logger, order.Options.RenewCHAP = s.logger, order.CHAPFiles.renewer()
-	_ = (*isid)(&order.Options.ISID).Set(s.ISID) // The record has been validated.
-	device, err := blockdev.Attach(ctx, order.URLs[0], blockdev.Options{
-		Label: s.Label, Frontend: order.Frontend, ReadOnly: order.ReadOnly, Queues: order.Queues, Initiator: order.Options,
+func (s *server) attach(ctx context.Context, r Request) error {
+	r.Initiator.ISID, _ = iscsi.ParseISID(s.record.ISID) // The record has been validated.
+	device, err := blockdev.Attach(ctx, r.URLs[0], blockdev.Options{
+		Label: s.record.Label, Frontend: r.Frontend, ReadOnly: r.ReadOnly, Queues: r.Queues, Initiator: r.Initiator,
 		Verify: func(info initiator.Info) error {
-			if !s.sameDisk(diskOf(info)) {
+			if !s.record.sameDisk(diskOf(info)) {
 				return fmt.Errorf("%w: it changed between two logins; attach again", initiator.ErrIdentityChanged)
 			}
 			return nil
@@ -104,7 +103,7 @@ func (s *attachServer) attach(ctx context.Context, order attachOrder) error {
 }
 
 // wait returns when the device has gone. A signal detaches it, but never from under its users.
-func (s *attachServer) wait(ctx context.Context) {
+func (s *server) wait(ctx context.Context) {
 	var retry <-chan time.Time
 	for signal := ctx.Done(); ; signal = nil {
 		select {
@@ -124,7 +123,7 @@ func (s *attachServer) wait(ctx context.Context) {
 	}
 }
 
-func (s *attachServer) accept(ctx context.Context, control net.Listener) {
+func (s *server) accept(ctx context.Context, control net.Listener) {
 	for {
 		conn, err := control.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -133,14 +132,14 @@ func (s *attachServer) accept(ctx context.Context, control net.Listener) {
 			time.Sleep(100 * time.Millisecond) // Out of descriptors or memory, for now.
 			continue
 		}
-		go s.answer(context.WithoutCancel(ctx), conn)
+		go s.respond(context.WithoutCancel(ctx), conn)
 	}
 }
 
-func (s *attachServer) answer(ctx context.Context, conn net.Conn) {
+func (s *server) respond(ctx context.Context, conn net.Conn) {
 	defer conn.Close()
-	var request attachRequest
-	var reply attachReply
+	var request query
+	var reply answer
 	decoder := json.NewDecoder(conn)
 	decoder.DisallowUnknownFields()
 	err := decoder.Decode(&request)
@@ -150,7 +149,8 @@ func (s *attachServer) answer(ctx context.Context, conn net.Conn) {
 	case request.Detach:
 		s.ending.RLock()
 		defer s.ending.RUnlock()
-		if err = s.device.Detach(request.Force); err == nil {
+		err = s.device.Detach(request.Force)
+		if err == nil {
 			if trouble := s.close(); trouble != nil {
 				reply.Message = trouble.Error()
 			}
@@ -171,8 +171,8 @@ func (s *attachServer) answer(ctx context.Context, conn net.Conn) {
 	_ = json.NewEncoder(conn).Encode(reply)
 }
 
-func (s *attachServer) status() attachStatus {
-	status := s.statusOf(s.device.Path(), s.device.Frontend(), attachServing)
+func (s *server) status() Status {
+	status := s.statusOf(s.device.Path(), s.device.Frontend(), Serving)
 	queues := s.device.Queues()
 	info := queues[0].Info()
 	status.PID, status.Queues, status.Paths = os.Getpid(), len(queues), nil
@@ -182,7 +182,7 @@ func (s *attachServer) status() attachStatus {
 		status.Paths = append(status.Paths, q.Paths()...)
 	}
 	if status.Size != status.DiskSize {
-		status.Advice = fmt.Sprintf("the disk now has %s; detach and attach again to follow it", cli.Size(info.Size))
+		status.Advice = fmt.Sprintf("the disk now has %s; detach and attach again to follow it", bytesize.Exact(info.Size))
 	}
 	return status
 }
