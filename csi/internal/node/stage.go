@@ -1,0 +1,207 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"os"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/goiser/goiser/csi/internal/filesystem"
+	"github.com/goiser/goiser/csi/internal/volume"
+	"github.com/goiser/goiser/initiator/attach"
+	"github.com/goiser/goiser/initiator/transfer"
+)
+
+// NodeStageVolume attaches a volume, and mounts its filesystem. It makes one only on a blank disk.
+func (n *Node) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
+	switch {
+	case r.GetVolumeId() == "":
+		return nil, volume.Missing("volume ID")
+	case r.GetStagingTargetPath() == "":
+		return nil, volume.Missing("staging path")
+	}
+	publication, err := volume.ParsePublication(r.GetPublishContext())
+	if err = cmp.Or(volume.CheckCapabilities(r.GetVolumeCapability()), err); err != nil {
+		return nil, err
+	}
+	if publication.Host != n.key.Host() {
+		return nil, status.Errorf(codes.FailedPrecondition, "the volume was published to %s, but this node's key makes it %s; "+
+			"remove the volume's pods from the node until its VolumeAttachment has gone", publication.Host, n.key.Host())
+	}
+	return &csi.NodeStageVolumeResponse{}, n.withVolume(ctx, r.GetVolumeId(), func(ctx context.Context, v *record) error {
+		if !v.SameExport(publication) {
+			if err := n.unstage(ctx, v); err != nil {
+				return err
+			}
+		}
+		if !v.isStaged() {
+			v.Publication, v.StagingPath, v.Block = publication, r.GetStagingTargetPath(), r.GetVolumeCapability().GetBlock() != nil
+			if err := v.save(); err != nil {
+				return err
+			}
+		}
+		_, err := n.stage(ctx, v, r.GetStagingTargetPath(), r.GetVolumeCapability())
+		if err != nil && !v.Formatting {
+			n.abandon(ctx, v)
+		}
+		return err
+	})
+}
+
+// abandon undoes a staging that has failed, since the kubelet may never ask for that. It spares a
+// volume that an earlier call has staged.
+func (n *Node) abandon(ctx context.Context, v *record) {
+	mounted, err := filesystem.At(v.StagingPath)
+	device, _ := n.device(ctx, v, readWrite)
+	if err == nil && mounted == nil && (!v.Block || device.Device == "") {
+		_ = n.unstage(ctx, v) // The cause of the first failure is the one to report.
+	}
+}
+
+// stage makes a recorded volume ready for a pod, from whatever state it is in, and returns its device.
+func (n *Node) stage(ctx context.Context, v *record, path string, capability *csi.VolumeCapability) (device attach.Status, err error) {
+	if v.StagingPath != path || v.Block != (capability.GetBlock() != nil) {
+		return device, status.Errorf(codes.AlreadyExists, "the volume is staged at %s, or in another mode; unstage it first", v.StagingPath)
+	}
+	if device, err = n.device(ctx, v, readWrite); err != nil {
+		return device, err
+	}
+	// A device is replaced if it is lost, or could not grow with its disk. That takes it to be unused.
+	switch users := v.published(); {
+	case len(users) == 0 && (isLost(device) || device.Size < device.DiskSize):
+		err = n.release(ctx, v)
+	case isLost(device):
+		err = status.Errorf(codes.FailedPrecondition, "the volume's device has lost its server; delete the pods that still have it, at %s", users[0])
+	}
+	if err != nil {
+		return device, err
+	}
+	if device, err = n.attach(ctx, v, readWrite); err != nil || v.Block {
+		return device, err
+	}
+	wanted := volume.Filesystem(capability)
+	mounted, err := filesystem.At(path)
+	switch {
+	case err != nil:
+		return device, err
+	case mounted == nil:
+		if err := n.mount(ctx, v, device.Device, capability); err != nil {
+			return device, err
+		}
+	case wanted != "" && wanted != mounted.Kind:
+		return device, status.Errorf(codes.AlreadyExists, "the volume is staged with %s, not %s", mounted.Kind, wanted)
+	}
+	// From here on a pod may store data, so no later call may take the filesystem for unfinished.
+	if err := v.setFormatting(false); err != nil {
+		return device, err
+	}
+	// A clone may be larger than its source, and a disk may have grown while nobody had it.
+	return device, growFilesystem(v, device)
+}
+
+// mount mounts the volume's filesystem, after making one if the disk has no data.
+func (n *Node) mount(ctx context.Context, v *record, device string, capability *csi.VolumeCapability) error {
+	if err := os.MkdirAll(v.StagingPath, 0o750); err != nil {
+		return err
+	}
+	found, err := filesystem.Probe(device)
+	if err != nil {
+		return err
+	}
+	kind, options := volume.Filesystem(capability), capability.GetMount().GetMountFlags()
+	if kind == "" {
+		kind = filesystem.Ext4
+		if found == filesystem.XFS {
+			kind = found
+		}
+	}
+	switch {
+	case found == kind:
+		// Only a filesystem that was never finished is made again if it cannot be mounted.
+		if err := filesystem.Mount(kind, device, v.StagingPath, options); err == nil || !v.Formatting {
+			return err
+		}
+	case found != "":
+		return status.Errorf(codes.FailedPrecondition, "the volume holds %s, and %s was asked for; set the fstype to match, or use it as a raw block volume", found, kind)
+	case !v.Formatting:
+		if err := n.checkBlank(ctx, v); err != nil {
+			return err
+		}
+	}
+	if err := v.setFormatting(true); err != nil {
+		return err
+	}
+	if err := filesystem.Make(kind, device); err != nil {
+		return err
+	}
+	if err := v.setFormatting(false); err != nil {
+		return err
+	}
+	return filesystem.Mount(kind, device, v.StagingPath, options)
+}
+
+func (v *record) setFormatting(formatting bool) error {
+	if v.Formatting == formatting {
+		return nil
+	}
+	v.Formatting = formatting
+	return v.save()
+}
+
+// checkBlank looks at the whole disk, because data need not have a signature that blkid knows.
+func (n *Node) checkBlank(ctx context.Context, v *record) error {
+	options, err := n.options(v)
+	if err != nil {
+		return err
+	}
+	options.Paths = v.URLs[1:]
+	blank, err := transfer.IsBlank(ctx, v.URLs[0], options)
+	switch {
+	case err != nil:
+		return loginStatus(err)
+	case !blank:
+		return status.Error(codes.FailedPrecondition, "the volume has data but no filesystem, so it is not formatted; "+
+			"use it as a raw block volume, or delete its claim if the data is not needed")
+	}
+	return nil
+}
+
+// NodeUnstageVolume unmounts a volume and detaches it.
+func (n *Node) NodeUnstageVolume(ctx context.Context, r *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
+	switch {
+	case r.GetVolumeId() == "":
+		return nil, volume.Missing("volume ID")
+	case r.GetStagingTargetPath() == "":
+		return nil, volume.Missing("staging path")
+	}
+	return &csi.NodeUnstageVolumeResponse{}, n.withVolume(ctx, r.GetVolumeId(), func(ctx context.Context, v *record) error {
+		if v.StagingPath != r.GetStagingTargetPath() {
+			return nil
+		}
+		return n.unstage(ctx, v)
+	})
+}
+
+func (n *Node) unstage(ctx context.Context, v *record) error {
+	if !v.isStaged() {
+		return nil
+	}
+	if users := v.published(); len(users) > 0 {
+		return status.Errorf(codes.FailedPrecondition, "the volume is still in use at %s; delete that pod first", users[0])
+	}
+	if err := n.release(ctx, v); err != nil {
+		return err
+	}
+	return v.remove()
+}
+
+// release unmounts and detaches a volume that no pod has, and keeps its record.
+func (n *Node) release(ctx context.Context, v *record) error {
+	if err := filesystem.Unmount(v.StagingPath); err != nil {
+		return err
+	}
+	return n.detach(ctx, v)
+}
