@@ -11,6 +11,8 @@ FUZZTIME ?= 10s
 SOAKFLAGS ?=
 # A built copy of SPDK, for `make bench` to measure too.
 SPDK ?=
+# The name and tag of the image that `make image` builds.
+IMAGE ?= localhost/iser-csi:latest
 
 # Each word is a set of tags under which the code must be clean.
 tag_sets := none rdma rdma,ceph
@@ -20,7 +22,7 @@ linter := $(tools)/golangci-lint-$(lint_version)/golangci-lint
 apidiff_version := v0.0.0-20261121134650-e1094eeca1b5
 apidiff := $(tools)/apidiff-$(apidiff_version)/apidiff
 
-.PHONY: build demo test test-ceph test-install deps lint bench fuzz soak api api-baseline deb deb-ceph clean help
+.PHONY: build demo test test-ceph test-csi test-install deps lint bench fuzz soak api api-baseline deb deb-ceph image clean help
 
 build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
 	$(if $(TAGS),,CGO_ENABLED=0 )go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -39,6 +41,11 @@ test-ceph: ## Install Ceph, and test rbd: disks and pools on a one-node cluster 
 	test/guest/run --install
 	test/guest/run --install-ceph
 	GOISER_REQUIRE_PEERS=1 go test -race -count=1 -parallel 4 -tags ceph ./target/backend/rbd ./test/ceph
+
+# The driver is a Go module of its own, so no other target downloads its dependencies.
+test-csi: deps ## Fetch Kubernetes, then lint and test the CSI driver, its image and its chart (root; needs micromamba)
+	cd csi; CGO_ENABLED=0 go vet ./...; for tags in $(tag_sets); do go vet -tags $$tags ./...; done; '$(linter)' run --build-tags rdma
+	tools=$$(csi/test/install); PATH="$$PATH:$$tools" GOISER_REQUIRE_PEERS=1 go -C csi test -race -count=1 -timeout 25m ./...
 
 deps: $(linter) ## Install the linter, the peers and the guest's kernel; starts no service
 	test/guest/run --install
@@ -99,6 +106,9 @@ deb: ## Build the Debian package, with RDMA, into dist/
 
 deb-ceph: ## The same with Ceph too; needs librbd-dev
 	packaging/build-deb goiser-ceph dist
+
+image: ## Build the CSI driver's container image as dist/iser-csi.tar, named IMAGE; needs no container engine
+	csi/build-image '$(IMAGE)' dist/iser-csi.tar
 
 test-install: ## Run the README's quick start from the package and from go install (root)
 	GOISER_REQUIRE_PEERS=1 go test -count=1 ./test/admin -run Install -install
