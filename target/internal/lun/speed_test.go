@@ -27,9 +27,11 @@ func turns(t testing.TB, b backend.Backend, write bool, blocks uint32) func() {
 				away++
 			}
 		}
-		for h.turn(); away > 0; {
+		for away > 0 {
+			h.turn() // If the watchdog ends a turn early, the next one runs the commands that are left.
 			done, _ := h.Collect()
-			if away -= len(done); away > 0 {
+			away -= len(done)
+			if len(done) == 0 {
 				h.sleep(nil)
 			}
 		}
