@@ -34,8 +34,12 @@ func (c *cluster) claim(name, kind string, pairs ...string) *claim {
 	return &claim{cluster: c, name: name, kind: kind, size: 320 * mib, parameters: parameters(pairs...), published: map[string]map[string]string{}}
 }
 
+func snapshotSource(id string) *csi.VolumeContentSource {
+	return &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: id}}}
+}
+
 func (v *claim) fromSnapshot(id string) *claim {
-	v.source = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: id}}}
+	v.source = snapshotSource(id)
 	return v
 }
 

@@ -40,14 +40,18 @@ type target struct {
 
 func startTarget(t *testing.T, portal, apiAddress string) *target {
 	t.Helper()
-	need(t, "mkfs.xfs", "mkfs.ext4")
 	dir := t.TempDir()
+	writeCredentials(t, dir, apiAddress)
+	return startTargetIn(t, dir, portal, apiAddress)
+}
+
+// startTargetIn takes a folder with the files of writeCredentials.
+func startTargetIn(t *testing.T, dir, portal, apiAddress string) *target {
+	t.Helper()
+	need(t, "mkfs.xfs", "mkfs.ext4")
 	s := &target{Client: api.Local(dir + "/state"), dir: dir, pool: dir + "/pool", portal: portal, url: "https://" + apiAddress}
 	shell(t, `image=$(mktemp -p /dev/shm); truncate -s 2G "$image"; mkfs.xfs -q "$image"; mkdir "$1"; mount -o loop "$image" "$1"; rm "$image"`, s.pool)
 	t.Cleanup(func() { shell(t, `umount --lazy "$1"`, s.pool) })
-	host, _, _ := net.SplitHostPort(apiAddress)
-	writeCertificate(t, dir, host)
-	must(t, os.WriteFile(dir+"/token", []byte(token+"\n"), 0o600))
 	must(t, os.WriteFile(dir+"/target.toml", fmt.Appendf(nil, `
 		version = 1
 		state_dir = "state"
@@ -77,7 +81,9 @@ func (s *target) await() {
 	})
 }
 
-func writeCertificate(t *testing.T, dir, host string) {
+func writeCredentials(t *testing.T, dir, apiAddress string) {
+	must(t, os.WriteFile(dir+"/token", []byte(token+"\n"), 0o600))
+	host, _, _ := net.SplitHostPort(apiAddress)
 	public, private, err := ed25519.GenerateKey(nil)
 	must(t, err)
 	template := &x509.Certificate{SerialNumber: big.NewInt(1), NotAfter: time.Now().Add(24 * time.Hour), IPAddresses: []net.IP{net.ParseIP(host)}}
@@ -133,8 +139,8 @@ func socketPath(t *testing.T) string {
 func dial(t *testing.T, socket string) *grpc.ClientConn {
 	t.Helper()
 	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1, MaxDelay: time.Second}, MinConnectTimeout: patience}),
-		grpc.WithDefaultServiceConfig(fmt.Sprintf(`{"methodConfig": [{"name": [{}], "waitForReady": true, "timeout": "%.0fs"}]}`, patience.Seconds())))
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1, MaxDelay: time.Second}, MinConnectTimeout: timeout}),
+		grpc.WithDefaultServiceConfig(fmt.Sprintf(`{"methodConfig": [{"name": [{}], "waitForReady": true, "timeout": "%.0fs"}]}`, timeout.Seconds())))
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn

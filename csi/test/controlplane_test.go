@@ -108,7 +108,7 @@ func (k kubernetes) call(method, path, body string) (answer object, code int) {
 }
 
 // kubernetesClient keeps its connection, since a handshake is slow in the guest.
-var kubernetesClient = &http.Client{Timeout: patience, Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
+var kubernetesClient = &http.Client{Timeout: timeout, Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
 
 func (k kubernetes) must(method, path, body string) object {
 	k.t.Helper()

@@ -3,6 +3,7 @@ package test
 import (
 	"fmt"
 	"os"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -32,21 +33,21 @@ const (
 func TestKubernetes(t *testing.T) {
 	if !inGuest() {
 		t.Parallel()
-		need(t, "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "helm", "containerd", "runc", "busybox")
+		need(t, "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl", "helm", "containerd", "runc", "busybox")
 		out := t.TempDir()
 		shell(t, `../build-image "$1" "$2"`, driverImage, out+"/driver.tar")
 		address := startControlPlane(t)
-		shell(t, `helm lint --strict ../chart --set target.url=https://unused
-			helm install iser ../chart --kubeconfig "$1" --namespace iser --create-namespace --values testdata/values.yaml`, writeKubeconfig(t, address))
+		writeCredentials(t, out, guestAPI)
+		followGuide(t, out, writeKubeconfig(t, address))
 		runInGuest(t, t.Name(), "LAB_OUT="+out, "LAB_MEM=3072", "LAB_FORWARD="+address)
 		return
 	}
 	k := kubernetes{t, os.Getenv("LAB_FORWARD"), adminToken}
 	t.Cleanup(k.logEventsIfFailed)
 	startKubelet(t, k.address)
-	target := startTarget(t, os.Getenv("LAB_IP")+":3260", guestAPI)
-	k.create("/api/v1/namespaces/iser/secrets", `{"metadata": {"name": "iser-csi"}, "stringData": {"token": %q, "ca.crt": %q}}`,
-		token, shell(t, `cat "$1"`, target.dir+"/ca.crt"))
+	dir := t.TempDir()
+	shell(t, `cp /out/{token,ca.crt,key.pem} "$1"`, dir)
+	target := startTargetIn(t, dir, os.Getenv("LAB_IP")+":3260", guestAPI)
 	s := startSidecars(k, target)
 
 	data := s.provision("data", nil)
@@ -93,7 +94,9 @@ func TestKubernetes(t *testing.T) {
 
 	snapshot, err := data.snapshot("first")
 	must(t, err)
-	clone := s.provision("clone", data.cluster.claim("", "").fromSnapshot(snapshot).source)
+	k.create("/api/v1/namespaces/default/persistentvolumeclaims", `{"metadata": {"name": "clone"},
+		"spec": {"storageClassName": "iser", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": %d}}}}`, data.size)
+	clone := s.provision("clone", snapshotSource(snapshot))
 	k.runPod("reader", "clone", report, fmt.Sprintf(readerScript, written), true)
 	must(t, os.WriteFile(report+"/stop", nil, 0o644))
 	s.until("both pods have succeeded", func() bool { return k.hasEnded("reader") && k.hasEnded("writer") })
@@ -104,9 +107,23 @@ func TestKubernetes(t *testing.T) {
 	must(t, data.delete())
 	must(t, clone.delete())
 	target.checkEmpty()
-	if left := shell(t, "ls /sys/block | grep ublk; grep ublk /proc/mounts; find /var/lib/goiser-csi/attach /var/lib/goiser-csi/volumes -type f"); left != "" {
+	if left := shell(t, "find /sys/block -name 'ublk*'; sed -n /ublk/p /proc/mounts; find /var/lib/goiser-csi/{attach,volumes} -type f"); left != "" {
 		t.Errorf("the node still has %s", left)
 	}
+}
+
+// followGuide runs the guide's commands in a folder that has the target's credentials. Its values are
+// checked, and then replaced by those that suit the guest.
+func followGuide(t *testing.T, dir, kubeconfig string) {
+	page, err := os.ReadFile("../../docs/guides/kubernetes.md")
+	must(t, err)
+	blocks := map[string]string{}
+	for _, match := range regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```").FindAllStringSubmatch(string(page), -1) {
+		blocks[match[1]] += match[2]
+	}
+	shell(t, `helm lint --strict ../chart --values <(echo "$4")
+		cp testdata/values.yaml "$1"; ln -s "$PWD/.." "$1/csi"; cd "$1"
+		HOME=$1 KUBECONFIG=$2 bash -exc "$3"`, dir, kubeconfig, blocks["sh"], blocks["yaml"])
 }
 
 func (k kubernetes) runPod(name, claim, report, script string, readOnly bool) {

@@ -15,8 +15,8 @@ import (
 	"time"
 )
 
-// patience is ample for a loaded machine that emulates the guest.
-const patience = 5 * time.Minute
+// timeout is ample for a loaded machine that emulates the guest.
+const timeout = 5 * time.Minute
 
 func TestMain(m *testing.M) {
 	flag.Parse()
@@ -81,9 +81,9 @@ func shell(t *testing.T, script string, args ...string) string {
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	interval, limit := 20*time.Millisecond, patience/3
+	interval, limit := 20*time.Millisecond, timeout/3
 	if inGuest() {
-		interval, limit = time.Second, patience
+		interval, limit = time.Second, timeout
 	}
 	for start := time.Now(); !holds(); time.Sleep(interval) {
 		if time.Since(start) > limit {

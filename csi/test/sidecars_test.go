@@ -43,18 +43,16 @@ func startSidecars(admin kubernetes, target *target) *sidecars {
 	return s
 }
 
-// provision makes a volume of the chart's StorageClass, and a claim that is bound to it.
+// provision makes a volume of the chart's StorageClass, for the claim of the same name.
 func (s *sidecars) provision(name string, source *csi.VolumeContentSource) *claim {
 	class := s.own.must("GET", "/apis/storage.k8s.io/v1/storageclasses/iser", "")
 	v := s.claim(name, class.Parameters["csi.storage.k8s.io/fstype"])
-	v.parameters, v.source, v.size = class.Parameters, source, 64*mib
+	v.parameters, v.source, v.size = class.Parameters, source, 100*mib
 	must(s.t, v.create())
 	s.claims[name] = v
-	const common = `"storageClassName": "iser", "accessModes": ["ReadWriteOnce"]`
-	s.own.create("/api/v1/persistentvolumes", `{"metadata": {"name": %q}, "spec": {`+common+`, "capacity": {"storage": %d},
+	s.own.create("/api/v1/persistentvolumes", `{"metadata": {"name": %q}, "spec": {"storageClassName": "iser", "accessModes": ["ReadWriteOnce"],
+		"claimRef": {"namespace": "default", "name": %[1]q}, "capacity": {"storage": %d},
 		"csi": {"driver": %q, "volumeHandle": %[1]q, "fsType": %[4]q}}}`, name, v.size, plugin.Name, v.kind)
-	s.admin.create("/api/v1/namespaces/default/persistentvolumeclaims", `{"metadata": {"name": %q}, "spec": {`+common+`,
-		"volumeName": %[1]q, "resources": {"requests": {"storage": %d}}}}`, name, v.size)
 	return v
 }
 

@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	// growthPatience covers an idle session, which hears of a new size only at its next ping.
-	growthPatience = 20 * time.Second
+	// growthTimeout covers an idle session, which hears of a new size only at its next ping.
+	growthTimeout = 20 * time.Second
 	growthInterval = 100 * time.Millisecond
 )
 
@@ -42,7 +42,7 @@ func (n *Node) NodeExpandVolume(ctx context.Context, r *csi.NodeExpandVolumeRequ
 }
 
 func (n *Node) awaitSize(ctx context.Context, v *record, size int64) (device attach.Status, err error) {
-	for start := time.Now(); time.Since(start) < growthPatience; time.Sleep(growthInterval) {
+	for start := time.Now(); time.Since(start) < growthTimeout; time.Sleep(growthInterval) {
 		device, err = n.device(ctx, v, readWrite)
 		if err != nil || device.State == attach.Serving && device.Size >= size {
 			return device, err
