@@ -154,12 +154,12 @@ func TestEveryCallCanBeRepeatedAfterACrash(t *testing.T) {
 			if victim == c.controller && round%2 == 0 {
 				victim = c.target.process
 			}
-			first := make(chan error, 1)
-			go func() { first <- call() }()
+			var first sync.WaitGroup
+			first.Go(func() { _ = call() }) // It may be answered before the crash, or not.
 			time.Sleep(time.Duration(random.Float64() * float64(took[step])))
 			victim.kill()
 			victim.start()
-			<-first
+			first.Wait()
 			c.target.await()
 			eventually(t, "the call succeeds", func() bool {
 				err := call()

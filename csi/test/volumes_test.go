@@ -98,7 +98,7 @@ func TestANodeReachesOnlyItsOwnVolumes(t *testing.T) {
 func TestRefusalsHaveTheirCodes(t *testing.T) {
 	c := newCluster(t)
 	n := startNode(t, "a", "loop")
-	refused(t, c.claim("v", "ext4", "trasnport=iser").create(), codes.InvalidArgument, `"trasnport"`)
+	refused(t, c.claim("v", "ext4", "protocol=iser").create(), codes.InvalidArgument, `"protocol"`)
 	refused(t, c.claim("v", "ext4", "pool=gold").create(), codes.InvalidArgument, "gold")
 	refused(t, c.claim("v", "ext4", "blockSize=1000").create(), codes.InvalidArgument, "1000")
 	refused(t, c.claim("v", "ntfs").create(), codes.InvalidArgument, "ext4 or xfs")

@@ -18,7 +18,7 @@ import (
 
 const (
 	// growthTimeout covers an idle session, which hears of a new size only at its next ping.
-	growthTimeout = 20 * time.Second
+	growthTimeout  = 20 * time.Second
 	growthInterval = 100 * time.Millisecond
 )
 
