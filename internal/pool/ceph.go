@@ -4,8 +4,10 @@ package pool
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"io/fs"
+	"sync"
 	"syscall"
 
 	"github.com/ceph/go-ceph/rados"
@@ -37,6 +39,9 @@ const (
 type cephPool struct {
 	config config.Pool
 	link   cephLink
+
+	sweeper      sync.WaitGroup
+	stopSweeping context.CancelFunc
 }
 
 // gateway is what the backend of a writable RBD image offers to a pool.
@@ -52,6 +57,9 @@ func openCeph(c config.Pool) (Pool, error) {
 		p.link.close()
 		return nil, explain("open the Ceph pool", c.Path, err)
 	}
+	ctx, cancel := context.WithCancel(context.Background())
+	p.stopSweeping = cancel
+	p.sweeper.Go(func() { p.keepSweeping(ctx) })
 	return p, nil
 }
 
@@ -252,6 +260,8 @@ func (p *cephPool) checkRoom() error {
 }
 
 func (p *cephPool) Close() error {
+	p.stopSweeping()
+	p.sweeper.Wait()
 	p.link.close()
 	return nil
 }

@@ -13,6 +13,9 @@ import (
 	"strings"
 	"testing"
 
+	librbd "github.com/ceph/go-ceph/rbd"
+
+	"github.com/goiser/goiser/internal/cephconn"
 	"github.com/goiser/goiser/internal/config"
 	diskpool "github.com/goiser/goiser/internal/pool"
 	"github.com/goiser/goiser/target/backend"
@@ -81,13 +84,13 @@ func TestAPoolBreaksALockOnlyWhenItsHolderIsDead(t *testing.T) {
 		holder = strings.Fields(rig.Run(t, "rbd", "lock", "ls", pool+"/"+disk+config.PoolSuffix))
 		return len(holder) > 0
 	})
-	_, err := p.Pool.Open(pools.Image(disk))
+	_, err := p.Open(pools.Image(disk))
 	pools.Fails(t, err, backend.ErrInUse)
 
 	other.Kill()
 	rig.Run(t, "ceph", "osd", "blocklist", "add", holder[len(holder)-1]) // The cluster then drops its watch without the wait.
 	rig.Eventually(t, "the disk can be opened", func() bool {
-		b, err := p.Pool.Open(pools.Image(disk))
+		b, err := p.Open(pools.Image(disk))
 		return err == nil && b.Close() == nil
 	})
 	p.Write(disk, 1)
@@ -114,4 +117,50 @@ func TestAPoolRecoversFromBeingBlocklisted(t *testing.T) {
 		return err != nil && strings.Contains(err.Error(), "blocklisted the pool's connection")
 	})
 	rig.Check(t, p.Create("a", pools.Size))
+}
+
+func TestAPoolRemovesTheSourcesThatCephHasLeftInItsTrash(t *testing.T) {
+	t.Parallel()
+	path := newNamespace(t)
+	p := pools.Open(t, poolAt(path))
+	for _, disk := range []string{"needed", "left"} {
+		rig.Check(t, p.Create(disk, pools.Size))
+		p.Write(disk, 1)
+		p.Take(disk+"@s", nil)
+		rig.Check(t, p.Clone("of-"+disk, pools.Image(disk+"@s"), pools.Size))
+		p.Remove(disk+"@s", disk)
+	}
+	rig.Check(t, p.Create("by-hand", pools.Size))
+	rig.Run(t, "rbd", "trash", "move", path+"/by-hand.disk")
+
+	conn, err := cephconn.Dial("", user, "", nil)
+	rig.Check(t, err)
+	defer conn.Shutdown()
+	ioctx, err := conn.OpenPool(pool, strings.TrimPrefix(path, pool+"/"))
+	rig.Check(t, err)
+	defer ioctx.Destroy()
+	trash := func() map[string]string {
+		entries, err := librbd.GetTrashList(ioctx)
+		rig.Check(t, err)
+		ids := map[string]string{}
+		for _, entry := range entries {
+			ids[entry.Name] = entry.Id
+		}
+		return ids
+	}
+	// A client that has the source open keeps Ceph from removing it with its last clone.
+	source, err := librbd.OpenImageById(ioctx, trash()["left.disk"], librbd.NoSnapshot)
+	rig.Check(t, err)
+	p.Remove("of-left")
+	before := trash()
+	rig.Check(t, source.Close())
+
+	next, err := diskpool.Open(poolAt(path))
+	rig.Check(t, err)
+	rig.Eventually(t, "the source is removed", func() bool { return trash()["left.disk"] == "" })
+	rig.Check(t, next.Close())
+	if after := trash(); len(before) != 3 || len(after) != 2 {
+		t.Errorf("the trash had %v, and has %v", before, after)
+	}
+	p.Holds("of-needed", 1, pools.Size)
 }
