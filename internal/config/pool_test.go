@@ -72,6 +72,7 @@ func TestMistakesInPoolsAndTheAPI(t *testing.T) {
 	dir, load := loader(t)
 	must(t, os.Symlink("disks", dir+"/link"))
 	const one, two = `example:one"`, "\n[[target]]\nname = \"iqn.2026-01.com.example:two\""
+	_, tokens, _ := strings.Cut(managed, "[[api.token]]")
 	const disk = one + "\n[[target.allow]]\ninitiator = 'any'\n[[target.disk]]\nlun = 0\npath = "
 	for _, c := range [][3]string{
 		{`"shared"`, `"../x"`, `:11: pool.name: "../x" is not a name`},
@@ -92,7 +93,7 @@ func TestMistakesInPoolsAndTheAPI(t *testing.T) {
 		{`:9288`, ``, `:19: api.listen: "192.0.2.1" is not HOST:PORT`},
 		{`certificate = "api.crt"`, ``, `:18: api.certificate: is missing`},
 		{`key = "api.key"`, ``, `:18: api.key: is missing`},
-		{managed[strings.Index(managed, "[[api.token]]"):], ``, `:18: api: would be open to anyone`},
+		{"[[api.token]]" + tokens, ``, `:18: api: would be open to anyone`},
 		{`name = "admin"`, ``, `:23: api.token.name: is missing`},
 		{`"viewer"`, `"admin"`, `:28: api.token.name: there are two tokens named`},
 		{`secret_file = "secret"`, ``, `:23: api.token.secret_file: is missing`},

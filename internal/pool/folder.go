@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -107,9 +108,14 @@ func (f *folder) Snapshot(image Image, open backend.Backend) (persist func() err
 		return nil, f.explain("take a snapshot of", disk, err)
 	}
 	defer source.Close()
-	path := f.pathOf(image)
+	path, deadline := f.pathOf(image), time.Now().Add(snapshotPatience)
 	if err = f.checkRoom(); err == nil {
-		err = createFile(path, snapshotMode, func(file *os.File) error { return reflink(file, source) })
+		err = createFile(path, snapshotMode, func(file *os.File) error {
+			if open == nil {
+				return reflink(file, source)
+			}
+			return reflinkBy(deadline, file, source)
+		})
 	}
 	if err != nil {
 		return nil, f.explain("create", image, err)

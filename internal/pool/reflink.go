@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -11,9 +12,50 @@ import (
 var errNoReflinks = fmt.Errorf("%w, because its filesystem has no reflinks; "+
 	"put the pool on XFS (mkfs.xfs -m reflink=1) or Btrfs, or use a Ceph pool", ErrNoSnapshots)
 
+const (
+	// snapshotPatience is half of the 30 seconds after which hosts commonly give up on a command.
+	snapshotPatience = 15 * time.Second
+	// reflinkStep has at most 65,536 extents, which take a second or two.
+	reflinkStep = 256 << 20
+)
+
+var errTooSlow = fmt.Errorf("it would hold the disk's I/O for over %v, because the file has too many extents or its storage is slow; "+
+	"take the snapshot while the disk has no exports, and defragment the file then", snapshotPatience)
+
 // reflink makes an empty file share all the blocks of another.
 func reflink(file, source *os.File) error {
-	err := retryInterrupted(func() error { return unix.IoctlFileClone(int(file.Fd()), int(source.Fd())) })
+	return tryReflink(func() error { return unix.IoctlFileClone(int(file.Fd()), int(source.Fd())) })
+}
+
+// reflinkBy is reflink for a disk whose I/O is held. A reflink takes time for each extent, and the kernel
+// keeps the file locked until it is done. So this goes in steps, and gives up between them at a deadline.
+func reflinkBy(deadline time.Time, file, source *os.File) error {
+	info, err := source.Stat()
+	if err != nil {
+		return err
+	}
+	size := info.Size()
+	for offset := int64(0); ; {
+		if time.Now().After(deadline) {
+			return errTooSlow
+		}
+		length := min(reflinkStep, size-offset)
+		step := unix.FileCloneRange{Src_fd: int64(source.Fd()), Src_offset: uint64(offset), Src_length: uint64(length), Dest_offset: uint64(offset)}
+		if err := tryReflink(func() error { return unix.IoctlFileCloneRange(int(file.Fd()), &step) }); err != nil {
+			return err
+		}
+		data, err := source.Seek(offset+length, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) { // Only a hole is left, or nothing.
+			return file.Truncate(size)
+		} else if err != nil {
+			return err
+		}
+		offset = data - data%reflinkStep
+	}
+}
+
+func tryReflink(ioctl func() error) error {
+	err := retryInterrupted(ioctl)
 	if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, unix.ENOTTY) || errors.Is(err, unix.EXDEV) {
 		return errNoReflinks
 	}

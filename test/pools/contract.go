@@ -50,7 +50,7 @@ func Image(name string) pool.Image {
 // Serve opens an image as a server would, until done is called or the test ends.
 func (p Pool) Serve(name string) (b backend.Backend, done func()) {
 	p.t.Helper()
-	b, err := p.Pool.Open(Image(name))
+	b, err := p.Open(Image(name))
 	rig.Check(p.t, err)
 	leave := func() {}
 	if shared, ok := b.(backend.Shared); ok {
@@ -273,7 +273,7 @@ func refusals(p Pool) {
 	Fails(t, p.Clone("orphan", Image("taken@absent"), Size), fs.ErrNotExist)
 	Fails(t, p.Revert(Image("taken@absent"), Size), fs.ErrNotExist)
 	for _, name := range []string{"absent", "absent@once", "taken@absent", "orphan"} {
-		_, err := p.Pool.Open(Image(name))
+		_, err := p.Open(Image(name))
 		Fails(t, err, fs.ErrNotExist)
 		_, err = p.Allocated(Image(name))
 		Fails(t, err, fs.ErrNotExist)

@@ -2,6 +2,7 @@ package pools
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -50,11 +51,41 @@ func TestAFolderWithoutReflinksNamesTheRemedy(t *testing.T) {
 	space, err := p.Space()
 	rig.Check(t, err)
 	rig.Check(t, p.Create("a", Size))
-	_, err = p.Snapshot(Image("a@s"), nil)
-	if space.Snapshots || !errors.Is(err, pool.ErrNoSnapshots) || !strings.Contains(err.Error(), "XFS") {
-		t.Errorf("got %+v, %v", space, err)
+	check := func(open backend.Backend) {
+		_, err := p.Snapshot(Image("a@s"), open)
+		if space.Snapshots || !errors.Is(err, pool.ErrNoSnapshots) || !strings.Contains(err.Error(), "XFS") {
+			t.Errorf("got %+v, %v", space, err)
+		}
 	}
+	check(nil)
+	served, _ := p.Serve("a")
+	check(served)
 	wantFiles(t, dir, "a.disk")
+}
+
+func TestASnapshotOfALargeDiskHasAllItsParts(t *testing.T) {
+	const size = 1<<40 + 512
+	p := Open(t, folderAt(rig.NewFilesystem(t, "xfs").Dir))
+	rig.Check(t, p.Create("a", size))
+	disk, _ := p.Serve("a")
+	var written []int64
+	for n, offset := range []int64{256*mib - 512, 700 * mib, 1<<39 + 512, size - 1024} {
+		written = append(written, offset)
+		_, err := disk.WriteAt(rig.Random(uint64(offset), 1024), offset)
+		rig.Check(t, err)
+		name := fmt.Sprint("a@", n)
+		p.Take(name, disk)
+		snapshot, _ := p.Serve(name)
+		if snapshot.Size() != size {
+			t.Errorf("%s has %d bytes", name, snapshot.Size())
+		}
+		for _, offset := range written {
+			got := make([]byte, 1024)
+			_, err := snapshot.ReadAt(got, offset)
+			rig.Check(t, err)
+			rig.Same(t, name, got, rig.Random(uint64(offset), 1024))
+		}
+	}
 }
 
 // cutPower makes XFS drop all that is not durable, and mounts it again.
@@ -111,7 +142,7 @@ func TestNoLinkLeadsOutOfTheFolder(t *testing.T) {
 	rig.Check(t, unix.Mkfifo(dir+"/pipe.disk", 0o600))
 	Fails(t, p.Create("dangling", Size), fs.ErrExist)
 	for _, name := range []string{"link", "pipe"} {
-		_, openErr := p.Pool.Open(Image(name))
+		_, openErr := p.Open(Image(name))
 		_, snapshotErr := p.Snapshot(Image(name+"@t"), nil)
 		for _, err := range []error{openErr, snapshotErr, p.Grow(name, Size, nil), p.Clone("b", Image("link@s"), Size), p.Revert(Image("link@s"), Size)} {
 			if err == nil || !strings.Contains(err.Error(), "not a regular file") {
@@ -158,4 +189,28 @@ func TestAFolderThatHasGoneIsNoEmptyPool(t *testing.T) {
 	}
 	rig.Check(t, os.Rename(dir+".away", dir))
 	p.Remove("a")
+}
+
+// BenchmarkSnapshot times the part of a snapshot for which I/O is held, which grows with a file's extents.
+func BenchmarkSnapshot(b *testing.B) {
+	const block = 4096
+	for _, extents := range []int64{100, 10_000, 100_000} {
+		b.Run(fmt.Sprint(extents, " extents"), func(b *testing.B) {
+			p, err := pool.Open(folderAt(rig.NewFilesystem(b, "xfs").Dir))
+			rig.Check(b, err)
+			rig.Check(b, p.Create("a", 2*extents*block))
+			disk, err := p.Open(Image("a"))
+			rig.Check(b, err)
+			defer disk.Close()
+			for n := range extents {
+				_, err := disk.WriteAt(make([]byte, block), 2*n*block)
+				rig.Check(b, err)
+			}
+			rig.Check(b, disk.Sync())
+			for n := 0; b.Loop(); n++ {
+				_, err := p.Snapshot(Image(fmt.Sprint("a@", n)), disk)
+				rig.Check(b, err)
+			}
+		})
+	}
 }
