@@ -70,6 +70,8 @@ bench: build deps ## Measure beside tgt, gotgt, LIO, fio, the floor and SPDK=FOL
 	go test -tags rdma ./verbs/ibv -run '^$$' -bench Pairs
 	go test ./test/stalls -run '^$$' -bench . -benchtime 1x
 	go test ./test/manage/inventory -run '^$$' -bench Changes -benchtime 1x
+	go test ./test/pools -run '^$$' -bench . -benchtime 3x
+	go test -v -count 3 ./test/manage/postgres
 	test/bench/media/run
 	test/bench/guest
 
