@@ -85,7 +85,7 @@ func (r *rotation) finish() {
 	}
 }
 
-// These are the steps of docs/security.md, with a lost connection after each.
+// These are the steps of docs/guides/changing-a-secret.md, with a lost connection after each.
 func TestSecretsChangeWithThePreviousOnesKept(t *testing.T) {
 	r := newRotation(t)
 	if r.reload(1) {

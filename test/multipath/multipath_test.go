@@ -33,8 +33,8 @@ func TestTheDocsShowTheShippedEntry(t *testing.T) {
 		}
 		return lines
 	}
-	if shipped := strings.Join(settings("packaging/multipath.conf"), "\n"); !strings.Contains(strings.Join(settings("docs/clients.md"), "\n"), shipped) {
-		t.Errorf("docs/clients.md lacks:\n%s", shipped)
+	if shipped := strings.Join(settings("packaging/multipath.conf"), "\n"); !strings.Contains(strings.Join(settings("docs/guides/multipath.md"), "\n"), shipped) {
+		t.Errorf("docs/guides/multipath.md lacks:\n%s", shipped)
 	}
 }
 
