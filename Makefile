@@ -22,13 +22,16 @@ linter := $(tools)/golangci-lint-$(lint_version)/golangci-lint
 apidiff_version := v0.0.0-20261121134650-e1094eeca1b5
 apidiff := $(tools)/apidiff-$(apidiff_version)/apidiff
 
-.PHONY: build demo test test-ceph test-csi test-install deps lint bench fuzz soak api api-baseline deb deb-ceph image clean help
+.PHONY: build demo quick test test-ceph test-csi test-install deps lint bench fuzz soak api api-baseline deb deb-ceph image clean help
 
 build: ## Build iser-target and iser-init into bin/ (TAGS=rdma for RDMA devices)
 	$(if $(TAGS),,CGO_ENABLED=0 )go build -tags '$(TAGS)' -o bin/ ./cmd/...
 
 demo: build ## Serve a temporary disk, copy a file in and out over iSER, and measure; needs only Go
 	@PATH="$$PWD/bin:$$PATH" test/demo
+
+quick: ## Run the tests that stand beside the code, and check the manual's links; needs only Go, and about a minute
+	go test $$(go list ./... | grep -Ev '/goiser/test(/|$$)') ./test/docs
 
 # The second run is for tests of what a build without the tags says. The third needs no cluster.
 test: lint api ## Install what is missing, lint, and run every test, the guest's included (Debian 12, root)
