@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"go.uber.org/zap"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/activity"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/manager"
@@ -15,8 +16,8 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// checkPatience is how long check waits for a running server to say what it holds.
-const checkPatience = 5 * time.Second
+// checkTimeout is how long check waits for a running server to report its status.
+const checkTimeout = 5 * time.Second
 
 func checkCommand() *cobra.Command {
 	var file string
@@ -49,9 +50,10 @@ func check(cmd *cobra.Command, file string) error {
 	if err != nil {
 		return err
 	}
-	// What a running server holds is no fault. Without an answer, it is taken to hold nothing.
+	// A disk or an address that a running server has in use would otherwise be reported as busy. If no server
+	// answers, check assumes that none is running.
 	var running *target.Status
-	if status, err := askStatus(cmd.Context(), api.Local(plan.Server.StateDir), checkPatience); err == nil {
+	if status, err := activity.AskStatus(cmd.Context(), api.Local(plan.Server.StateDir), checkTimeout); err == nil {
 		running = &status.Status
 	}
 	for _, warning := range m.Inspect(cmd.Context(), plan, running) {

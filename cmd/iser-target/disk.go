@@ -8,11 +8,12 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/display"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target/api"
 )
 
-// maxBlockSize keeps --block-size within an int. The server has the real rule.
+// maxBlockSize only keeps --block-size within an int. The server decides which sizes are valid.
 const maxBlockSize = 1 << 30
 
 func diskCommand() *cobra.Command {
@@ -132,27 +133,27 @@ func diskDeleteCommand() *cobra.Command {
 }
 
 func showDisks(w io.Writer, disks []api.Disk) {
-	showRow(w, "NAME", "OWNER", "POOL", "SIZE", "HEALTH", "LIMIT", "EXPORTED TO")
+	display.Row(w, "NAME", "OWNER", "POOL", "SIZE", "HEALTH", "LIMIT", "EXPORTED TO")
 	for _, d := range disks {
-		showRow(w, d.Name, d.Owner, d.Pool, formatSize(d.Size), d.Health, formatLimit(d.Limit), formatHosts(d.Exports))
+		display.Row(w, d.Name, d.Owner, d.Pool, display.Size(d.Size), d.Health, display.Limit(d.Limit), formatHosts(d.Exports))
 	}
 }
 
 func showDisk(w io.Writer, d api.Disk) {
-	showField(w, "name", d.Name)
-	showField(w, "owner", string(d.Owner))
-	showField(w, "pool", d.Pool)
-	showField(w, "size", fmt.Sprintf("%s (%d bytes)", formatSize(d.Size), d.Size))
+	display.Field(w, "name", d.Name)
+	display.Field(w, "owner", string(d.Owner))
+	display.Field(w, "pool", d.Pool)
+	display.Field(w, "size", fmt.Sprintf("%s (%d bytes)", display.Size(d.Size), d.Size))
 	if d.Allocated != nil {
-		showField(w, "allocated", formatSize(*d.Allocated))
+		display.Field(w, "allocated", display.Size(*d.Allocated))
 	}
-	showField(w, "block size", strconv.Itoa(d.BlockSize))
-	showField(w, "serial", d.Serial)
-	showField(w, "NAA", d.NAA)
-	showField(w, "cloned from", d.From)
-	showField(w, "created", formatTime(d.Created))
-	showField(w, "limit", formatLimit(d.Limit))
-	showField(w, "health", d.Health)
-	showField(w, "reason", d.Reason)
+	display.Field(w, "block size", strconv.Itoa(d.BlockSize))
+	display.Field(w, "serial", d.Serial)
+	display.Field(w, "NAA", d.NAA)
+	display.Field(w, "cloned from", d.From)
+	display.Field(w, "created", display.Time(d.Created))
+	display.Field(w, "limit", display.Limit(d.Limit))
+	display.Field(w, "health", d.Health)
+	display.Field(w, "reason", d.Reason)
 	showExportsBelow(w, d.Exports)
 }

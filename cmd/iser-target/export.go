@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/display"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target/api"
 )
@@ -19,7 +20,7 @@ func exportCommand() *cobra.Command {
 		exportAddCommand(), exportListCommand(), exportRemoveCommand())
 }
 
-// diskAndHost accepts one disk, and needs --host.
+// diskAndHost checks that the command line has exactly one disk, and --host.
 func diskAndHost(cmd *cobra.Command, args []string) error {
 	if err := cli.Args("DISK")(cmd, args); err != nil {
 		return err
@@ -52,7 +53,7 @@ no error, and prints its URLs again.`,
 		return c.AddExport(ctx, export)
 	}, func(w io.Writer, added api.Export) {
 		for _, url := range added.URLs {
-			showRow(w, url)
+			display.Row(w, url)
 		}
 		if len(added.URLs) == 0 {
 			warn(cmd, fmt.Sprintf("the disk is exported as LUN %d, but no portal is up; see 'iser-target status'", added.LUN))
@@ -93,7 +94,7 @@ another host. Removing an export that is absent is no error.`,
 }
 
 func showExports(w io.Writer, exports []api.Export) {
-	showRow(w, "DISK", "HOST", "LUN", "ACCESS", "TARGET")
+	display.Row(w, "DISK", "HOST", "LUN", "ACCESS", "TARGET")
 	for _, e := range exports {
 		access := "read-write"
 		if e.ReadOnly {
@@ -101,7 +102,7 @@ func showExports(w io.Writer, exports []api.Export) {
 		} else if e.Shared {
 			access = "shared"
 		}
-		showRow(w, e.Disk, e.Host, e.LUN, access, e.Target)
+		display.Row(w, e.Disk, e.Host, e.LUN, access, e.Target)
 	}
 }
 

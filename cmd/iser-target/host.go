@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/display"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target/api"
 )
@@ -77,7 +78,7 @@ the new one.`,
 		switch {
 		case err != nil:
 			return api.Host{}, err
-		case *noCHAP || host.Owner != api.OwnerAPI: // The server refuses the latter, with the better reason.
+		case *noCHAP || host.Owner != api.OwnerAPI: // The server refuses to change a host of the file, and says why.
 		case host.CHAPUser != "" && flags.chapFile == "":
 			return api.Host{}, cli.Usagef("the host %s has CHAP, and the server never returns a secret; give --chap-file again, or --no-chap", host.Name)
 		case host.MutualCHAPUser != "" && flags.mutualFile == "" && !*noMutualCHAP:
@@ -131,20 +132,20 @@ func hostRemoveCommand() *cobra.Command {
 }
 
 func showHosts(w io.Writer, hosts []api.Host) {
-	showRow(w, "NAME", "OWNER", "INITIATORS", "NETWORKS", "CHAP USER", "LIMIT", "EXPORTS")
+	display.Row(w, "NAME", "OWNER", "INITIATORS", "NETWORKS", "CHAP USER", "LIMIT", "EXPORTS")
 	for _, h := range hosts {
-		showRow(w, h.Name, h.Owner, strings.Join(h.Initiators, ", "), formatNetworks(h.Networks), h.CHAPUser, formatLimit(h.Limit), len(h.Exports))
+		display.Row(w, h.Name, h.Owner, strings.Join(h.Initiators, ", "), formatNetworks(h.Networks), h.CHAPUser, display.Limit(h.Limit), len(h.Exports))
 	}
 }
 
 func showHost(w io.Writer, h api.Host) {
-	showField(w, "name", h.Name)
-	showField(w, "owner", string(h.Owner))
-	showField(w, "initiators", strings.Join(h.Initiators, ", "))
-	showField(w, "networks", formatNetworks(h.Networks))
-	showField(w, "CHAP user", h.CHAPUser)
-	showField(w, "mutual CHAP user", h.MutualCHAPUser)
-	showField(w, "limit", formatLimit(h.Limit))
+	display.Field(w, "name", h.Name)
+	display.Field(w, "owner", string(h.Owner))
+	display.Field(w, "initiators", strings.Join(h.Initiators, ", "))
+	display.Field(w, "networks", formatNetworks(h.Networks))
+	display.Field(w, "CHAP user", h.CHAPUser)
+	display.Field(w, "mutual CHAP user", h.MutualCHAPUser)
+	display.Field(w, "limit", display.Limit(h.Limit))
 	showExportsBelow(w, h.Exports)
 }
 

@@ -32,7 +32,8 @@ func addHostFlags(cmd *cobra.Command) *hostFlags {
 	return f
 }
 
-// over returns a host's settings with those that were given replaced. The secrets are only those given.
+// over returns the host's settings, with each one that has a flag replaced. The result has no secrets but those
+// from the flags, because the server never returns any.
 func (f *hostFlags) over(host api.Host) (api.HostSettings, error) {
 	settings := api.HostSettings{Name: host.Name, Initiators: host.Initiators, Networks: host.Networks, Limit: f.limit.over(host.Limit)}
 	if len(f.initiators) > 0 {

@@ -1,18 +1,16 @@
 package main
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"strconv"
-	"text/tabwriter"
-	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/clientflags"
+	"github.com/goiser/goiser/cmd/iser-target/internal/display"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target/api"
 )
@@ -24,9 +22,10 @@ func group(use, short, long string, commands ...*cobra.Command) *cobra.Command {
 	return cmd
 }
 
-// withAPI completes a command that asks a server for something and prints the answer, with show or as JSON.
+// withAPI gives cmd the flags that pick a server, and a RunE that calls ask and prints the answer, with show or as
+// JSON.
 func withAPI[T any](cmd *cobra.Command, ask func(context.Context, *api.Client, []string) (T, error), show func(io.Writer, T)) *cobra.Command {
-	connect := addClientFlags(cmd)
+	connect := clientflags.Add(cmd)
 	asJSON := cmd.Flags().Bool("json", false, "print the answer as JSON")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		for _, arg := range args {
@@ -52,10 +51,7 @@ func withAPI[T any](cmd *cobra.Command, ask func(context.Context, *api.Client, [
 		if *asJSON {
 			return cli.WriteJSON(cmd.OutOrStdout(), answer)
 		}
-		buffered := bufio.NewWriter(cmd.OutOrStdout()) // The table writes each cell and each gap on its own.
-		w := tabwriter.NewWriter(buffered, 0, 0, 2, ' ', 0)
-		show(w, answer)
-		return cmp.Or(w.Flush(), buffered.Flush())
+		return display.Aligned(cmd.OutOrStdout(), func(w io.Writer) { show(w, answer) })
 	}
 	return cmd
 }
@@ -89,7 +85,7 @@ type removal struct {
 	Existed bool `json:"existed"`
 }
 
-// newRemoval takes the error of a look-up that came before the deletion.
+// newRemoval tells whether the object existed from lookup, the error of fetching it just before the deletion.
 func newRemoval(what string, lookup error) removal {
 	refusal, ok := errors.AsType[*api.Error](lookup)
 	return removal{what: what, Existed: !ok || refusal.Code != api.NotFound}
@@ -100,33 +96,6 @@ func showRemoval(w io.Writer, r removal) {
 		fmt.Fprintln(w, "removed the", cli.Printable(r.what))
 	}
 }
-
-// showRow writes one line of a table. The cells may hold a user's or a peer's text.
-func showRow(w io.Writer, cells ...any) {
-	for i, cell := range cells {
-		if i > 0 {
-			fmt.Fprint(w, "\t")
-		}
-		fmt.Fprint(w, cmp.Or(cli.Printable(fmt.Sprint(cell)), "-"))
-	}
-	fmt.Fprintln(w)
-}
-
-// showField writes a line about one object, unless there is nothing to say.
-func showField(w io.Writer, label, value string) {
-	if value != "" {
-		showRow(w, label+":", value)
-	}
-}
-
-func formatTime(t time.Time) string {
-	if t.IsZero() {
-		return ""
-	}
-	return t.Local().Format(time.DateTime)
-}
-
-func formatSize(bytes int64) string { return cli.Size(bytes).Rounded() }
 
 // limitFlags are --iops and --bandwidth.
 type limitFlags struct {
@@ -142,7 +111,7 @@ func addLimitFlags(cmd *cobra.Command) *limitFlags {
 	return f
 }
 
-// over returns a limit with the parts that were given replaced.
+// over returns the limit, with each part that has a flag replaced.
 func (f *limitFlags) over(limit api.Limit) api.Limit {
 	if f.cmd.Flags().Changed("iops") {
 		limit.IOPS = f.iops
@@ -153,7 +122,7 @@ func (f *limitFlags) over(limit api.Limit) api.Limit {
 	return limit
 }
 
-// change needs at least one of the flags.
+// change returns the change that the flags ask for. It is an error if neither flag was given.
 func (f *limitFlags) change() (change api.LimitChange, err error) {
 	if f.cmd.Flags().Changed("iops") {
 		change.IOPS = &f.iops
@@ -165,17 +134,4 @@ func (f *limitFlags) change() (change api.LimitChange, err error) {
 		err = cli.Usagef("no limit is given; give --iops, --bandwidth or both, with 0 to remove one")
 	}
 	return change, err
-}
-
-func formatLimit(limit api.Limit) string {
-	iops, bandwidth := strconv.FormatInt(limit.IOPS, 10)+" IOPS", formatSize(limit.Bandwidth)+"/s"
-	switch {
-	case limit == api.Limit{}:
-		return ""
-	case limit.Bandwidth == 0:
-		return iops
-	case limit.IOPS == 0:
-		return bandwidth
-	}
-	return iops + ", " + bandwidth
 }

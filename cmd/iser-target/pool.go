@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/display"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target/api"
 )
@@ -25,12 +26,12 @@ the disks' sizes, which may be more than the pool can hold.`,
 }
 
 func showPools(w io.Writer, pools []api.Pool) {
-	showRow(w, "NAME", "KIND", "ALLOCATED", "FREE", "PROVISIONED", "SNAPSHOTS")
+	display.Row(w, "NAME", "KIND", "ALLOCATED", "FREE", "PROVISIONED", "SNAPSHOTS")
 	for _, p := range pools {
 		snapshots := "no"
 		if p.Snapshots {
 			snapshots = "yes"
 		}
-		showRow(w, p.Name, p.Kind, formatSize(p.Allocated), formatSize(p.Free), formatSize(p.Provisioned), snapshots)
+		display.Row(w, p.Name, p.Kind, display.Size(p.Allocated), display.Size(p.Free), display.Size(p.Provisioned), snapshots)
 	}
 }

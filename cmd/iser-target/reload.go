@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/clientflags"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target/api"
 )
@@ -27,7 +28,7 @@ that host would write what it has cached onto the other disk. Only --force allow
 	cmd.Flags().BoolVar(&options.Force, "force", false, "allow another disk behind a LUN that a host is logged in to")
 	cmd.Flags().BoolVar(&options.DryRun, "dry-run", false, "print what would change, and change nothing")
 	asJSON := cmd.Flags().Bool("json", false, "print the outcome as JSON")
-	findServer := addServerFlags(cmd)
+	findServer := clientflags.AddLocal(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		var report api.ReloadReport
 		stateDir, err := findServer()

@@ -69,7 +69,8 @@ func scriptSized(ts *testscript.TestScript, _ bool, args []string) {
 	size, err := cli.ParseSize(args[1])
 	ts.Check(err)
 	info, err := os.Stat(ts.MkAbs(args[0]))
-	if ts.Check(err); info.Size() != int64(size) {
+	ts.Check(err)
+	if info.Size() != int64(size) {
 		ts.Fatalf("%s has %d bytes", args[0], info.Size())
 	}
 }

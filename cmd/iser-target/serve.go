@@ -1,32 +1,23 @@
 package main
 
 import (
-	"context"
-	"fmt"
-	"os"
-	"os/signal"
-	"strings"
-	"syscall"
 	"time"
 
-	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/cmd/iser-target/internal/daemon"
+	"github.com/goiser/goiser/cmd/iser-target/internal/serveflags"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/logqueue"
-	"github.com/goiser/goiser/internal/manager"
-	"github.com/goiser/goiser/target/api"
 )
 
 func serveCommand() *cobra.Command {
 	var file, logLevel string
 	var stopTimeout time.Duration
-	var options serveFlags
-	settings := options.flagSet()
+	var options serveflags.Flags
+	settings := options.FlagSet()
 	cmd := &cobra.Command{
 		Use:   "serve [flags] DISK... | serve [flags] --pool DIR | serve --config FILE",
 		Short: "Serve disks until stopped",
@@ -39,7 +30,7 @@ With --pool no DISK is needed: the commands disk, snapshot, host and export then
 while the server runs. Only an export grants access to those.
 
 CHAP credentials come from --chap-file and --mutual-chap-file, or from the environment:
-` + chapVariable + `_USER and _SECRET, ` + mutualCHAPVariable + `_USER and _SECRET.
+` + serveflags.CHAPVariable + `_USER and _SECRET, ` + serveflags.MutualCHAPVariable + `_USER and _SECRET.
 
 SIGHUP reads the configuration, the secrets and the disks' sizes again. SIGTERM and SIGINT ask the
 initiators to log out, flush the disks and stop.`,
@@ -53,14 +44,14 @@ initiators to log out, flush the disks and stop.`,
 			if err != nil {
 				return err
 			}
-			load := func(readlink config.Readlink) (*config.Plan, error) { return options.plan(disks, readlink) }
+			load := func(readlink config.Readlink) (*config.Plan, error) { return options.Plan(disks, readlink) }
 			if cmd.Flags().Changed("config") {
 				if err := refuseBesideFile(settings, disks); err != nil {
 					return err
 				}
 				load = func(readlink config.Readlink) (*config.Plan, error) { return config.Load(file, readlink) }
 			}
-			return serve(cmd, load, stopTimeout, logqueue.Wrap(log))
+			return daemon.Run(cmd.Context(), cmd.OutOrStdout(), load, stopTimeout, logqueue.Wrap(log))
 		},
 	}
 	flags := cmd.Flags()
@@ -81,37 +72,4 @@ func refuseBesideFile(settings *pflag.FlagSet, disks []string) (err error) {
 		}
 	})
 	return err
-}
-
-func serve(cmd *cobra.Command, load manager.Loader, stopTimeout time.Duration, log *zap.Logger) error {
-	signal.Ignore(syscall.SIGPIPE) // The disks outlast whoever reads the log.
-	hangups := make(chan os.Signal, 1)
-	signal.Notify(hangups, syscall.SIGHUP)
-
-	server, err := daemon.Start(cmd.Context(), load, log)
-	if err != nil {
-		return err
-	}
-	if urls := server.URLs(); len(urls) > 0 {
-		fmt.Fprintln(cmd.OutOrStdout(), strings.Join(urls, "\n"))
-	}
-	notify(systemd.SdNotifyReady, log)
-	for {
-		select {
-		case <-hangups:
-			go func() { _, _ = server.Reload(cmd.Context(), api.ReloadOptions{}) }() // It logs the outcome.
-		case <-cmd.Context().Done():
-			log.Info("stopping")
-			notify(systemd.SdNotifyStopping, log)
-			ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
-			defer cancel()
-			return server.Stop(ctx)
-		}
-	}
-}
-
-func notify(state string, log *zap.Logger) {
-	if _, err := systemd.SdNotify(false, state); err != nil {
-		log.Warn("cannot notify systemd", zap.Error(err))
-	}
 }

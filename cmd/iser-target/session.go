@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"io"
 	"strconv"
-	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/display"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target/api"
 )
@@ -33,23 +33,11 @@ counts the commands that a limit has made wait. For the present rates, use statu
 }
 
 func showSessions(w io.Writer, sessions []api.Session) {
-	showRow(w, "ID", "HOST", "INITIATOR", "FROM", "TRANSPORT", "UP", "IN FLIGHT", "READS", "WRITES", "READ", "WRITTEN", "THROTTLED", "MEAN", "99% WITHIN")
+	display.Row(w, "ID", "HOST", "INITIATOR", "FROM", "TRANSPORT", "UP", "IN FLIGHT", "READS", "WRITES", "READ", "WRITTEN", "THROTTLED", "MEAN", "99% WITHIN")
 	for _, s := range sessions {
-		showRow(w, s.ID, s.Host, s.Initiator, s.Remote, s.Transport, since(s.Since), s.InFlight, s.Reads, s.Writes,
-			formatSize(int64(s.BytesRead)), formatSize(int64(s.BytesWritten)), s.Throttled, formatLatency(s.MeanLatency), formatLatency(s.P99Latency))
+		display.Row(w, s.ID, s.Host, s.Initiator, s.Remote, s.Transport, display.Since(s.Since), s.InFlight, s.Reads, s.Writes,
+			display.Size(int64(s.BytesRead)), display.Size(int64(s.BytesWritten)), s.Throttled, display.Latency(s.MeanLatency), display.Latency(s.P99Latency))
 	}
-}
-
-// formatLatency gives about three digits, and nothing for a latency that is not known.
-func formatLatency(latency time.Duration) string {
-	if latency == 0 {
-		return ""
-	}
-	unit := time.Nanosecond
-	for latency >= 1000*unit {
-		unit *= 10
-	}
-	return latency.Round(unit).String()
 }
 
 // endedSession is the answer of session end.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/goiser/goiser/cmd/iser-target/internal/display"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/target/api"
 )
@@ -41,7 +42,7 @@ I/O goes on.`,
 		return c.CreateSnapshots(ctx, names)
 	}, func(w io.Writer, taken api.TakenSnapshots) {
 		showSnapshots(w, taken.Snapshots)
-		if taken.Pause > 0 { // A request that is repeated holds nothing.
+		if taken.Pause > 0 { // The server pauses no I/O for a repeated request.
 			fmt.Fprintf(w, "\nI/O was held for %v.\n", taken.Pause.Round(time.Microsecond))
 		}
 	})
@@ -88,16 +89,16 @@ func snapshotDeleteCommand() *cobra.Command {
 }
 
 func showSnapshots(w io.Writer, snapshots []api.Snapshot) {
-	showRow(w, "NAME", "POOL", "SIZE", "CREATED", "EXPORTED TO")
+	display.Row(w, "NAME", "POOL", "SIZE", "CREATED", "EXPORTED TO")
 	for _, s := range snapshots {
-		showRow(w, s.Name, s.Pool, formatSize(s.Size), formatTime(s.Created), formatHosts(s.Exports))
+		display.Row(w, s.Name, s.Pool, display.Size(s.Size), display.Time(s.Created), formatHosts(s.Exports))
 	}
 }
 
 func showSnapshot(w io.Writer, s api.Snapshot) {
-	showField(w, "name", s.Name)
-	showField(w, "pool", s.Pool)
-	showField(w, "size", fmt.Sprintf("%s (%d bytes)", formatSize(s.Size), s.Size))
-	showField(w, "created", formatTime(s.Created))
+	display.Field(w, "name", s.Name)
+	display.Field(w, "pool", s.Pool)
+	display.Field(w, "size", fmt.Sprintf("%s (%d bytes)", display.Size(s.Size), s.Size))
+	display.Field(w, "created", display.Time(s.Created))
 	showExportsBelow(w, s.Exports)
 }

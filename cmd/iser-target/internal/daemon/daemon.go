@@ -1,4 +1,5 @@
-// Package daemon lets a managed server be changed, reloaded and watched, through its API and its metrics.
+// Package daemon runs iser-target's server with its management API and its metrics. [Run] serves until the program
+// is told to stop, and reloads the configuration on SIGHUP.
 package daemon
 
 import (
@@ -73,12 +74,12 @@ func Start(ctx context.Context, load manager.Loader, log *zap.Logger) (_ *Daemon
 	return d, nil
 }
 
-// metricsPatience is how long a client of the metrics may stay silent.
-const metricsPatience = 30 * time.Second
+// metricsTimeout is how long a client of the metrics may stay silent.
+const metricsTimeout = 30 * time.Second
 
 func (d *Daemon) serveMetrics(listener net.Listener, withProfiles bool) {
 	d.metrics = &http.Server{
-		Handler: d.metricsHandler(withProfiles), ReadHeaderTimeout: metricsPatience, IdleTimeout: metricsPatience, ErrorLog: zap.NewStdLog(d.log),
+		Handler: d.metricsHandler(withProfiles), ReadHeaderTimeout: metricsTimeout, IdleTimeout: metricsTimeout, ErrorLog: zap.NewStdLog(d.log),
 	}
 	go func() {
 		if err := d.metrics.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
@@ -137,7 +138,9 @@ func (d *Daemon) Reload(ctx context.Context, options api.ReloadOptions) (api.Rel
 
 // Stop asks the initiators to log out, waits for them until ctx ends, and flushes the disks.
 func (d *Daemon) Stop(ctx context.Context) error {
-	d.api.Close() // The control socket goes first: once the state directory is free, its path is a successor's.
+	// Close the control socket first. Once the state directory is unlocked, a new server may create its own socket
+	// at that path.
+	d.api.Close()
 	if d.metrics != nil {
 		d.metrics.Close()
 	}

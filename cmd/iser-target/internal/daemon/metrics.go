@@ -19,8 +19,8 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// poolPatience is how long a scrape waits for the pools to give their sizes. It then takes the last known ones.
-const poolPatience = 2 * time.Second
+// poolTimeout is how long a scrape waits for the pools to give their sizes. It then takes the last known ones.
+const poolTimeout = 2 * time.Second
 
 func (d *Daemon) metricsHandler(withProfiles bool) http.Handler {
 	registry := prometheus.NewRegistry()
@@ -63,11 +63,11 @@ func (d *Daemon) health(w http.ResponseWriter, _ *http.Request) {
 	fmt.Fprint(w, faults.String())
 }
 
-// collector makes metrics out of a status, at each scrape. No label comes from the wire, so no
-// peer can make the series multiply.
+// collector turns the server's status into metrics at each scrape. No label's value comes from an initiator, so an
+// initiator cannot create new series.
 type collector struct{ *Daemon }
 
-// Describe describes nothing, which the registry takes as leave to collect anything.
+// Describe sends no descriptions, which tells the registry to accept whatever Collect sends.
 func (collector) Describe(chan<- *prometheus.Desc) {}
 
 func (c collector) Collect(metrics chan<- prometheus.Metric) {
@@ -97,15 +97,17 @@ func (c collector) Collect(metrics chan<- prometheus.Metric) {
 			out.host(host)
 		}
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), poolPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), poolTimeout)
 	defer cancel()
-	pools, _ := c.manager.Inventory().Pools(ctx) // A pool's faults are in its warning, and must not cost the other metrics.
+	// A pool reports its faults in its warning, and the other metrics must still be served.
+	pools, _ := c.manager.Inventory().Pools(ctx)
 	for _, pool := range pools {
 		out.pool(pool)
 	}
 }
 
-// diskLabels names a disk of the configuration by its LUN. A pool's disk has a LUN for each host, and goes by its name.
+// diskLabels identifies a disk of the configuration by its LUN. It identifies a pool's disk by name, because that
+// disk has a LUN for each host.
 func diskLabels(targetName string, lun uint16, exported string) prometheus.Labels {
 	if exported != "" {
 		return prometheus.Labels{"target": targetName, "disk": exported}
@@ -166,7 +168,7 @@ func (s sink) disk(disk target.DiskStatus, labels prometheus.Labels) {
 	}
 }
 
-// limit has no series where there is no bound.
+// limit sends a series only for a limit that is set.
 func (s sink) limit(prefix string, limit target.Limit, labels prometheus.Labels) {
 	if limit.IOPS > 0 {
 		s.gauge(prefix+"limit_iops", "The limit on commands a second.", float64(limit.IOPS), labels)
@@ -194,7 +196,7 @@ func (s sink) host(host target.HostStatus) {
 	}
 }
 
-// commands adds the operation to the labels.
+// commands sends the counters of one operation. It modifies labels.
 func (s sink) commands(prefix string, t target.HostTraffic, labels prometheus.Labels) {
 	labels["operation"] = t.Operation
 	s.counter(prefix+"commands_total", "Commands answered.", t.Commands, labels)

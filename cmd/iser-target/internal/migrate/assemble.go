@@ -12,8 +12,8 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 )
 
-// assemble puts the exports into one server. All its targets are on all its portals, so it listens
-// only where each of them did.
+// assemble combines the imported targets into one server. Our server offers every target on every portal, so it
+// listens only on the addresses that all of those targets had.
 func (im *importer) assemble() {
 	c := &im.result.Config
 	var kept []export
@@ -59,7 +59,7 @@ func (im *importer) assemble() {
 	}
 }
 
-// target keeps the parts of an export that pass our checks.
+// target converts an imported target, and leaves out the disks and rules that our checks would refuse.
 func (im *importer) target(e export, served claims) (config.Target, bool) {
 	t := config.Target{Name: e.name}
 	if err := verifyTarget(t); err != nil {
@@ -130,7 +130,7 @@ func (im *importer) rule(name string, g grant, disks map[int]config.Disk) (confi
 		return rule, true
 	}
 	im.note("%s: %q gets no access: %v", name, who, err)
-	// A rule for one initiator stays, without disks, or a later and wider one would apply.
+	// Keep a rule for this initiator, but with no disks. Otherwise a later, wider rule would admit it.
 	rule, g.luns = config.Rule{Initiator: rule.Initiator, LUNs: []string{}}, nil
 	return rule, !isWildcard(rule.Initiator) && verifyRule() == nil
 }
@@ -151,7 +151,7 @@ func (im *importer) protect(name string, rule config.Rule, g grant, disks map[in
 	return rule
 }
 
-// isWildcard reports whether a peer's name for one initiator would mean all of them to us.
+// isWildcard reports whether a name that means one initiator to the other target would mean any initiator to us.
 func isWildcard(initiator string) bool {
 	initiator = iscsi.FoldName(strings.TrimSpace(initiator))
 	return initiator == "" || initiator == config.Anyone

@@ -7,7 +7,7 @@ import (
 	"github.com/goiser/goiser/internal/config"
 )
 
-// claims are the disks that are kept, by each of the things that only one disk may have.
+// claims indexes the disks that have been kept by path, serial number and NAA, each of which must be unique.
 type claims map[string]config.Disk
 
 func claimsOf(disk config.Disk) (names []string) {
@@ -26,12 +26,14 @@ func (c claims) add(disk config.Disk) {
 	}
 }
 
-// check lets a file or an image be several LUNs, if all agree about it.
+// check refuses a disk whose path, serial number or NAA is taken. Several LUNs may have the same file or image, if
+// all their settings agree.
 func (c claims) check(disk config.Disk) error {
 	for _, name := range claimsOf(disk) {
 		other, taken := c[name]
 		_, samePath := c["path "+disk.Path]
-		if other.LUN = disk.LUN; taken && (other != disk || !samePath) {
+		other.LUN = disk.LUN
+		if taken && (other != disk || !samePath) {
 			return fmt.Errorf("another LUN has the %s, with other settings", name)
 		}
 	}

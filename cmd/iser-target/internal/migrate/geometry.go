@@ -11,8 +11,8 @@ import (
 	"github.com/goiser/goiser/internal/config"
 )
 
-// The other targets take some of what initiators see from the storage, and not from their files. An
-// import looks at the storage's metadata for that, and never opens the storage.
+// The other targets derive some of what initiators see, such as block sizes, from the storage and not from their
+// configuration. An import reads the storage's metadata to do the same, and never opens the storage.
 
 const (
 	defaultBlockSize = 512
@@ -20,8 +20,8 @@ const (
 	maxPhysicalExponent = 15
 )
 
-// storageFacts describes a file or a block device. The zero value means that there is neither.
-type storageFacts struct {
+// storageInfo describes a file or a block device. The zero value means that there is neither.
+type storageInfo struct {
 	isFile, isDevice bool
 	// A file has these.
 	size, preferredIO int64
@@ -29,20 +29,20 @@ type storageFacts struct {
 	logicalBlock, physicalBlock int64
 }
 
-func lookAt(path string) storageFacts {
+func statStorage(path string) storageInfo {
 	var stat unix.Stat_t
 	if unix.Stat(path, &stat) != nil {
-		return storageFacts{}
+		return storageInfo{}
 	}
 	switch stat.Mode & unix.S_IFMT {
 	case unix.S_IFREG:
-		return storageFacts{isFile: true, size: stat.Size, preferredIO: int64(stat.Blksize)} //nolint:unconvert // It is narrower on arm64.
+		return storageInfo{isFile: true, size: stat.Size, preferredIO: int64(stat.Blksize)} //nolint:unconvert // It is narrower on arm64.
 	case unix.S_IFBLK:
-		return storageFacts{
+		return storageInfo{
 			isDevice: true, logicalBlock: queueLimit(stat.Rdev, "logical_block_size"), physicalBlock: queueLimit(stat.Rdev, "physical_block_size"),
 		}
 	}
-	return storageFacts{}
+	return storageInfo{}
 }
 
 // queueLimit returns a limit of a block device, or zero. A partition has those of its whole disk.
@@ -65,8 +65,8 @@ func logicalBlockOf(disk config.Disk) int64 {
 	return max(size, 0)
 }
 
-// setPhysicalBlock makes a physical block hold at least a number of bytes, and a power of two of the
-// logical blocks. With zero bytes, the two sizes are the same.
+// setPhysicalBlock sets the physical block size to the smallest power-of-two multiple of the logical block size
+// that holds the given number of bytes. With zero bytes, the two sizes are the same.
 func setPhysicalBlock(disk *config.Disk, bytes int64) {
 	size := logicalBlockOf(*disk)
 	for exponent := 0; size < bytes && exponent < maxPhysicalExponent; exponent++ {

@@ -94,7 +94,7 @@ func (im *importer) gotgtDisk(lun int, storage gotgtStorage) config.Disk {
 	if shift := storage.BlockShift; shift != 0 && shift != 9 {
 		disk.BlockSize = fmt.Sprint(uint64(1) << shift)
 	}
-	const blocksPerPhysical = 8 // gotgt says so of every disk.
+	const blocksPerPhysical = 8 // gotgt reports this for every disk.
 	setPhysicalBlock(&disk, logicalBlockOf(disk)*blocksPerPhysical)
 	return disk
 }

@@ -143,7 +143,8 @@ func (o lioObject) path() string { return "/backstores/" + fold(o.Plugin) + "/" 
 
 func fold(word string) string { return strings.ToLower(strings.TrimSpace(word)) }
 
-// lioTarget keeps the first portal group that serves anything, and the portals of those like it.
+// lioTarget imports the first portal group that serves anything. It adds the portals of later groups that have the
+// same LUNs and access.
 func (im *importer) lioTarget(name string, groups []lioGroup, objects map[string]lioObject) {
 	var first *export
 	for _, group := range slices.SortedStableFunc(slices.Values(groups), func(a, b lioGroup) int { return cmp.Compare(a.Tag, b.Tag) }) {

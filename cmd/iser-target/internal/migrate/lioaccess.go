@@ -7,8 +7,8 @@ import (
 	"github.com/goiser/goiser/internal/config"
 )
 
-// lioAccess returns a group's rules and, for each LUN that somebody reaches, whether anybody may
-// write to it.
+// lioAccess returns a portal group's rules, and a map that says of each LUN that some initiator can reach whether
+// any may write to it.
 func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]bool) {
 	method, set := group.Parameters["AuthMethod"]
 	groupNeedsCHAP := onByDefault(group.Attributes.Authentication) || set && !strings.Contains(method, "None")
@@ -20,7 +20,7 @@ func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]boo
 		}
 		return isWildcard(acl.Initiator)
 	})
-	if demoMode { // It is an ACL for everyone who has no other.
+	if demoMode { // Demo mode acts as an ACL for every initiator that has none of its own.
 		everyone := lioACL{Initiator: config.Anyone, lioAuth: group.lioAuth}
 		for _, lun := range group.LUNs {
 			everyone.LUNs = append(everyone.LUNs, lioMapping{lun.Index, lun.Index, onByDefault(group.Attributes.DemoReadOnly)})
@@ -60,12 +60,13 @@ func (im *importer) lioAccess(name string, group lioGroup) ([]grant, map[int]boo
 		}
 		grants = append(grants, g)
 		if demoMode && acl.User != "" && group.User != "" && acl.User != group.User {
-			// Or the initiator could pass over its own rule, with the credentials of the last.
+			// Without this rule, the initiator could bypass its own by logging in with the credentials of the
+			// final rule for anyone.
 			grants = append(grants, grant{Rule: config.Rule{Initiator: acl.Initiator, Auth: group.ours()}, luns: map[int]int{}})
 		}
 	}
 	return grants, writable
 }
 
-// onByDefault reads an attribute that protects, and so counts as set if the file lacks it.
+// onByDefault reads an attribute that counts as set if the file lacks it.
 func onByDefault(attribute *int) bool { return attribute == nil || *attribute != 0 }

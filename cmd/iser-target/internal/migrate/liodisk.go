@@ -16,17 +16,19 @@ func (im *importer) lioDisk(object lioObject) (config.Disk, error) {
 	case "block":
 		disk.Path = im.filePath(object.Path)
 	case "fileio":
-		if disk.Path = im.filePath(object.Path); object.Size != 0 {
+		disk.Path = im.filePath(object.Path)
+		if object.Size != 0 {
 			disk.Size = size // LIO serves this size, even from a shorter file.
 		}
-		if file := lookAt(disk.Path); object.Size != 0 && file.size > object.Size {
+		if file := statStorage(disk.Path); object.Size != 0 && file.size > object.Size {
 			im.note("%s: its capacity grows from %d to %d bytes, as the whole file is served", object.path(), object.Size, file.size)
 		}
 		if !object.WriteBack {
 			im.note("%s: writes are now cached until an initiator flushes them; the disk tells it so", object.path())
 		}
 	case "ramdisk":
-		if disk.Path = "memory:" + size; object.Null {
+		disk.Path = "memory:" + size
+		if object.Null {
 			disk.Path = "null:" + size
 		}
 	case "":
@@ -34,7 +36,8 @@ func (im *importer) lioDisk(object lioObject) (config.Disk, error) {
 	default:
 		return disk, fmt.Errorf("there is no backend like %q", object.Plugin)
 	}
-	if disk.Serial = object.Serial; disk.Serial != "" {
+	disk.Serial = object.Serial
+	if disk.Serial != "" {
 		disk.NAA = lioNAA(disk.Serial)
 	} else {
 		im.note("%s: gets a new identity, as the file gives it none", object.path())
@@ -44,13 +47,13 @@ func (im *importer) lioDisk(object lioObject) (config.Disk, error) {
 	return disk, nil
 }
 
-// lioBlockSizes follows LIO, where only the block backend has physical blocks larger than its logical
-// ones: as many times larger as its device's are.
+// lioBlockSizes sets the block sizes that LIO would report. Only LIO's block backend has physical blocks larger
+// than its logical ones, and their ratio is that of the underlying device.
 func (im *importer) lioBlockSizes(disk *config.Disk, object lioObject) {
-	var device storageFacts
+	var device storageInfo
 	block, onDevice := int64(object.Attributes.BlockSize), fold(object.Plugin) == "block"
 	if onDevice {
-		device = lookAt(disk.Path)
+		device = statStorage(disk.Path)
 	}
 	if block == 0 {
 		block = max(device.logicalBlock, defaultBlockSize)

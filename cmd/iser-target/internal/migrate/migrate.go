@@ -25,7 +25,7 @@ type Result struct {
 	Notes []string
 }
 
-// importer collects what one peer's configuration exports.
+// importer collects the targets from another program's configuration.
 type importer struct {
 	path    string
 	exports []export
@@ -33,7 +33,7 @@ type importer struct {
 	noted   map[string]bool
 }
 
-// export is a peer's target.
+// export is a target as the other program describes it.
 type export struct {
 	name    string
 	disks   []config.Disk
@@ -45,8 +45,8 @@ type export struct {
 // grant is a rule whose LUNs are still numbers.
 type grant struct {
 	config.Rule
-	luns     map[int]int  // as seen -> the target's; nil for all
-	readOnly map[int]bool // by the number as seen
+	luns     map[int]int  // From the LUN that the initiator sees to the target's; nil for all.
+	readOnly map[int]bool // By the LUN that the initiator sees.
 }
 
 func (im *importer) note(format string, args ...any) {
@@ -96,7 +96,7 @@ func (im *importer) keepOnly(names []string) {
 	})
 }
 
-// noteTag names a portal group tag that is not ours.
+// noteTag adds a note if a portal group tag differs from the one that our server uses.
 func (im *importer) noteTag(target string, tag int) {
 	const ours = 1
 	if tag != ours {
@@ -110,7 +110,7 @@ func (im *importer) read(text string) error {
 	if !jsonStart.MatchString(text) && fold(filepath.Ext(im.path)) != ".json" {
 		return im.readTGT(text)
 	}
-	if !utf8.ValidString(text) { // The decoder would change paths and secrets without a word.
+	if !utf8.ValidString(text) { // The JSON decoder would silently change invalid bytes in paths and secrets.
 		return fmt.Errorf("%s is not UTF-8, as JSON must be; save it as that", im.path)
 	}
 	var kind struct {
@@ -144,7 +144,7 @@ func (im *importer) decodeJSON(text string, into any) error {
 	return err
 }
 
-// filePath makes a peer's path absolute, so that it means the same wherever the result is saved.
+// filePath makes a path absolute, so that it names the same file wherever the result is saved.
 func (im *importer) filePath(path string) string {
 	if path == "" || filepath.IsAbs(path) {
 		return path

@@ -148,7 +148,7 @@ func TestLIOAccessIsKept(t *testing.T) {
 						if got > r.luns[disk.LUN] || got > 0 && needsCHAP == 1 && (user == "" || user != r.user) {
 							t.Fatalf("%s as %q has right %d to LUN %d after:\n%s", name, user, got, disk.LUN, text)
 						}
-						// Whoever has the right credentials keeps all that they had.
+						// An initiator with the right credentials keeps all the access that it had.
 						if user == r.user && (needsCHAP == 0 || user != "") && got != r.luns[disk.LUN] {
 							t.Fatalf("%s has right %d to LUN %d, and had %d, after:\n%s", name, got, disk.LUN, r.luns[disk.LUN], text)
 						}

@@ -7,8 +7,9 @@ import (
 	"github.com/goiser/goiser/internal/config"
 )
 
-// shareWithReaders handles storage that is writable as one LUN and read-only as another. That is how tgt
-// gives a backup host its access. Here the two are one disk, so the protection moves into the rules.
+// shareWithReaders handles storage that is writable as one LUN and read-only as another, which is how tgt gives a
+// backup host read-only access. Our server treats both LUNs as one disk, so the disk becomes writable and the
+// reader's rules become read-only.
 func (im *importer) shareWithReaders() {
 	type writer struct {
 		disk    config.Disk

@@ -28,12 +28,14 @@ func (im *importer) readTGT(text string) error {
 		return err
 	}
 	targets := top.blocks["target"]
-	if delete(top.blocks, "target"); len(targets) == 0 {
+	delete(top.blocks, "target")
+	if len(targets) == 0 {
 		return im.unknownFormat()
 	}
 	t := tgtImporter{im, cmp.Or(first(top.take("default-driver")), "iscsi"), make(map[string]string)}
 	if users := t.accounts(top.take("incomingdiscoveryuser"), top.take("outgoingdiscoveryuser")); len(users) > 0 {
-		if im.result.Config.Discovery = users[0]; users[0].Secret == "" {
+		im.result.Config.Discovery = users[0]
+		if users[0].Secret == "" {
 			return fmt.Errorf("%s: incomingdiscoveryuser lacks a user or a secret; give both", im.path)
 		}
 	}
@@ -69,7 +71,8 @@ func first(values []string) string {
 
 func (t tgtImporter) noteRest(where string, s *section) {
 	rest := slices.AppendSeq(slices.Collect(maps.Keys(s.values)), maps.Keys(s.blocks))
-	if slices.Sort(rest); len(rest) > 0 {
+	slices.Sort(rest)
+	if len(rest) > 0 {
 		t.note("%s: not carried over: %s", where, strings.Join(rest, ", "))
 	}
 }
@@ -83,7 +86,8 @@ func (t tgtImporter) target(name string, tid int, target *section) export {
 	return e
 }
 
-// access admits those who match an address, a name and a user, of whichever there are.
+// access returns a rule for each combination of the target's addresses, initiator names and users. A list that the
+// target lacks restricts nothing.
 func (t tgtImporter) access(name string, target *section) (grants []grant) {
 	users := t.accounts(target.take("incominguser"), target.take("outgoinguser"))
 	addresses, initiators := target.take("initiator-address"), target.take("initiator-name")
@@ -103,7 +107,8 @@ func (t tgtImporter) access(name string, target *section) (grants []grant) {
 		networks = nil
 		for _, list := range addresses {
 			for address := range strings.FieldsSeq(list) {
-				if networks = append(networks, address); strings.Contains(address, ":") {
+				networks = append(networks, address)
+				if strings.Contains(address, ":") {
 					t.note("%s: allows IPv6 addresses; add a portal for them", name)
 				}
 			}
@@ -153,7 +158,8 @@ func (t tgtImporter) account(line string) (user, secret string) {
 	if len(words) < 2 {
 		return "", ""
 	}
-	user, secret = strings.Trim(words[0], `"'`), strings.Trim(words[1], `"'`) // A shell reads them.
+	// tgt-admin passes them through a shell, which removes quotes.
+	user, secret = strings.Trim(words[0], `"'`), strings.Trim(words[1], `"'`)
 	if known, ok := t.secrets[user]; ok && known != secret {
 		t.note("the CHAP user %q has two secrets, and keeps the first, as in tgt", user)
 		return user, known

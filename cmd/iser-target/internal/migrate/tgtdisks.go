@@ -126,7 +126,8 @@ func (t tgtImporter) disk(where string, store tgtStore) (disk config.Disk, err e
 			disk.Direct = store.take("bsoflags") != ""
 		}
 	case "rbd":
-		if disk.Path = "rbd:" + store.path; !strings.Contains(store.path, "/") {
+		disk.Path = "rbd:" + store.path
+		if !strings.Contains(store.path, "/") {
 			disk.Path = "rbd:rbd/" + store.path
 		}
 		for option := range strings.SplitSeq(strings.Trim(store.take("bsopts"), `'"`), ";") {
@@ -162,7 +163,7 @@ func (t tgtImporter) physicalBlock(where string, disk *config.Disk, store tgtSto
 		return
 	}
 	kind, _ := config.SplitPath(disk.Path)
-	switch storage := lookAt(disk.Path); {
+	switch storage := statStorage(disk.Path); {
 	case kind == config.RBD:
 		t.noteUnknownPhysicalBlock(where, "tgt took it from the size of the image's objects")
 	case store.kind == "direct-store":

@@ -33,14 +33,15 @@ func (s *section) block(kind, name string) *section {
 	return s.blocks[kind][name]
 }
 
-// take returns an option's values and forgets them, so that what remains was not understood.
+// take returns an option's values and removes them, so that the options which remain are those that were not
+// understood.
 func (s *section) take(option string) []string {
 	values := s.values[option]
 	delete(s.values, option)
 	return values
 }
 
-// maxIncludes ends a file that includes itself.
+// maxIncludes stops a file that includes itself.
 const maxIncludes = 4096
 
 type tgtParser struct {
@@ -87,7 +88,8 @@ func (p *tgtParser) file(path, text string) error {
 			continue
 		}
 		line, more := strings.CutSuffix(line, `\`)
-		if continued.WriteString(line); more || continued.Len() == 0 {
+		continued.WriteString(line)
+		if more || continued.Len() == 0 {
 			continue
 		}
 		if err := p.statement(path, fmt.Sprintf("%s:%d", path, i+1), continued.String()); err != nil {
@@ -101,7 +103,7 @@ func (p *tgtParser) file(path, text string) error {
 	return nil
 }
 
-// statement never quotes its line, which may hold a secret.
+// statement parses one line. Its errors never quote the line, which may hold a secret.
 func (p *tgtParser) statement(path, where, line string) error {
 	current := p.open[len(p.open)-1]
 	if kind, closes := strings.CutPrefix(line, "</"); closes {
@@ -123,7 +125,8 @@ func (p *tgtParser) statement(path, where, line string) error {
 	if len(value) > 1 && value[0] == '"' && value[len(value)-1] == '"' {
 		value = value[1 : len(value)-1]
 	}
-	switch value = tgtEscape.ReplaceAllString(value, "$1"); {
+	value = tgtEscape.ReplaceAllString(value, "$1")
+	switch {
 	case opens:
 		p.open = append(p.open, openBlock{current.block(name, value), name, where})
 	case name == "include":
@@ -161,7 +164,8 @@ func (p *tgtParser) include(from, where, pattern string) error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", where, err)
 		}
-		if p.includes, p.size = p.includes+1, p.size+len(text); p.includes > maxIncludes || p.size > config.MaxText {
+		p.includes, p.size = p.includes+1, p.size+len(text)
+		if p.includes > maxIncludes || p.size > config.MaxText {
 			return fmt.Errorf("%s: too much is included; check that no file includes itself", where)
 		}
 		if err := p.file(path, text); err != nil {

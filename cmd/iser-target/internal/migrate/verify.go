@@ -12,7 +12,7 @@ func verifyTarget(t config.Target) error {
 	return verify(config.Config{Version: config.Version, Targets: []config.Target{t}})
 }
 
-// verify checks a configuration as the server will: from its text.
+// verify writes a configuration as TOML and loads it again, as the server will.
 func verify(c config.Config) error {
 	var text strings.Builder
 	if err := c.Write(&text); err != nil {

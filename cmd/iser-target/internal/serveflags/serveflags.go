@@ -1,8 +1,9 @@
-package main
+// Package serveflags turns the flags of iser-target serve into a checked configuration. Parse the
+// command line with [Flags.FlagSet], and then call [Flags.Plan] at the start and at each reload.
+package serveflags
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"regexp"
 	"strings"
@@ -14,24 +15,27 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 )
 
+const defaultIQN = "iqn.2026-01.io.github.goiser:disks"
+
+// Credentials may come from environment variables with these names and the suffixes _USER and _SECRET.
 const (
-	defaultIQN         = "iqn.2026-01.io.github.goiser:disks"
-	chapVariable       = "ISER_TARGET_CHAP"
-	mutualCHAPVariable = "ISER_TARGET_MUTUAL_CHAP"
+	CHAPVariable       = "ISER_TARGET_CHAP"
+	MutualCHAPVariable = "ISER_TARGET_MUTUAL_CHAP"
 )
 
-// serveFlags are the settings of a server with one target and no file.
-type serveFlags struct {
+// Flags are the settings of a server with one target and no file.
+type Flags struct {
 	server                   config.Config
-	portal                   config.Portal // what all portals share
-	disk                     config.Disk   // what all disks share
+	portal                   config.Portal // This holds the settings that all portals share.
+	disk                     config.Disk   // This holds the settings that all disks share.
 	iqn, size                string
 	listen, advertise, allow []string
 	serials, naas, pools     []string
 	chapFile, mutualCHAPFile string
 }
 
-func (f *serveFlags) flagSet() *pflag.FlagSet {
+// FlagSet returns the flags. Parsing them fills f.
+func (f *Flags) FlagSet() *pflag.FlagSet {
 	set := pflag.NewFlagSet("serve", pflag.ContinueOnError)
 	set.StringArrayVar(&f.listen, "listen", []string{config.DefaultListen}, "listen on this `host:port`; may be repeated")
 	set.StringArrayVar(&f.advertise, "advertise", nil, "the `host:port` that discovery gives out; one for each --listen")
@@ -59,8 +63,8 @@ func (f *serveFlags) flagSet() *pflag.FlagSet {
 	return set
 }
 
-// plan makes the configuration that a file would have held, and checks it.
-func (f *serveFlags) plan(disks []string, readlink config.Readlink) (*config.Plan, error) {
+// Plan builds the configuration that the flags and the disks describe, and checks it as it would a file's.
+func (f *Flags) Plan(disks []string, readlink config.Readlink) (*config.Plan, error) {
 	c := f.server
 	t := config.Target{Name: f.iqn}
 	var portalErr, diskErr, ruleErr error
@@ -86,7 +90,7 @@ func (f *serveFlags) plan(disks []string, readlink config.Readlink) (*config.Pla
 	return plan, nil
 }
 
-// oneEach returns n values: those given, or empty ones.
+// oneEach checks that a flag was given either n times or not at all. It returns the n values, or n empty strings.
 func oneEach(flag string, values []string, n int, of string) ([]string, error) {
 	if len(values) != 0 && len(values) != n {
 		return nil, cli.Usagef("--%s is given %d times, not %d; give one for each %s, in order", flag, len(values), n, of)
@@ -94,7 +98,7 @@ func oneEach(flag string, values []string, n int, of string) ([]string, error) {
 	return append(values, make([]string, n-len(values))...), nil
 }
 
-func (f *serveFlags) portals() ([]config.Portal, error) {
+func (f *Flags) portals() ([]config.Portal, error) {
 	advertised, err := oneEach("advertise", f.advertise, len(f.listen), "--listen")
 	var portals []config.Portal
 	for i, address := range advertised {
@@ -105,7 +109,7 @@ func (f *serveFlags) portals() ([]config.Portal, error) {
 	return portals, err
 }
 
-func (f *serveFlags) disks(paths []string) ([]config.Disk, error) {
+func (f *Flags) disks(paths []string) ([]config.Disk, error) {
 	switch {
 	case len(paths) > 0:
 	case len(f.pools) == 0:
@@ -136,7 +140,7 @@ func (f *serveFlags) disks(paths []string) ([]config.Disk, error) {
 	return disks, nil
 }
 
-func (f *serveFlags) poolEntries() []config.PoolEntry {
+func (f *Flags) poolEntries() []config.PoolEntry {
 	var entries []config.PoolEntry
 	for _, text := range f.pools {
 		entry := config.PoolEntry{Path: text}
@@ -153,9 +157,9 @@ func (f *serveFlags) poolEntries() []config.PoolEntry {
 
 var namePrefix = regexp.MustCompile(`(?i)^(any$|iqn\.|eui\.|naa\.)`)
 
-func (f *serveFlags) rules() ([]config.Rule, error) {
-	initiator, initiatorErr := credentials(f.chapFile, chapVariable)
-	mutual, mutualErr := credentials(f.mutualCHAPFile, mutualCHAPVariable)
+func (f *Flags) rules() ([]config.Rule, error) {
+	initiator, initiatorErr := credentials(f.chapFile, CHAPVariable)
+	mutual, mutualErr := credentials(f.mutualCHAPFile, MutualCHAPVariable)
 	if err := errors.Join(initiatorErr, mutualErr); err != nil {
 		return nil, err
 	}
@@ -166,7 +170,8 @@ func (f *serveFlags) rules() ([]config.Rule, error) {
 	var rules []config.Rule
 	for _, list := range f.allow {
 		for who := range strings.SplitSeq(list, ",") {
-			if who = strings.TrimSpace(who); namePrefix.MatchString(who) {
+			who = strings.TrimSpace(who)
+			if namePrefix.MatchString(who) {
 				rules = append(rules, config.Rule{Initiator: who, Auth: auth})
 			} else if _, err := config.ParseNetwork(who); err == nil {
 				rules = append(rules, config.Rule{Network: who, Auth: auth})
@@ -187,39 +192,4 @@ func credentials(file, variable string) (iscsi.Credentials, error) {
 		return c, cli.Usagef("only one of %s_USER and %[1]s_SECRET is set; set both, or neither", variable)
 	}
 	return c, nil
-}
-
-// commandLine is the origin of a configuration made of flags.
-type commandLine struct{}
-
-// Explain names the flag that stands for a key.
-func (commandLine) Explain(err error) error {
-	keyed, ok := errors.AsType[*config.Error](err)
-	if !ok {
-		return err
-	}
-	key := keyed.Key.String()
-	if strings.HasPrefix(key, "pool") {
-		return fmt.Errorf("--pool: %w", keyed.Err)
-	}
-	flag := strings.ReplaceAll(key[strings.LastIndex(key, ".")+1:], "_", "-")
-	switch flag {
-	case "", "target", "disk", "path", "lun": // The message names the disk.
-		return keyed.Err
-	case "allow":
-		return fmt.Errorf("%w: give --allow with any, a network or a name, or give --chap-file", keyed.Err)
-	case "portal":
-		flag = "listen"
-	case "transports":
-		flag = "transport"
-	case "name":
-		flag = "iqn"
-	case "initiator", "network":
-		flag = "allow"
-	case "user":
-		flag = "chap-file"
-	case "mutual-user":
-		flag = "mutual-chap-file"
-	}
-	return fmt.Errorf("--%s: %w", flag, keyed.Err)
 }

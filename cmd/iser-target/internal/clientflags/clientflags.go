@@ -1,4 +1,6 @@
-package main
+// Package clientflags adds the flags with which a command picks a running server, and turns them into a
+// client of its API: over the control socket, or over HTTPS with a token or a client certificate.
+package clientflags
 
 import (
 	"cmp"
@@ -18,8 +20,9 @@ import (
 // tokenVariable holds the token for --server, in place of --token-file.
 const tokenVariable = "ISER_TARGET_TOKEN"
 
-// addServerFlags adds the flags that pick a server on this machine. The result gives its state directory.
-func addServerFlags(cmd *cobra.Command) func() (string, error) {
+// AddLocal adds the flags that pick a server on this machine. Once the flags are parsed, the returned
+// function gives that server's state directory.
+func AddLocal(cmd *cobra.Command) func() (string, error) {
 	stateDir := cmd.Flags().String("state-dir", "", "the server's state `folder`")
 	file := cmd.Flags().String("config", "", "find the server by the state_dir in this `file`")
 	return func() (string, error) {
@@ -33,9 +36,10 @@ func addServerFlags(cmd *cobra.Command) func() (string, error) {
 	}
 }
 
-// addClientFlags adds the flags that pick a server, on this machine or another. The result gives its client.
-func addClientFlags(cmd *cobra.Command) func() (*api.Client, error) {
-	findServer := addServerFlags(cmd)
+// Add adds the flags that pick a server, on this machine or another. Once the flags are parsed, the
+// returned function gives a client of that server.
+func Add(cmd *cobra.Command) func() (*api.Client, error) {
+	findServer := AddLocal(cmd)
 	var remote remoteFlags
 	flags := cmd.Flags()
 	flags.StringVar(&remote.url, "server", "", "manage the server at this https `URL`, and not the one on this machine")
@@ -117,7 +121,8 @@ func (f remoteFlags) tlsConfig() (*tls.Config, error) {
 	if err != nil {
 		return nil, fmt.Errorf("--certificate-file: %w; give a certificate and, with --key-file, its key, both in PEM format", err)
 	}
-	// It is sent whichever authorities the server asks for, so that a refusal can say what is wrong with it.
+	// Send the certificate even if the server asks for other authorities, so that the server's refusal can say
+	// what is wrong with it.
 	tlsConfig.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &certificate, nil }
 	return tlsConfig, nil
 }

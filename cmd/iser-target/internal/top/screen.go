@@ -1,4 +1,4 @@
-package main
+package top
 
 import (
 	"bytes"
@@ -28,17 +28,19 @@ const (
 	defaultHeight = 24
 )
 
-func outputIsTerminal() bool { return term.IsTerminal(unix.Stdout) && os.Getenv("TERM") != "dumb" }
+// OutputIsTerminal reports whether [Watch] can draw on the standard output.
+func OutputIsTerminal() bool { return term.IsTerminal(unix.Stdout) && os.Getenv("TERM") != "dumb" }
 
 // screen is the terminal of the standard output, while top draws on it.
 type screen struct {
-	keyboard *term.State // What to restore, or nil if no keys are read.
+	keyboard *term.State // The state to restore, or nil if top does not read keys.
 }
 
 // openScreen calls quit when the user presses a key for that.
 func openScreen(quit func()) *screen {
 	s := new(screen)
-	// A process in the background is stopped if it touches the keyboard. Without one, a signal ends top.
+	// The kernel stops a background process that reads the terminal or changes its mode. In the background top
+	// therefore reads no keys, and only a signal ends it.
 	if foreground, err := unix.IoctlGetUint32(unix.Stdin, unix.TIOCGPGRP); err == nil && int(foreground) == unix.Getpgrp() {
 		s.keyboard, _ = term.MakeRaw(unix.Stdin)
 	}

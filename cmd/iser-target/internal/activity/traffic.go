@@ -1,4 +1,4 @@
-package main
+package activity
 
 import (
 	"time"
@@ -6,7 +6,7 @@ import (
 	"github.com/goiser/goiser/target"
 )
 
-// flow is one kind of command to one disk.
+// flow identifies one kind of command to one disk over one transport.
 type flow struct {
 	Target string `json:"target"`
 	LUN    uint16 `json:"lun"`
@@ -16,14 +16,14 @@ type flow struct {
 	Operation string           `json:"operation"`
 }
 
-// rate is a flow's traffic during an interval.
-type rate struct {
+// Traffic is a flow's traffic during an interval.
+type Traffic struct {
 	flow
 	Commands float64       `json:"commands_per_second"`
 	Bytes    float64       `json:"bytes_per_second"`
 	Errors   uint64        `json:"errors"`
 	Mean     time.Duration `json:"mean_latency_ns"`
-	// P99 is the first bucket that holds 99% of the samples, or 0 if none does.
+	// P99 is the upper bound of the first latency bucket that holds 99% of the samples, or 0 if none does.
 	P99 time.Duration `json:"p99_latency_ns"`
 }
 
@@ -32,12 +32,12 @@ func flowOf(t target.Traffic) flow {
 }
 
 // rates returns the flows whose counters have advanced.
-func rates(before, after []target.Traffic, elapsed time.Duration) []rate {
+func rates(before, after []target.Traffic, elapsed time.Duration) []Traffic {
 	earlier := make(map[flow]target.Traffic)
 	for _, t := range before {
 		earlier[flowOf(t)] = t
 	}
-	all := []rate{}
+	all := []Traffic{}
 	for _, now := range after {
 		was := earlier[flowOf(now)]
 		if now.Commands < was.Commands || now.Bytes < was.Bytes || now.Errors < was.Errors || now.Latency.Samples < was.Latency.Samples {
@@ -46,7 +46,7 @@ func rates(before, after []target.Traffic, elapsed time.Duration) []rate {
 		if now.Commands == was.Commands {
 			continue
 		}
-		r := rate{
+		r := Traffic{
 			flow:     flowOf(now),
 			Commands: float64(now.Commands-was.Commands) / elapsed.Seconds(),
 			Bytes:    float64(now.Bytes-was.Bytes) / elapsed.Seconds(),
