@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// The bounds on a token's length. The lower keeps it from being guessed, and the upper lets it fit a header.
+// A token must be long enough not to be guessed, and short enough to fit in an HTTP header.
 const (
 	minToken = 16
 	maxToken = 1024
@@ -15,15 +15,15 @@ const (
 
 const exampleAPIAddress = "192.0.2.1:9288"
 
-// API says how the management API is served on the network. If Listen is not empty, there are a
-// certificate and a key, and a client CA or a token. The paths are absolute.
+// API says how the management API is served on the network. If Listen is set, then so are CertificateFile,
+// KeyFile, and at least one of ClientCAFile and Tokens. The paths are absolute.
 type API struct {
 	Listen                                 string
 	CertificateFile, KeyFile, ClientCAFile string
 	Tokens                                 []Token
 }
 
-// Token is a bearer token. No other has its name or its secret.
+// Token is a bearer token. No two tokens have the same name or the same secret.
 type Token struct {
 	Name, Secret string
 	ReadOnly     bool

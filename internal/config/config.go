@@ -1,5 +1,6 @@
-// Package config is what an administrator asks of iser-target. A file, the command line and an
-// import each make a [Config]; [Config.Plan] checks it and says what to open and serve.
+// Package config reads and checks the configuration of iser-target. Get a [Config] from a file, from flags or from
+// an import, and call [Config.Plan] to check it and learn what to open and serve. [Load] does both steps for a
+// file.
 package config
 
 import (
@@ -72,7 +73,8 @@ type TokenEntry struct {
 type Target struct {
 	Name     string `toml:"name"`
 	Redirect string `toml:"redirect,omitempty"`
-	// Exports marks the target under which the pools' disks appear. Nil leaves that to the plan.
+	// Exports marks the target under which the pools' disks appear. If it is nil and the server has pools and only
+	// this target, the target is marked anyway.
 	Exports *bool  `toml:"exports"`
 	Disks   []Disk `toml:"disk,omitempty"`
 	Allow   []Rule `toml:"allow,omitempty"`
@@ -101,7 +103,7 @@ type Disk struct {
 // Limit bounds the rate of I/O. Zero is no bound.
 type Limit struct {
 	IOPS int `toml:"iops,omitzero"`
-	// Bandwidth is a size, for each second.
+	// Bandwidth is a size per second, such as 100M.
 	Bandwidth string `toml:"bandwidth,omitempty"`
 }
 
@@ -118,7 +120,7 @@ type Rule struct {
 	// LUNs has entries "N", or "SEEN=N" to show LUN N under another number. Nil means all.
 	LUNs     []string `toml:"luns"`
 	ReadOnly bool     `toml:"read_only,omitempty"`
-	// ReadOnlyLUNs has the initiator's numbers.
+	// ReadOnlyLUNs lists LUNs by the numbers under which the initiator sees them.
 	ReadOnlyLUNs []string `toml:"read_only_luns,omitempty"`
 	Limit
 }

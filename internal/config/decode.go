@@ -8,8 +8,13 @@ import (
 	"strings"
 )
 
-// decode stores a parsed TOML value. The library's own decoder cannot tell the tables of an array
-// apart, and so would blame the wrong line.
+// decode checks a value that the TOML library has parsed, and stores it in a field of a [Config].
+//
+// The library can fill structs too, but its errors would mislead. It keeps one position for all tables of an
+// array, so it reports a mistake in the first [[target.disk]] at a line of the last one, and its list of unknown
+// keys does not say which table has them. If a key is written as both lun and LUN, it picks one at random. It
+// also does not take Read-Only for read_only, [portal] for [[portal]], or "5" for 5, as we do. Correcting these
+// before calling it would take this same walk over the fields.
 func decode(key Key, value any, into reflect.Value) error {
 	switch into.Kind() {
 	case reflect.Struct:
@@ -81,13 +86,14 @@ func decodeTable(key Key, value any, into reflect.Value) error {
 	return nil
 }
 
-// isOpaque reports whether a value would change if it were read as a number, as 0x10 or 1_000 do.
+// isOpaque reports whether a key's value must be quoted. A bare 0x10 or 1_000 is a number in TOML, and would
+// become a different secret or identifier.
 func isOpaque(key Key) bool {
 	name := key.String()
 	return strings.HasSuffix(name, "secret") || strings.HasSuffix(name, "serial") || strings.HasSuffix(name, "naa")
 }
 
-// asList takes a single value for a list of one.
+// asList returns the items of an array. Any other value counts as a list of one.
 func asList(value any) []any {
 	switch value := value.(type) {
 	case []any:

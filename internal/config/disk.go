@@ -66,7 +66,8 @@ func (p *planner) store(key Key, disk Disk) Store {
 	}
 	kind, rest := SplitPath(disk.Path)
 	pathKey := key.with("path")
-	switch store.Kind = kind; {
+	store.Kind = kind
+	switch {
 	case rest == "":
 		p.fail(pathKey, "names no disk; give a file, a block device, memory:SIZE, null:SIZE, rbd:POOL/IMAGE or gotgt:STORE:PATH")
 	case kind != File && (store.Size != 0 || store.Create || store.Direct):
@@ -77,16 +78,19 @@ func (p *planner) store(key Key, disk Disk) Store {
 		p.fail(key.with("create"), "needs a size; give one")
 	case kind == File:
 		store.Path, store.Unresolved = stableName(p.path(pathKey, rest), p.readlink)
-		// A file in place of a missing device would live in memory, until the next boot.
+		// Never create a file in place of a missing device. /dev is in memory, so the data would be lost at the
+		// next boot.
 		store.Create = store.Create && !inDev(store.Path)
 	case kind == Memory, kind == Null:
 		store.Size = p.size(pathKey, rest)
 	case kind == RBD:
-		if store.Path = rest; !strings.Contains(strings.Trim(rest, "/"), "/") {
+		store.Path = rest
+		if !strings.Contains(strings.Trim(rest, "/"), "/") {
 			p.fail(pathKey, "%q lacks a pool or an image; write rbd:POOL/IMAGE", disk.Path)
 		}
 	case kind == Gotgt:
-		if store.GotgtStore, store.Path, _ = strings.Cut(rest, ":"); store.GotgtStore == "" || store.Path == "" {
+		store.GotgtStore, store.Path, _ = strings.Cut(rest, ":")
+		if store.GotgtStore == "" || store.Path == "" {
 			p.fail(pathKey, "%q lacks a store or a path; write gotgt:STORE:PATH", disk.Path)
 		} else if store.GotgtStore == "file" {
 			store.Path, store.Unresolved = stableName(p.path(pathKey, store.Path), p.readlink)

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// MaxText is the size of the largest file that is read, ours or a peer's.
+// MaxText is the size of the largest configuration file that is read, whether ours or another target's.
 const MaxText = 16 << 20
 
 // ReadText reads a text file, whatever its byte-order mark and line ends.

@@ -6,12 +6,13 @@ import (
 	"strings"
 )
 
-// Key is the way to a value: names of keys, and indexes into lists.
+// Key locates a value in a configuration. Each element is the name of a key, or an index into a list.
 type Key []any
 
 func (k Key) with(steps ...any) Key { return slices.Concat(k, steps) }
 
-// String gives the key as in target.disk.lun. A line number says more than the indexes would.
+// String returns the key in dotted form, such as target.disk.lun. It leaves out the indexes, because messages give
+// a line number instead.
 func (k Key) String() string {
 	var names []string
 	for _, step := range k {
@@ -27,7 +28,7 @@ func (k Key) Errorf(format string, args ...any) error {
 	return &Error{Key: k, Err: fmt.Errorf(format, args...)}
 }
 
-// Error is a complaint about one value.
+// Error is an error or a warning about the value of one key.
 type Error struct {
 	Key Key
 	Err error

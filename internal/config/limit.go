@@ -16,7 +16,7 @@ func (p *planner) limit(key Key, limit Limit) target.Limit {
 		}
 		planned.Bandwidth = int64(size)
 	}
-	// Each is judged alone, so that a warning has the line of its own key.
+	// The two limits are checked separately, so that each warning has the line of its own key.
 	if warning := (target.Limit{IOPS: planned.IOPS}).Warning(); warning != "" {
 		p.warn(key.with("iops"), "%s", warning)
 	}

@@ -9,8 +9,8 @@ import (
 	"github.com/BurntSushi/toml"
 )
 
-// lineIndex has the line of the statement that brings each key into a file. The parser keeps no
-// positions, so it is made by parsing each statement of a valid file on its own.
+// lineIndex maps each key to the line of the statement that first defines it. The TOML library does not expose
+// positions, so indexLines parses each statement of a valid file on its own.
 type lineIndex map[string]int
 
 // indexName leaves out every index of 0, because a single value stands for a list of one.
@@ -38,7 +38,7 @@ func (x lineIndex) of(key Key) int {
 
 func indexLines(text string) lineIndex {
 	x := lineIndex{}
-	lengths := map[string]int{} // Of the arrays of tables, so far.
+	lengths := map[string]int{} // The number of tables so far in each array of tables.
 	var table Key
 	for line, statement := range statements(text) {
 		var document map[string]any
@@ -64,7 +64,7 @@ func indexLines(text string) lineIndex {
 	return x
 }
 
-// add records a key and all that its value holds, unless an earlier statement has.
+// add records the line for a key and for every key inside its value. A key that already has a line keeps it.
 func (x lineIndex) add(key Key, value any, line int) {
 	if name := indexName(key); x[name] == 0 {
 		x[name] = line
@@ -81,7 +81,7 @@ func (x lineIndex) add(key Key, value any, line int) {
 	}
 }
 
-// statements yields each statement of a valid file, after the number of the line on which it starts.
+// statements yields the first line number and the text of each statement in a valid file.
 func statements(text string) iter.Seq2[int, string] {
 	return func(yield func(int, string) bool) {
 		for line := 1; text != ""; {
@@ -94,7 +94,8 @@ func statements(text string) iter.Seq2[int, string] {
 	}
 }
 
-// statementLength includes the first line end that is outside all strings and brackets.
+// statementLength returns the length of the first statement, up to and including the first line end outside all
+// strings and brackets.
 func statementLength(text string) int {
 	depth := 0
 	for i := 0; i < len(text); i++ {

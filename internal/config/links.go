@@ -12,7 +12,7 @@ type Readlink func(path string) (string, error)
 // ErrNoAnswer says that a path's filesystem has not answered.
 var ErrNoAnswer = errors.New("the filesystem does not answer")
 
-// maxLinks is as many as Linux follows.
+// maxLinks is how many symbolic links Linux follows in one path.
 const maxLinks = 40
 
 // stableName resolves the links in an absolute path, so that every way to name a file gives one
@@ -29,7 +29,8 @@ func stableName(path string, readlink Readlink) (name string, unresolved bool) {
 			resolved = next
 			continue
 		}
-		if links++; filepath.IsAbs(link) {
+		links++
+		if filepath.IsAbs(link) {
 			resolved = "/"
 		}
 		rest = append(strings.Split(link, "/"), rest...)

@@ -17,16 +17,17 @@ import (
 
 // Origin is where a configuration was written: a file, or a command line.
 type Origin interface {
-	// Explain puts an [Error] in the terms of that place, and returns other errors as they are.
+	// Explain adds to an [Error] the file and line, or the flag, that it is about. It returns other errors as they
+	// are.
 	Explain(error) error
 }
 
 // Plan is a configuration that has been checked. Making one opens no disk and writes nothing.
 type Plan struct {
 	Origin
-	// Server lacks its logger and its disks' backends.
+	// Server is complete except for its logger and its disks' backends.
 	Server target.Config
-	// Stores has what is behind the disks, once each.
+	// Stores lists the storage behind the disks. Storage that several disks share is listed once.
 	Stores []Store
 	// Pools are where the management API keeps its disks.
 	Pools []Pool
@@ -34,8 +35,8 @@ type Plan struct {
 	// Metrics is the address for HTTP, or empty.
 	Metrics string
 	Pprof   bool
-	// FilesAsFound is how a command line treats files: it never resizes one, a missing one is
-	// a mistake and not a disk that comes later, and the server does not start without any.
+	// FilesAsFound is set for disks that are named on the command line. The server then never resizes a file,
+	// treats a missing file as an error instead of waiting for it, and does not start if no disk opens.
 	FilesAsFound bool
 	Warnings     []error
 }
@@ -43,7 +44,7 @@ type Plan struct {
 // DefaultStateDir returns the state directory of a server that names none.
 func DefaultStateDir() string { return filepath.Join(cli.StateDir(), "target") }
 
-// planner keeps the first error, so that its methods can be read as plain conversions.
+// planner turns a Config into a Plan. It records the first error, so that its methods need not return one.
 type planner struct {
 	Plan
 	dir      string
@@ -94,7 +95,8 @@ func (c *Config) Plan(dir string, origin Origin, readlink Readlink) (*Plan, erro
 	return &p.Plan, nil
 }
 
-// Blame says where the cause of an error was written, be it ours or the server's.
+// Blame adds to an error the place where the setting that caused it was written. It understands both an [Error]
+// and a [target.ConfigError].
 func (p *Plan) Blame(err error) error {
 	refusal, ok := errors.AsType[*target.ConfigError](err)
 	if !ok {
@@ -132,13 +134,15 @@ func (p *planner) path(key Key, path string) string {
 	case strings.HasPrefix(path, "~/") || strings.HasPrefix(path, "$"):
 		p.fail(key, "~ and $ are not expanded; give the whole path")
 	case path != "" && !filepath.IsAbs(path):
-		return p.dir + "/" + strings.TrimPrefix(path, "./") // Join would undo .. after a link.
+		// filepath.Join would resolve ".." wrongly after a symbolic link.
+		return p.dir + "/" + strings.TrimPrefix(path, "./")
 	}
 	return path
 }
 
 func (p *planner) metrics(address string) string {
-	if address = strings.TrimSpace(address); address == "" {
+	address = strings.TrimSpace(address)
+	if address == "" {
 		if p.Pprof {
 			p.fail(Key{"pprof"}, "profiles are served on the metrics address; give one")
 		}

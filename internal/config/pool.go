@@ -29,7 +29,7 @@ type Pool struct {
 	Ceph   rbd.Options
 }
 
-// poolPlace is what two pools must not share.
+// poolPlace is where a pool keeps its disks. No two pools may have the same.
 type poolPlace struct {
 	kind             Kind
 	path, cephConfig string
@@ -44,7 +44,7 @@ func (p *planner) checkName(key Key, name string) {
 	}
 }
 
-// pools follows the targets, so that it can check their disks against the pools.
+// pools must run after the targets are planned, because it checks their disks against the pools.
 func (p *planner) pools(entries []PoolEntry) {
 	names, places := map[string]bool{}, map[poolPlace]string{}
 	for i, entry := range entries {
@@ -102,7 +102,7 @@ func (p *planner) pool(key Key, entry PoolEntry) Pool {
 	return pool
 }
 
-// chooseExportTarget sees to it that a server with pools has a target for their disks.
+// chooseExportTarget ensures that a server with pools has a target for their disks.
 func (p *planner) chooseExportTarget(targets []Target) {
 	switch {
 	case len(p.Pools) == 0, slices.ContainsFunc(p.Server.Targets, func(t target.Target) bool { return t.Exports }):

@@ -19,10 +19,11 @@ type source struct {
 	path, text string
 
 	indexed sync.Once
-	lines   lineIndex // Made for the first complaint, since a good file needs none.
+	lines   lineIndex // It is built for the first error or warning.
 }
 
-// maxNesting is a limit that the parser lacks: its time and its stack grow with the depth.
+// maxNesting bounds the depth of a file. The parser has no such limit, and its time and its stack grow with the
+// depth.
 const maxNesting = 500
 
 // tooDeep returns the offset at which brackets and dotted keys pass maxNesting, or -1.
@@ -54,7 +55,7 @@ func (s *source) parse() (*Config, error) {
 	if _, err := toml.Decode(s.text, &document); err != nil {
 		return nil, s.syntaxError(err)
 	}
-	// The version comes first: a newer file has keys that would be blamed in its place.
+	// Check the version first. A newer file may have unknown keys, and reporting those would hide the real cause.
 	var config Config
 	key, versioned := Key{"version"}, false
 	for name, value := range document {

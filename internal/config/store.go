@@ -22,11 +22,11 @@ const (
 
 // Store is the storage behind a disk.
 type Store struct {
-	// Name is that of the disks that it is behind.
+	// Name is the name of the disks that use this store.
 	Name string
-	// Key is where the first of them was configured.
+	// Key is where the first of those disks was configured.
 	Key Key
-	// Disk is the first of them.
+	// Disk is the first of those disks.
 	Disk target.Disk
 	// Unresolved says that the links in its path could not be read. Name may then be wrong, so the
 	// store must not be opened.
