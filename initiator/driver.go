@@ -11,7 +11,7 @@ import (
 )
 
 // crowd is shared because the processors are: owners may poll only while one is left over.
-var crowd = sync.OnceValue(reactor.NewCrowd)
+var crowd = sync.OnceValue(reactor.NewCPUBudget)
 
 // driver is what a queue shares with its siblings: the loop that their owner drives, in which each
 // queue and each session is a member, and the requests that have finished.

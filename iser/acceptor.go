@@ -14,11 +14,13 @@ import (
 const (
 	sharedBuffers  = 64 << 20 // Per device.
 	privateBuffers = 5 << 20  // Per connection, where buffers cannot be shared.
-	// reserveShare is the part of pinned buffers that is kept for disks beside those that have stalled.
+	// reserveShare divides pinned buffers: 1/reserveShare of them is the arena's reserve, which stalled disks
+	// cannot use up.
 	reserveShare = 4
 
-	// The parts of a limit on locked memory that go to all shared buffers, to one connection's private
-	// buffers, and to its receives. The usual 8 MiB then serves about ten sessions.
+	// These divide the limit on locked memory. 1/sharedShare of it goes to all shared buffers, 1/privateShare to
+	// one connection's private buffers, and 1/sessionShare to its receives. The usual 8 MiB then serves about ten
+	// sessions.
 	sharedShare  = 2
 	privateShare = 8
 	sessionShare = 24
@@ -33,16 +35,16 @@ type Acceptor struct {
 	commands     int
 	lockedMemory int
 
-	mu     sync.Mutex
-	sites  map[verbs.Device]*site
-	arenas map[string]*arena.Arena // By device name. They outlive the sites that register them.
+	mu      sync.Mutex
+	domains map[verbs.Device]*bufferDomain
+	arenas  map[string]*arena.Arena // By device name. They outlive the domains that register them.
 }
 
 // NewAcceptor returns an Acceptor whose sessions have up to commands in flight each.
 func NewAcceptor(commands int) *Acceptor {
 	return &Acceptor{
 		commands: commands, lockedMemory: arena.LockLimit(),
-		sites: map[verbs.Device]*site{}, arenas: map[string]*arena.Arena{},
+		domains: map[verbs.Device]*bufferDomain{}, arenas: map[string]*arena.Arena{},
 	}
 }
 
@@ -51,7 +53,7 @@ func NewAcceptor(commands int) *Acceptor {
 func (a *Acceptor) Accept(ctx context.Context, endpoint verbs.Endpoint) (Target, Terms, error) {
 	t := &target{link: link{endpoint: endpoint}, tasks: make([]targetTask, 1)}
 	if err := a.accept(ctx, t); err != nil {
-		_ = t.Close() // The cause is the better error.
+		_ = t.Close() // The first error is the one to report.
 		return nil, Terms{}, err
 	}
 	return t, Terms{Plan: t.plan, RemoteInvalidation: t.invalidates, NUMANode: t.node}, nil
@@ -64,14 +66,15 @@ func (a *Acceptor) accept(ctx context.Context, t *target) error {
 	if err != nil {
 		return err
 	}
-	if t.freeReads = min(peer.ReadsIn, limits.MaxReadsOut); t.freeReads < 1 {
+	t.freeReads = min(peer.ReadsIn, limits.MaxReadsOut)
+	if t.freeReads < 1 {
 		return errors.New("the initiator serves no RDMA Reads, which writes need; set its responder resources to 1 or more")
 	}
 	t.invalidates = plan.RemoteInvalidation && offersInvalidation(peer.PrivateData)
-	if t.site, err = a.join(device, plan); err != nil {
+	if t.bufferDomain, err = a.join(device, plan); err != nil {
 		return err
 	}
-	if err := t.open(t.endpoint, t.site.domain, plan); err != nil {
+	if err := t.open(t.endpoint, t.bufferDomain.domain, plan); err != nil {
 		return err
 	}
 	if err := t.growRing(loginReceives); err != nil {
@@ -108,7 +111,7 @@ func (a *Acceptor) Retain(device verbs.Device) (release func() error, err error)
 func (a *Acceptor) RegisterBuffers() (err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for _, s := range a.sites {
+	for _, s := range a.domains {
 		err = errors.Join(err, s.register())
 	}
 	return err
@@ -141,7 +144,7 @@ func (a *Acceptor) Lent() (bytes int) {
 func (a *Acceptor) Close() (err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if len(a.sites) > 0 {
+	if len(a.domains) > 0 {
 		panic("iser: an acceptor was closed before its connections")
 	}
 	for name, buffers := range a.arenas {

@@ -8,14 +8,15 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-// site is a protection domain with the data buffers registered in it. It ends with its last
-// user, which is a connection or a caller of Retain, so that a device can be removed.
-type site struct {
+// bufferDomain is a protection domain and the data buffers that are registered in it. Its users are connections and
+// callers of Retain. It is closed with the last of them, so that the device can be removed.
+type bufferDomain struct {
 	acceptor *Acceptor
 	device   verbs.Device
 	domain   verbs.Domain
 	plan     regpool.Plan
-	private  bool // Whether it is one connection's, because its peer can reach all of its buffers.
+	// private says that the domain belongs to one connection, because its peer can access all of its buffers.
+	private bool
 
 	// The acceptor's lock guards these. The last two are set once.
 	users   int
@@ -23,34 +24,34 @@ type site struct {
 	buffers *regpool.Memory
 }
 
-func (a *Acceptor) join(device verbs.Device, plan regpool.Plan) (*site, error) {
+func (a *Acceptor) join(device verbs.Device, plan regpool.Plan) (*bufferDomain, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	s := a.sites[device]
+	s := a.domains[device]
 	if s == nil {
 		domain, err := device.NewDomain()
 		if err != nil {
 			return nil, err
 		}
-		s = &site{acceptor: a, device: device, domain: domain, plan: plan, private: plan.Strategy == regpool.Static}
+		s = &bufferDomain{acceptor: a, device: device, domain: domain, plan: plan, private: plan.Strategy == regpool.Static}
 		if !s.private {
-			a.sites[device] = s
+			a.domains[device] = s
 		}
 	}
 	s.users++
 	return s, nil
 }
 
-// registered returns the site's buffers, and registers them first if nobody has yet.
-func (s *site) registered() (*regpool.Memory, error) {
+// registered returns the domain's buffers, and registers them first if that has not been done.
+func (s *bufferDomain) registered() (*regpool.Memory, error) {
 	s.acceptor.mu.Lock()
 	defer s.acceptor.mu.Unlock()
 	err := s.register()
 	return s.buffers, err
 }
 
-// register needs the acceptor's lock.
-func (s *site) register() (err error) {
+// register maps and registers the buffers, unless that has been done. The caller holds the acceptor's lock.
+func (s *bufferDomain) register() (err error) {
 	if s.arena == nil {
 		if s.arena, err = s.acceptor.arenaFor(s); err != nil {
 			return err
@@ -62,8 +63,8 @@ func (s *site) register() (err error) {
 	return err
 }
 
-func (a *Acceptor) arenaFor(s *site) (*arena.Arena, error) {
-	size, share := sharedBuffers, sharedShare*a.pinningSites()
+func (a *Acceptor) arenaFor(s *bufferDomain) (*arena.Arena, error) {
+	size, share := sharedBuffers, sharedShare*a.pinningDevices()
 	if s.private {
 		size, share = privateBuffers, privateShare
 	} else if known := a.arenas[s.device.Name()]; known != nil {
@@ -91,9 +92,9 @@ func (a *Acceptor) arenaFor(s *site) (*arena.Arena, error) {
 	return buffers, nil
 }
 
-// pinningSites counts the devices that divide the limit on locked memory between their shared buffers.
-func (a *Acceptor) pinningSites() (n int) {
-	for device := range a.sites {
+// pinningDevices counts the devices that divide the limit on locked memory between their shared buffers.
+func (a *Acceptor) pinningDevices() (n int) {
+	for device := range a.domains {
 		if device.Limits().PinsMemory {
 			n++
 		}
@@ -102,18 +103,19 @@ func (a *Acceptor) pinningSites() (n int) {
 }
 
 // leave undoes join. It accepts nil.
-func (s *site) leave() error {
+func (s *bufferDomain) leave() error {
 	if s == nil {
 		return nil
 	}
 	s.acceptor.mu.Lock()
 	defer s.acceptor.mu.Unlock()
-	if s.users--; s.users > 0 {
+	s.users--
+	if s.users > 0 {
 		return nil
 	}
 	err := errors.Join(s.buffers.Close(), s.domain.Close())
 	if !s.private {
-		delete(s.acceptor.sites, s.device)
+		delete(s.acceptor.domains, s.device)
 	} else if s.arena != nil && err == nil {
 		err = s.arena.Retire()
 	}

@@ -108,8 +108,8 @@ func privateData(invalidation bool) []byte {
 	return []byte{noZeroBasedAddresses | noRemoteInvalidation, 0, 0, 0}
 }
 
-// offersInvalidation reports whether a peer has said that it takes part in remote invalidation. One
-// that sent no private data, which reads as zeros, has not.
+// offersInvalidation reports whether a peer's private data offers remote invalidation. A peer that sent none,
+// which reads as zeros, does not offer it.
 func offersInvalidation(private []byte) bool {
 	return len(private) > 0 && private[0]&(noZeroBasedAddresses|noRemoteInvalidation) == noZeroBasedAddresses
 }

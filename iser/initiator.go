@@ -29,7 +29,7 @@ type DialOptions struct {
 // Terms is what a connection has settled on.
 type Terms struct {
 	Plan regpool.Plan
-	// RemoteInvalidation says that the target kills each command's key with its response.
+	// RemoteInvalidation says that the target invalidates each command's key with its response.
 	RemoteInvalidation bool
 	// Arrival returns when the PDU that is being delivered arrived, by Clock.
 	Arrival func() time.Duration
@@ -38,7 +38,7 @@ type Terms struct {
 	NUMANode int
 }
 
-// receiveShare is the part of the locked memory limit that an initiator's receives may take.
+// receiveShare bounds an initiator's receives to 1/receiveShare of the limit on locked memory.
 const receiveShare = 4
 
 type initiator struct {
@@ -46,8 +46,9 @@ type initiator struct {
 	buffers *regpool.Memory
 	params  *iscsi.Params
 	tasks   []initiatorTask
-	spent   []int // Receives that responses have used. They go back with the next request, in its post.
-	arrival time.Duration
+	// usedReceives lists the receives that responses have used. They are posted again together with the next request.
+	usedReceives []int
+	arrival      time.Duration
 }
 
 type initiatorTask struct {
@@ -59,7 +60,7 @@ type initiatorTask struct {
 func Dial(ctx context.Context, endpoint verbs.Endpoint, options DialOptions) (Initiator, Terms, error) {
 	i := &initiator{link: link{endpoint: endpoint, timed: options.Timestamps}}
 	if err := i.connect(ctx, options); err != nil {
-		_ = i.Close() // The cause is the better error.
+		_ = i.Close() // The first error is the one to report.
 		return nil, Terms{}, err
 	}
 	invalidation := i.plan.RemoteInvalidation && offersInvalidation(endpoint.Peer().PrivateData)
@@ -93,7 +94,7 @@ func (i *initiator) connect(ctx context.Context, options DialOptions) error {
 		return err
 	}
 	i.tasks = make([]initiatorTask, plan.Slots()+1)
-	i.spent = make([]int, 0, plan.Receives)
+	i.usedReceives = make([]int, 0, plan.Receives)
 	i.finished = make([]*regpool.Slot, 0, len(i.tasks))
 	if err := i.growRing(plan.Receives); err != nil {
 		return err
@@ -122,10 +123,10 @@ func (i *initiator) Enable(params *iscsi.Params) error {
 }
 
 func (i *initiator) Reserve(op iscsi.Opcode) (iscsi.Slot, bool) {
-	for _, receive := range i.spent {
+	for _, receive := range i.usedReceives {
 		i.repost(receive)
 	}
-	i.spent = i.spent[:0]
+	i.usedReceives = i.usedReceives[:0]
 	return i.take(op.CarriesText())
 }
 
@@ -141,8 +142,10 @@ func (i *initiator) SendCommand(id iscsi.Slot, h *iscsi.Header, data []byte) (er
 	var keys header
 	var immediate, unsolicited int
 	if h.Has(iscsi.Writes) {
-		// A slot has a request for one Data-Out. Unsolicited data is optional, but all or nothing.
-		if immediate, unsolicited = i.params.Unsolicited(len(data)); unsolicited-immediate > i.params.MaxSend {
+		// A slot has a work request for only one Data-Out. Unsolicited Data-Out must fill the first burst if it is
+		// sent at all, so send none if one PDU is not enough.
+		immediate, unsolicited = i.params.Unsolicited(len(data))
+		if unsolicited-immediate > i.params.MaxSend {
 			unsolicited = immediate
 		}
 		if unsolicited < len(data) {
@@ -176,16 +179,16 @@ func (i *initiator) Release(id iscsi.Slot) {
 	i.advance(i.pool.Slot(int(id)))
 }
 
-// advance frees an ended slot once its sends have completed and its key is dead.
+// advance frees an ended slot once its sends have completed and its key has been invalidated.
 func (i *initiator) advance(slot *regpool.Slot) {
-	if task := &i.tasks[slot.Index()]; task.ending && !slot.Busy() && i.shut(slot) {
+	if task := &i.tasks[slot.Index()]; task.ending && !slot.Busy() && i.invalidateKey(slot) {
 		task.ending = false
 		i.finished = append(i.finished, slot)
 	}
 }
 
 func (i *initiator) Poll() (bool, error) {
-	progress, err := i.harvest()
+	progress, err := i.pollCompletions()
 	if err != nil {
 		return false, err
 	}
@@ -198,7 +201,7 @@ func (i *initiator) Poll() (bool, error) {
 			return false, err
 		}
 		if header := (*iscsi.Header)(i.message(a)[headerSize:]); header.Opcode() == iscsi.OpResponse {
-			i.spent = append(i.spent, a.receive)
+			i.usedReceives = append(i.usedReceives, a.receive)
 		} else {
 			i.repost(a.receive)
 		}

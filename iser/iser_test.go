@@ -83,7 +83,7 @@ func (s setup) connect(t testing.TB) connection {
 	must(t, <-accepted)
 	t.Cleanup(func() { must(t, errors.Join(client.Close(), server.Close())) })
 
-	if l := server.(*target); len(l.ring) != loginReceives || l.pool.Slot(1) != nil || l.site.buffers != nil {
+	if l := server.(*target); len(l.ring) != loginReceives || l.pool.Slot(1) != nil || l.bufferDomain.buffers != nil {
 		t.Error("the target has registered more than a login needs")
 	}
 	c := connection{Pair: movertest.Join(t, client, server, memory, s.wishes), terms: terms, target: server.(*target)}
@@ -129,8 +129,8 @@ func TestNoAllocation(t *testing.T) {
 	}
 }
 
-// The target keeps a finished command's key and uses it again. The static key shows that the attempt
-// would succeed if the key lived.
+// The target keeps a finished command's key and uses it again. The case with a static key shows that the attempt
+// would succeed if the key were still valid.
 func TestKeyIsDeadAfterItsCommand(t *testing.T) {
 	const size = 16 << 10
 	for name, s := range map[string]setup{
@@ -263,7 +263,7 @@ func TestRetainedDevicesDivideLockedMemory(t *testing.T) {
 		t.Cleanup(func() { must(t, release()) })
 	}
 	must(t, a.RegisterBuffers())
-	for device, s := range a.sites {
+	for device, s := range a.domains {
 		if got := len(s.buffers.Bytes()); got != 2<<20 {
 			t.Errorf("%s has %d bytes of buffers, want a quarter of the limit", device.Name(), got)
 		}

@@ -1,6 +1,6 @@
-// Package iser is the iSER datamover (RFC 7145) of both ends. Every PDU is one Send. The target
-// moves a read's data with RDMA Write and fetches a write's with RDMA Read, through a key that the
-// initiator opens for that command alone.
+// Package iser is the iSER datamover (RFC 7145) of both ends. An initiator connects with [Dial], and a target
+// answers with an [Acceptor]. Every PDU is one Send. The target moves a read's data with RDMA Write and fetches a
+// write's with RDMA Read, through a key that the initiator makes valid for that command alone.
 //
 // Most programs want packages target and initiator, which drive these datamovers.
 package iser
@@ -34,7 +34,7 @@ type link struct {
 	mappings []*regpool.Memory
 	arrived  fifo.Queue[arrival] // Messages that hold their receive until they are delivered.
 	finished []*regpool.Slot     // Slots to release at the next Flush.
-	failure  error               // From a call that cannot return one; the next Flush does.
+	failure  error               // An error from a method that cannot return one. The next Flush returns it.
 }
 
 type arrival struct {
@@ -77,15 +77,16 @@ func (l *link) growRing(count int) error {
 	return l.pool.Flush()
 }
 
-// repost gives a receive back. It is posted ahead of the reply that lets the peer send again.
+// repost queues a receive to be posted again. Flush posts it before the reply that lets the peer send more.
 func (l *link) repost(receive int) {
 	l.pool.Receive(verbs.Receive{ID: regpool.FirstReceiveID + uint64(receive), To: l.ring[receive]})
 }
 
 func (l *link) message(a arrival) []byte { return l.ring[a.receive].Bytes[:a.length] }
 
-// harvest sorts a batch of completions into the pool and the arrivals.
-func (l *link) harvest() (progress bool, err error) {
+// pollCompletions polls one batch of completions. It passes those of our own requests to the pool, and queues the received
+// messages.
+func (l *link) pollCompletions() (progress bool, err error) {
 	for c, err := range verbs.Completions(l.qp) {
 		if err != nil {
 			return false, err
@@ -126,8 +127,8 @@ func (l *link) take(large bool) (iscsi.Slot, bool) {
 	return iscsi.Slot(slot.Index()), true
 }
 
-// compose copies a PDU into a slot's header, and returns its size. Only the echo
-// of a ping can be too long, and that may be cut.
+// compose copies a PDU into a slot's header, and returns its size. Only the echo of a NOP's data can be too long,
+// and RFC 7143 allows that to be truncated.
 func compose(slot *regpool.Slot, h *iscsi.Header, data []byte) int {
 	message := slot.Header()
 	n := copy(message[headersSize:], data)
@@ -135,8 +136,8 @@ func compose(slot *regpool.Slot, h *iscsi.Header, data []byte) int {
 	return headersSize + n
 }
 
-// shut kills an idle slot's key, and reports whether it is dead already.
-func (l *link) shut(slot *regpool.Slot) bool {
+// invalidateKey starts to invalidate an idle slot's key, and reports whether the key is already invalid.
+func (l *link) invalidateKey(slot *regpool.Slot) bool {
 	if err := slot.Shut(); err != nil {
 		l.fail(err)
 		return false
@@ -179,7 +180,8 @@ func (l *link) Arm() (reactor.Interest, error) {
 
 func (l *link) Trim() {}
 
-// close frees what open and growRing made, once the device has let go of it.
+// close frees what open and growRing made. It closes the queue pair first, so that the device no longer uses the
+// memory.
 func (l *link) close() error {
 	if l.qp == nil {
 		return nil

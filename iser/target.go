@@ -15,20 +15,21 @@ type Target = iscsi.TargetMover
 
 const (
 	loginReceives = 2
-	// smallSegment is all the data that the receives of Linux and libiscsi hold after login,
-	// whatever they negotiated.
+	// smallSegment is the most data that the receive buffers of Linux and libiscsi hold after login, whatever they
+	// negotiated.
 	smallSegment = 128
-	// turnBytes of replies end a Poll: the peer then works on those while we work on the rest.
+	// Poll returns once turnBytes of replies are queued, so that the peer can work on those while we handle the
+	// remaining requests.
 	turnBytes = 64 << 10
 )
 
 type target struct {
 	link
-	site        *site
-	target      iscsi.TargetEvents
-	above       iscsi.Backlogger
-	sequence    *iscsi.Sequence
-	invalidates bool
+	bufferDomain *bufferDomain
+	target       iscsi.TargetEvents
+	above        iscsi.Backlogger
+	sequence     *iscsi.Sequence
+	invalidates  bool
 
 	tasks     []targetTask
 	freeReads int // What is left of the peer's RDMA Read depth.
@@ -40,22 +41,22 @@ type target struct {
 type phase byte
 
 const (
-	held       phase = iota // Nothing: the layer above has it.
+	held       phase = iota // Nothing, until the layer above calls.
 	fetching                // Read the next chunk, or report the data.
 	sending                 // Write the next chunk of a piece, or report that it is sent.
-	recalling               // Shut the key, and report that.
+	recalling               // Invalidate the key, and call Recalled.
 	responding              // Write the next chunk, with the response after the last.
-	ending                  // Shut the key, and release the slot.
+	ending                  // Invalidate the key, and release the slot.
 )
 
 type targetTask struct {
 	phase           phase
-	queued, reading bool         // Waiting for, or holding, a part of the Read depth.
-	keys            header       // Each address moves on with the pieces of a long command.
+	queued, reading bool         // Whether it waits in toRead, and whether it has an RDMA Read outstanding.
+	keys            header       // The addresses advance with each piece of a long command.
 	data            []byte       // What is left to move.
 	remote          verbs.Remote // Where that is in the initiator.
 	size            int          // Of the response in the slot's header.
-	invalidate      verbs.Key    // What the response kills.
+	invalidate      verbs.Key    // The key that the response invalidates.
 }
 
 // take splits off the next chunk of the transfer.
@@ -70,7 +71,7 @@ func (t *target) Attach(events iscsi.TargetEvents, sequence *iscsi.Sequence) {
 	t.events, t.target, t.above, t.sequence = events, events, iscsi.BackloggerOf(events), sequence
 }
 
-func (t *target) Buffers() *arena.Arena { return t.site.arena }
+func (t *target) Buffers() *arena.Arena { return t.bufferDomain.arena }
 
 // Wish allows unsolicited Data-Out only where immediate data is refused, as it costs a receive per
 // command. That also keeps it from libiscsi, which sends its Data-Outs empty.
@@ -85,7 +86,7 @@ func (t *target) Enable(params *iscsi.Params) (err error) {
 	slots, receives := t.plan.Spare, loginReceives
 	var buffers *regpool.Memory
 	if !params.Discovery {
-		if buffers, err = t.site.registered(); err != nil {
+		if buffers, err = t.bufferDomain.registered(); err != nil {
 			return err
 		}
 		slots, receives = t.plan.Slots(), t.plan.Slots()
@@ -108,13 +109,14 @@ func (t *target) Reserve(op iscsi.Opcode) (iscsi.Slot, bool) {
 }
 
 func (t *target) Poll() (bool, error) {
-	// Arrivals that the last Poll left come first, but one that lacks a slot needs completions.
+	// Deliver the messages that the last Poll left. If none can get a slot, poll for completions, which free
+	// slots.
 	t.written = 0
 	delivered, err := t.deliver()
 	if delivered || err != nil {
 		return true, err
 	}
-	progress, err := t.harvest()
+	progress, err := t.pollCompletions()
 	if err != nil {
 		return false, err
 	}
@@ -127,8 +129,8 @@ func (t *target) Poll() (bool, error) {
 	return progress || released || delivered, err
 }
 
-// deliver hands up arrivals in order, each with a slot. An initiator may see a response before we
-// see that its Send has completed, so an arrival may have to wait for one.
+// deliver passes received messages to the layer above in order, each with a slot. A message may have to wait for
+// one, because an initiator can see a response and send again before we see that Send complete.
 func (t *target) deliver() (delivered bool, err error) {
 	for t.arrived.Len() > 0 && t.written+t.above.Backlog() < turnBytes {
 		a := t.arrived.Front()
@@ -204,7 +206,8 @@ func (t *target) PutData(id iscsi.Slot, data []byte, response *iscsi.Header, sen
 	}
 	task.size = compose(slot, response, sense)
 	if t.invalidates {
-		if task.invalidate = task.keys.read.Key; task.invalidate == 0 {
+		task.invalidate = task.keys.read.Key
+		if task.invalidate == 0 {
 			task.invalidate = task.keys.write.Key
 		}
 	}
@@ -236,14 +239,15 @@ func (t *target) Release(id iscsi.Slot) {
 // enter moves a slot to a new phase, giving up its place in the queue for Reads.
 func (t *target) enter(id iscsi.Slot, next phase) (*regpool.Slot, *targetTask) {
 	slot, task := t.pool.Slot(int(id)), &t.tasks[id]
-	if task.phase = next; task.queued {
+	task.phase = next
+	if task.queued {
 		task.queued = false
 		t.toRead.DeleteFunc(func(other *regpool.Slot) bool { return other == slot })
 	}
 	return slot, task
 }
 
-// advance takes a slot's next step, unless its last is still under way.
+// advance starts a slot's next step, unless its previous step has not completed.
 func (t *target) advance(slot *regpool.Slot) {
 	if slot.Busy() {
 		return
@@ -259,7 +263,7 @@ func (t *target) advance(slot *regpool.Slot) {
 		if len(task.data) == 0 {
 			task.phase = held
 			t.target.DataReceived(iscsi.Slot(slot.Index()))
-		} else if t.shut(slot) {
+		} else if t.invalidateKey(slot) {
 			task.queued = true
 			t.toRead.Push(slot)
 		}
@@ -271,21 +275,22 @@ func (t *target) advance(slot *regpool.Slot) {
 			slot.Write(task.take(t.plan.Chunk))
 		}
 	case recalling:
-		if t.shut(slot) {
+		if t.invalidateKey(slot) {
 			task.phase = held
 			t.target.(iscsi.RecallEvents).Recalled(iscsi.Slot(slot.Index()))
 		}
 	case responding:
 		t.respond(slot, task)
 	case ending:
-		if t.shut(slot) {
+		if t.invalidateKey(slot) {
 			task.phase = held
 			t.finished = append(t.finished, slot)
 		}
 	}
 }
 
-// startReads stays within the peer's depth: a Read beyond it would hold up every Send behind it.
+// startReads posts waiting RDMA Reads, up to the peer's depth. A Read beyond that would delay every Send posted
+// after it.
 func (t *target) startReads() {
 	for t.freeReads > 0 && t.toRead.Len() > 0 {
 		slot := t.toRead.Pop()
@@ -312,5 +317,5 @@ func (t *target) respond(slot *regpool.Slot, task *targetTask) {
 }
 
 func (t *target) Close() error {
-	return errors.Join(t.close(), t.site.leave(), t.endpoint.Close())
+	return errors.Join(t.close(), t.bufferDomain.leave(), t.endpoint.Close())
 }

@@ -63,7 +63,8 @@ func (m *Memory) Close() error {
 	if m == nil {
 		return nil
 	}
-	// Memory that stays registered stays mapped, so that the device never writes to another's pages.
+	// If deregistering fails, leave the memory mapped, so that the device cannot write to pages that have been
+	// reused.
 	if err := m.region.Close(); err != nil || !m.owned {
 		return err
 	}

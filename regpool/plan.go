@@ -16,10 +16,10 @@ type Strategy string
 const (
 	// Window binds a type 2 memory window for each command. It is the default.
 	Window Strategy = "window"
-	// Type1Window binds a type 1 memory window for each command, and unbinds it afterwards. It stands
-	// in on devices that have only that type.
+	// Type1Window binds a type 1 memory window for each command, and unbinds it afterwards. It is the fallback for
+	// devices that have only that type.
 	Type1Window Strategy = "type1-window"
-	// PerCommand registers and deregisters each buffer. It stands in on devices without windows.
+	// PerCommand registers and deregisters each buffer. It is the fallback for devices without windows.
 	PerCommand Strategy = "per-command"
 	// Static opens all buffers under one lasting key, and so trusts the peer with them.
 	Static Strategy = "static"
@@ -56,9 +56,10 @@ const (
 	minSpare   = 2
 	minChunk   = 4096 // The largest disk block.
 
-	// Bind, Send and a Data-Out. A local invalidation waits until those have completed.
+	// An initiator's slot posts at most a Bind, a Send and a Data-Out at once. It posts a local invalidation only
+	// after those have completed.
 	initiatorRequests = 3
-	// Any of Write and Send, Bind and Read, Invalidate and Send.
+	// A target's slot posts one pair at a time: Write and Send, Bind and Read, or Invalidate and Send.
 	targetRequests = 2
 )
 
@@ -90,13 +91,13 @@ type Plan struct {
 	RequestsPerCommand int
 	// Sends and Receives are the lengths of the work queues.
 	Sends, Receives int
-	// Unsolicited says whether data may follow a command unasked: an initiator can gather it, or a
-	// target has a receive for one Data-Out per command.
+	// Unsolicited says whether unsolicited data can be used. For an initiator, the device can gather a header and
+	// data in one Send. For a target, there is a receive for one Data-Out per command.
 	Unsolicited bool
 	// Chunk is the most bytes that one key may open or one request may move. Larger I/O is cut up.
 	Chunk int
-	// RemoteInvalidation says whether this end can take part if the target's response kills a
-	// command's key. It is used only where both ends can.
+	// RemoteInvalidation says whether this end supports Send with Invalidate for a command's key. It is used only
+	// if both ends do.
 	RemoteInvalidation bool
 }
 
@@ -136,7 +137,7 @@ func NewPlan(limits verbs.Limits, needs Needs) (Plan, error) {
 		return Plan{}, tooSmall(fmt.Sprintf("its largest message is %d bytes, and iSER needs %d", limits.MaxTransfer, MessageSize))
 	}
 
-	// Each queue keeps a place for teardown and one for the login's slot.
+	// Each queue reserves one entry for teardown and one for the login's slot.
 	const kept = 2
 	wanted := min(max(needs.Commands, 1), iscsi.MaxCommands)
 	slots := min(wanted+iscsi.SpareSlots, (limits.MaxRequests-kept)/p.RequestsPerCommand,
@@ -152,7 +153,7 @@ func NewPlan(limits verbs.Limits, needs Needs) (Plan, error) {
 			(minSpare+1)*p.RequestsPerCommand+kept, (minSpare+1)*(p.RequestsPerCommand+1)+2*kept, limits.MaxRequests, limits.MaxCompletions))
 	}
 	if affordable := needs.LockedMemory / (MessageSize + headerSize); limits.PinsMemory && needs.LockedMemory > 0 && affordable < slots {
-		// If even the smallest plan is too much, registering it fails with the remedy.
+		// If even the smallest plan does not fit, registration fails later with an error that says what to do.
 		slots, p.ShortOfMemory = max(affordable, minSpare+1), true
 	}
 	p.Spare = min(iscsi.SpareSlots, max(slots-wanted, slots/4, minSpare))

@@ -1,13 +1,13 @@
-// Package regpool holds a connection's registered memory and its preallocated work requests, for
-// the initiator and the target alike.
+// Package regpool holds a connection's registered memory and its preallocated work requests, for the initiator and
+// the target alike.
 //
-// [NewPlan] turns a device's limits into sizes. A [Pool] then builds every [Slot] once, with its
-// requests already linked in pairs: an initiator's Bind to its Send, a target's Write to its Send and
-// its Bind to its Read. An I/O patches a few fields, and [Pool.Flush] posts a whole turn's work in
-// one call.
+// [NewPlan] turns a device's limits into sizes. A [Pool] then builds every [Slot] once, with its requests already
+// linked in pairs: an initiator's Bind to its Send, a target's Write to its Send and its Bind to its Read. An I/O
+// patches a few fields, and [Pool.Flush] posts a whole turn's work in one call. Pass each completion to
+// [Pool.Complete], and then call [Pool.Retire] for the slots that have finished.
 //
-// A Read, and a request that kills a key, is signalled and counts as done only on its own completion.
-// Sends and Writes are signalled only now and then, and one completion stands for those before it.
+// A Read, and a request that invalidates a key, is signalled and counts as done only on its own completion. Only
+// some Sends and Writes are signalled, and one completion stands for those before it.
 package regpool
 
 import (
@@ -21,7 +21,7 @@ import (
 // transfers is not reported only with the last.
 const signalEvery = 128 << 10
 
-// Pool is the slots of one queue pair. It has the queue pair's owner.
+// Pool is the slots of one queue pair. Only the goroutine that owns the queue pair may use it.
 type Pool struct {
 	qp     verbs.QueuePair
 	domain verbs.Domain
@@ -49,8 +49,8 @@ type Pool struct {
 	reported fifo.Queue[*Slot]
 }
 
-// New returns a pool that has only its large slot, which is all that a login needs. Its memory goes
-// on a NUMA node, or -1.
+// New returns a pool that has only its large slot, which is all that a login needs. It places its memory on the
+// given NUMA node, or anywhere if that is -1.
 func New(qp verbs.QueuePair, domain verbs.Domain, plan Plan, node int) (*Pool, error) {
 	p := &Pool{qp: qp, domain: domain, plan: plan, node: node, largeFree: true}
 	var err error
@@ -170,7 +170,7 @@ func (p *Pool) Flush() error {
 	return err
 }
 
-// Complete takes the ID of a completion below [FirstReceiveID]. Call it for every one.
+// Complete records a completion. Call it for every completion whose ID is below [FirstReceiveID].
 func (p *Pool) Complete(id uint64) {
 	if id >= firstSlotID {
 		p.reported.Push(p.Slot(int(id - firstSlotID)))
@@ -179,7 +179,7 @@ func (p *Pool) Complete(id uint64) {
 	}
 }
 
-// Retire returns the next slot that completions have left no longer busy, or nil.
+// Retire returns the next slot whose requests have all completed, or nil.
 func (p *Pool) Retire() *Slot {
 	for {
 		var slot *Slot
@@ -199,8 +199,8 @@ func (p *Pool) Retire() *Slot {
 	}
 }
 
-// Close kills the keys that are still open and frees the pool's memory. Close the queue pair first.
-// It accepts nil.
+// Close invalidates the keys that are still valid and frees the pool's memory. Close the queue pair first. It
+// accepts nil.
 func (p *Pool) Close() error {
 	if p == nil {
 		return nil

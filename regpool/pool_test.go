@@ -11,8 +11,8 @@ import (
 	"github.com/goiser/goiser/verbs/iwarp"
 )
 
-// notebook is a queue pair that writes down each Post, with a star on signalled requests.
-type notebook struct {
+// postRecorder is a queue pair that records each Post, with a star on signalled requests.
+type postRecorder struct {
 	verbs.QueuePair
 	chains    [][]verbs.Request
 	posts     []string
@@ -23,14 +23,14 @@ type window struct{}
 
 func (window) InitialKey() verbs.Key { return 0x1ff }
 
-func (n *notebook) NewWindow() (verbs.Window, error) { return window{}, nil }
+func (n *postRecorder) NewWindow() (verbs.Window, error) { return window{}, nil }
 
-func (n *notebook) Prepare(requests ...verbs.Request) (verbs.Chain, error) {
+func (n *postRecorder) Prepare(requests ...verbs.Request) (verbs.Chain, error) {
 	n.chains = append(n.chains, requests)
 	return verbs.Chain(len(n.chains) - 1), nil
 }
 
-func (n *notebook) Post(_ []verbs.Receive, chains []verbs.Chain) error {
+func (n *postRecorder) Post(_ []verbs.Receive, chains []verbs.Chain) error {
 	var names []string
 	for _, chain := range chains {
 		for _, request := range n.chains[chain] {
@@ -64,7 +64,7 @@ func newPool(t *testing.T, needs Needs) (*Pool, func(want string)) {
 	must(t, err)
 	buffers, err := Register(domain, make([]byte, signalEvery), plan)
 	must(t, err)
-	qp := new(notebook)
+	qp := new(postRecorder)
 	p, err := New(qp, domain, plan, -1)
 	must(t, err)
 	must(t, p.Build(plan.Slots(), buffers))
@@ -154,7 +154,7 @@ func TestNoCompletionStandsForAReadOrAnInvalidation(t *testing.T) {
 		must(t, slots[1].Shut())
 		slots[2].Send(76, nil, 0)
 		must(t, p.Flush())
-		ids := p.qp.(*notebook).signalled
+		ids := p.qp.(*postRecorder).signalled
 		if len(ids) != len(slots) {
 			t.Fatalf("%d of the requests are signalled, want the Read, the Invalidate and the Send", len(ids))
 		}

@@ -5,8 +5,8 @@ import "github.com/goiser/goiser/verbs"
 // preparedPerSlot is the most requests in one slot's chains, which is a target's on iWARP.
 const preparedPerSlot = 9
 
-// Slot is the preallocated work requests of one command, and the buffer for its headers. It works
-// in steps: queue one, or a Send and a SendMore, then wait until [Pool.Retire] returns it.
+// Slot is the preallocated work requests of one command, and the buffer for its headers. Queue one step at a time,
+// and wait until [Pool.Retire] returns the slot before the next. A Send followed by a SendMore counts as one step.
 type Slot struct {
 	pool    *Pool
 	index   int
@@ -14,7 +14,7 @@ type Slot struct {
 	awaited int // Completions that the slot's queued and posted chains have yet to see.
 
 	key     verbs.Key    // The key that is open for this command alone, or zero.
-	unbound bool         // Whether key is a window's whose Bind waits for the next chain.
+	unbound bool         // Whether key belongs to a window whose Bind has yet to be queued.
 	region  verbs.Region // Behind key, with PerCommand.
 
 	bind       verbs.Bind
@@ -131,7 +131,8 @@ func (s *Slot) openWindow(data []byte, access verbs.Access) verbs.Key {
 	return s.key
 }
 
-// Invalidated records that the peer has killed a key, and reports whether it was the slot's window's.
+// Invalidated records that the peer has invalidated a key. It returns false if that is not the key of the slot's
+// window.
 func (s *Slot) Invalidated(key verbs.Key) bool {
 	if key != s.key || s.pool.plan.Strategy != Window {
 		return false
@@ -140,7 +141,7 @@ func (s *Slot) Invalidated(key verbs.Key) bool {
 	return true
 }
 
-// Shut kills the key that an idle slot has open, if any. It is dead once the slot is not busy.
+// Shut invalidates the key that an idle slot has open, if any. The key is invalid once the slot is no longer busy.
 func (s *Slot) Shut() error {
 	if s.key == 0 {
 		return nil
@@ -168,9 +169,9 @@ func (s *Slot) deregister() error {
 	return region.Close()
 }
 
-// Send queues the first n bytes of the header, followed by data from the pool's buffers. It kills a
-// key of the peer's if invalidate is not zero. A window that Open has asked for is bound first, and
-// one that Read has left open is shut first.
+// Send queues the first n bytes of the header, followed by data from the pool's buffers. If invalidate is not
+// zero, it is a Send with Invalidate for that key of the peer's. Before the Send, it binds a window that Open has
+// asked for, or invalidates one that Read has left open.
 func (s *Slot) Send(n int, data []byte, invalidate verbs.Key) {
 	s.patch(&s.send, s.header.Bytes[:n], data)
 	s.send.Invalidate = invalidate

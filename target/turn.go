@@ -33,7 +33,7 @@ func (s *session) Turn(now time.Time) reactor.Outcome {
 	if err == nil {
 		ran, relieved := s.member.Companion().(*ioq.Runner).Run(s.nexus.Channel())
 		if relieved {
-			return reactor.Relieved
+			return reactor.TakenOver
 		}
 		worked, err = s.send(s.advance() || ran || worked)
 		s.endView()

@@ -174,7 +174,8 @@ func TestDiscoveryThroughAPortForward(t *testing.T) {
 	for final := false; !final; {
 		part := peer.Expect(iscsi.OpTextResponse)
 		equal(t, "a part is too long", len(part.Data) > 512, false)
-		if list, final = append(list, part.Data...), part.Has(iscsi.Final); !final {
+		list, final = append(list, part.Data...), part.Has(iscsi.Final)
+		if !final {
 			more := peer.Request(iscsi.OpText, iscsi.Final, false)
 			more.Set(iscsi.TaskTag, part.Get(iscsi.TaskTag))
 			more.Set(iscsi.TransferTag, part.Get(iscsi.TransferTag))

@@ -22,7 +22,7 @@ func stopPromptly(t *testing.T, server *rig.Server) {
 	if err := server.Shutdown(ctx); !errors.Is(err, context.DeadlineExceeded) {
 		rig.Check(t, err)
 	}
-	whole(t, server)
+	awaitReleased(t, server)
 }
 
 const cutWrites, cutSize = 64, 4 * kib
@@ -76,7 +76,7 @@ func TestPulledCable(t *testing.T) {
 			q, cable := cutOff()
 			rewrite(t, server.URL(over, 0), options, data)
 			cable.Release()
-			whole(t, server)
+			awaitReleased(t, server)
 			drop(q)
 
 			q, cable = cutOff()
@@ -89,8 +89,8 @@ func TestPulledCable(t *testing.T) {
 	})
 }
 
-// No proxy fits into Soft-RoCE. A new hardware address on its link ends the present connections with
-// no word to the other end, and lets new ones through. The old writes wait in the disk instead.
+// Soft-RoCE cannot go through a proxy. Changing its link's hardware address breaks the present connections without
+// telling the other end, and lets new ones through. The old writes wait in the disk instead of in a proxy.
 func TestGuestPulledCableOnRoCE(t *testing.T) {
 	guest.Only(t, guest.RXE)
 	disk := &rig.Stallable{Backend: rig.Memory(t, mib)}
@@ -113,13 +113,13 @@ func TestGuestPulledCableOnRoCE(t *testing.T) {
 		q, resume := cutOff()
 		if round == 0 { // The answers meet the dead link before any login ends the session.
 			resume()
-			whole(t, server)
+			awaitReleased(t, server)
 			equal(t, "RDMA errors", server.Status().RDMAErrors, 1)
 			wantText(t, server.Log.String(), `"peer": "192.0.2.1:`, `"reason": "RDMA `)
 		}
 		time.AfterFunc(time.Duration(round)*100*time.Millisecond, resume) // Before, during or after the login.
 		rewrite(t, server.URL(device, 0), options, data)
-		whole(t, server)
+		awaitReleased(t, server)
 		drop(q)
 		rig.Same(t, "the disk", contents(t, disk, 0, len(data)), data)
 

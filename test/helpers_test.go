@@ -144,8 +144,8 @@ func roundTrip(t *testing.T, url, backing string, wrapper ...string) {
 
 func reconnects(disk *initiator.Disk) int { return disk.Paths()[0].Reconnects }
 
-// whole waits until a target has no connection, and all of its buffers back.
-func whole(t *testing.T, server *rig.Server) {
+// awaitReleased waits until a target has no connection and no buffer on loan.
+func awaitReleased(t *testing.T, server *rig.Server) {
 	t.Helper()
 	rig.Eventually(t, "the target has let go of everything", func() bool {
 		status := server.Status()
@@ -199,7 +199,8 @@ func allocated(t *testing.T, memory *backend.Memory) (total int64) {
 	for offset := int64(0); offset < memory.Size(); {
 		used, length, err := memory.Allocation(offset)
 		rig.Check(t, err)
-		if offset += length; used {
+		offset += length
+		if used {
 			total += length
 		}
 	}

@@ -56,7 +56,7 @@ func (m *model) next() (s step) {
 		lba, extent = total-uint64(m.Uint32N(blocks)), slices.Clone(extent)
 	}
 	fresh := rig.Random(m.Uint64(), len(extent))
-	// guess returns the extent's bytes, half the time with a mistake.
+	// guess returns the extent's bytes, and changes them in half of the calls.
 	guess := func() []byte {
 		expected := slices.Clone(extent)
 		if m.IntN(2) == 0 {
@@ -181,7 +181,7 @@ var register = porcupine.Model{
 	},
 }
 
-// yielding gives other commands their chance between a comparison and its write.
+// yielding lets other commands run between a comparison and its write.
 type yielding struct{ backend.Backend }
 
 func (y yielding) ReadAt(p []byte, off int64) (int, error) {
@@ -233,7 +233,7 @@ func TestCompareAndWriteIsLinearizable(t *testing.T) {
 				})
 			}
 			clients.Wait()
-			equal(t, "the verdict", porcupine.CheckOperationsTimeout(register, history, rig.Patience), porcupine.Ok)
+			equal(t, "the verdict", porcupine.CheckOperationsTimeout(register, history, rig.Timeout), porcupine.Ok)
 			equal(t, "some swaps succeeded", swaps.Load() > 0, true)
 		})
 	}

@@ -16,8 +16,8 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// The tests in this file send what other people's initiators send, and hold the answers to what their
-// parsers accept. They stand in for the initiators that no test can run.
+// The tests in this file send what other initiators send, and check the answers against what their parsers accept.
+// They stand in for the initiators that no test can run.
 
 func TestFirmwareAndFreeBSDLogins(t *testing.T) {
 	const common = "HeaderDigest=None DataDigest=None ErrorRecoveryLevel=0 MaxOutstandingR2T=1 "

@@ -89,15 +89,17 @@ func TestLoginTable(t *testing.T) {
 				}
 
 				found, err := initiator.Discover(t.Context(), over+"://"+server.Address+row.query, options)
-				if judge("discovery", err); err == nil {
+				judge("discovery", err)
+				if err == nil {
 					equal(t, "the target", found[0].Name, rig.TargetName)
 				}
 				disk, err := initiator.Dial(t.Context(), server.URL(over, 0)+row.query, options)
-				if judge("a normal session", err); err == nil {
+				judge("a normal session", err)
+				if err == nil {
 					put(t, disk, rig.Random(1, 64*kib))
 					rig.Check(t, disk.Close())
 				}
-				whole(t, server)
+				awaitReleased(t, server)
 			})
 		}
 	})

@@ -33,7 +33,7 @@ func TestLogPagesFollowTheDisk(t *testing.T) {
 	gone := rig.Dial(t, server.URL(builtin, 0), initiator.Options{})
 	put(t, gone, make([]byte, 8*block))
 	rig.Check(t, gone.Close())
-	whole(t, server)
+	awaitReleased(t, server)
 	peer := login(t, server, alice)
 	peer.Do(0, scsi.Read(0, 3), 3*block, nil)
 	equal(t, "after a logout", statistics(t, login(t, server, bob), 0), [4]uint64{1, 1, 8, 3})

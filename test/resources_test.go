@@ -84,7 +84,7 @@ func TestDeviceTooSmall(t *testing.T) {
 			_, err = initiator.Dial(t.Context(), server.URL(builtin, 0), rig.Options(t, initiator.Options{}))
 			equal(t, "the small target refuses", err != nil, true)
 			rig.Eventually(t, "the target says why", func() bool { return strings.Contains(server.Log.String(), "too small") })
-			whole(t, server)
+			awaitReleased(t, server)
 		})
 	}
 }
@@ -115,7 +115,7 @@ func TestPoolIsWholeAfterADisconnect(t *testing.T) {
 			}
 			bench.Kill()
 			resume()
-			whole(t, server)
+			awaitReleased(t, server)
 			if round == 0 {
 				baseline = descriptors(t)
 			}
@@ -140,7 +140,7 @@ func TestPoolIsWholeAfterACutAtAnyByte(t *testing.T) {
 		}
 		io.Stop(t)
 		rig.Check(t, disk.Close())
-		whole(t, server)
+		awaitReleased(t, server)
 	})
 }
 
@@ -186,7 +186,8 @@ func checkNoAllocations(t *testing.T, server *rig.Server, over transport, option
 				// Queues grow to their size, and the runtime allocates for itself now and then.
 				var counts []uint64
 				for len(counts) < 10 {
-					if counts = append(counts, allocations(t, queue, requests, 1000)); counts[len(counts)-1] == 0 {
+					counts = append(counts, allocations(t, queue, requests, 1000))
+					if counts[len(counts)-1] == 0 {
 						return
 					}
 				}
@@ -211,7 +212,8 @@ func allocations(t *testing.T, queue *initiator.Queue, requests []initiator.Requ
 			if request.Err != nil {
 				t.Fatal(request.Err)
 			}
-			if finished++; finished+len(requests) <= ios {
+			finished++
+			if finished+len(requests) <= ios {
 				queue.Submit(request)
 			}
 		}

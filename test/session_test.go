@@ -91,7 +91,7 @@ func TestLogout(t *testing.T) {
 		equal(t, "the response", peer.Expect(iscsi.OpLogoutResponse).Response(), c[1])
 	}
 	peer.ExpectClose()
-	whole(t, server)
+	awaitReleased(t, server)
 }
 
 func TestReinstatement(t *testing.T) {
@@ -162,7 +162,7 @@ func TestLogoutRequestAndRestartUnderIO(t *testing.T) {
 		io := rig.StartLoad(t, disk, 16, 4*kib, 64*kib)
 		for range 3 {
 			io.Advance(t, 32)
-			ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
+			ctx, cancel := context.WithTimeout(t.Context(), rig.Timeout)
 			rig.Check(t, server.Shutdown(ctx))
 			cancel()
 			server = rig.Serve(t, server.Config)

@@ -16,7 +16,7 @@ type Domain interface {
 type Region interface {
 	LocalKey() Key
 	RemoteKey() Key
-	// Close kills both keys. It fails while a window is bound to the region.
+	// Close invalidates both keys. It fails while a window is bound to the region.
 	Close() error
 }
 

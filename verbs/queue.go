@@ -21,8 +21,8 @@ type QueueConfig struct {
 	// AnyReceive lets a message land in any posted receive, and not only the oldest. A provider in
 	// software then uses the newest, whose memory is still in the cache.
 	AnyReceive bool
-	// PollsOnWake promises that the owner, once woken, calls Poll before it next calls Arm. A provider
-	// on a socket then leaves input for the descriptor to show, which saves a system call in each Arm.
+	// PollsOnWake promises that the owner, once woken, calls Poll before it next calls Arm. A provider on a socket
+	// then need not read in Arm, because the descriptor reports any input. That saves a system call.
 	PollsOnWake bool
 	// GrowQueues lets a provider in software take memory for its queues as they fill. Post and Poll
 	// then allocate when a queue is longer than it has ever been.
@@ -78,7 +78,7 @@ type Completion struct {
 	Time time.Duration
 	// Length is the size of a received message.
 	Length uint32
-	// Invalidated is the key that a received message killed, or zero.
+	// Invalidated is the key that a received Send with Invalidate has invalidated, or zero.
 	Invalidated Key
 }
 

@@ -25,7 +25,7 @@ type Send struct {
 	Work
 	Head Span
 	Tail Span // May be empty.
-	// Invalidate, if not zero, is a key of the peer's that dies when the message arrives.
+	// Invalidate, if not zero, is a key of the peer's that becomes invalid when the message arrives.
 	Invalidate Key
 }
 
@@ -58,7 +58,7 @@ type Bind struct {
 	Key    Key // The Next of the window's previous key.
 }
 
-// Invalidate kills the key of a bound type 2 window. Invalidating a key that is already dead is fatal.
+// Invalidate invalidates the key of a bound type 2 window. If the key is already invalid, the connection breaks.
 type Invalidate struct {
 	Work
 	Key Key

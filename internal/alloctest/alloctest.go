@@ -3,8 +3,8 @@ package alloctest
 
 import "testing"
 
-// None fails the test unless one whole run of work makes no allocation. It allows a few tries,
-// because the count takes in the runtime's own goroutines.
+// None fails the test unless one whole run of work makes no allocation. It allows a few tries, because the count
+// includes allocations by the runtime's own goroutines.
 func None(t testing.TB, work func()) {
 	t.Helper()
 	var counts []float64

@@ -34,7 +34,8 @@ func (c caller) mayUse(route route, r *http.Request) error {
 
 // access is who may use the API on the network. It is replaced, never changed.
 type access struct {
-	// tokens is keyed by the digests of the secrets, so the time of a look-up says nothing about a secret.
+	// tokens is keyed by the digests of the secrets, so that the time a look-up takes reveals nothing about a
+	// secret.
 	tokens map[[sha256.Size]byte]config.Token
 	// authorities is nil if no client certificate is accepted.
 	authorities *x509.CertPool
@@ -48,8 +49,8 @@ func newAccess(tokens []config.Token, authorities *x509.CertPool) *access {
 	return a
 }
 
-// identify runs for each request, so a reload also reaches the connections that are open. If a request
-// has a token, the token alone decides.
+// identify authenticates a request. It runs for every request, so a reload takes effect on connections that are
+// already open. If a request has a token, its client certificate is ignored.
 func (a *access) identify(r *http.Request) (caller, error) {
 	if header, given := r.Header["Authorization"]; given {
 		scheme, secret, _ := strings.Cut(header[0], " ")

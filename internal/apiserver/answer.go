@@ -80,7 +80,7 @@ func statusOf(code api.Code) int {
 }
 
 func startAnswer(w http.ResponseWriter) {
-	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(clientPatience)) // It fails only if the client is gone.
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(clientTimeout)) // It fails only if the client is gone.
 	w.Header().Set("Cache-Control", "no-store")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 }

@@ -23,15 +23,16 @@ import (
 )
 
 const (
-	// clientPatience is how long a client may take to send a request or to read an answer, and how long
+	// clientTimeout is how long a client may take to send a request or to read an answer, and how long
 	// it may stay idle.
-	clientPatience = 30 * time.Second
-	// workPatience is how long a request may wait for storage before it is answered with api.Unavailable.
-	workPatience  = 45 * time.Second
+	clientTimeout = 30 * time.Second
+	// workTimeout is how long a request may wait for storage before it is answered with api.Unavailable.
+	workTimeout   = 45 * time.Second
 	maxHeaderSize = 16 << 10
-	// Strangers cause at most strangerLines log lines with the same message in each strangerInterval.
-	strangerLines    = 10
-	strangerInterval = time.Minute
+	// Unauthenticated clients can cause at most unauthenticatedLines log lines with the same message in each
+	// unauthenticatedInterval.
+	unauthenticatedLines    = 10
+	unauthenticatedInterval = time.Minute
 )
 
 // Inventory holds the pools, disks, snapshots, hosts and exports. Its methods are those of [api.Client],
@@ -86,20 +87,20 @@ type Status struct {
 // Server answers the API for one backend. It is safe for concurrent use.
 type Server struct {
 	log *zap.Logger
-	// strangerLog is for what anyone on the network can cause, and drops lines that come too often.
-	strangerLog *zap.Logger
-	mux         *http.ServeMux
-	control     *http.Server
-	socket      net.Listener
-	network     network
+	// unauthenticatedLog is for events that any client on the network can cause. It drops lines that come too often.
+	unauthenticatedLog *zap.Logger
+	mux                *http.ServeMux
+	control            *http.Server
+	socket             net.Listener
+	network            network
 }
 
 // New returns a server that listens nowhere until [Server.ServeControl] or [Server.Configure].
 func New(backend Backend, log *zap.Logger) *Server {
 	sample := func(core zapcore.Core) zapcore.Core {
-		return zapcore.NewSamplerWithOptions(core, strangerInterval, strangerLines, 0)
+		return zapcore.NewSamplerWithOptions(core, unauthenticatedInterval, unauthenticatedLines, 0)
 	}
-	s := &Server{log: log, strangerLog: log.WithOptions(zap.WrapCore(sample)), mux: http.NewServeMux()}
+	s := &Server{log: log, unauthenticatedLog: log.WithOptions(zap.WrapCore(sample)), mux: http.NewServeMux()}
 	s.register(routes(backend))
 	s.control = s.newHTTPServer(identifyProcess)
 	s.control.ConnContext = withProcess
@@ -112,7 +113,7 @@ func (s *Server) ServeControl(socket net.Listener) {
 	go s.serve(s.control, socket)
 }
 
-// Close closes the listeners and the connections, which ends the contexts of the requests under way.
+// Close closes the listeners and the connections, which cancels the requests in progress.
 func (s *Server) Close() {
 	s.control.Close()
 	if s.socket != nil {
@@ -126,7 +127,7 @@ func (s *Server) newHTTPServer(identify func(*http.Request) (caller, error)) *ht
 		who, err := identify(r)
 		switch {
 		case err != nil:
-			s.strangerLog.Warn("API request refused", zap.String("from", r.RemoteAddr), zap.Error(err))
+			s.unauthenticatedLog.Warn("API request refused", zap.String("from", r.RemoteAddr), zap.Error(err))
 			w.Header().Set("Connection", "close")
 			refuse(w, err)
 		case path.Clean("/"+r.URL.EscapedPath()) != r.URL.EscapedPath():
@@ -137,8 +138,8 @@ func (s *Server) newHTTPServer(identify func(*http.Request) (caller, error)) *ht
 		}
 	}
 	return &http.Server{
-		Handler: http.HandlerFunc(handler), ReadTimeout: clientPatience, IdleTimeout: clientPatience,
-		MaxHeaderBytes: maxHeaderSize, ErrorLog: newConnectionLog(s.strangerLog), DisableGeneralOptionsHandler: true,
+		Handler: http.HandlerFunc(handler), ReadTimeout: clientTimeout, IdleTimeout: clientTimeout,
+		MaxHeaderBytes: maxHeaderSize, ErrorLog: newConnectionLog(s.unauthenticatedLog), DisableGeneralOptionsHandler: true,
 	}
 }
 
@@ -148,8 +149,8 @@ func (s *Server) serve(server *http.Server, listener net.Listener) {
 	}
 }
 
-// register also covers the paths and methods that have no route. Their code is not api.NotFound, which
-// a client would take to mean that an object is absent.
+// register adds the routes, and handlers for unknown paths and methods. Those answer api.Unsupported, because a
+// client would take api.NotFound to mean that an object is absent.
 func (s *Server) register(routes []route) {
 	methods := map[string][]string{}
 	for _, route := range routes {

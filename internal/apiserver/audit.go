@@ -21,7 +21,7 @@ func (s *Server) audit(route route, r *http.Request, who caller, input any, err 
 		fields = append(fields, zap.Bool("force", true))
 	}
 	if _, empty := input.(none); !empty && input != nil {
-		request, _ := json.Marshal(withoutSecrets(input)) // It was JSON a moment ago.
+		request, _ := json.Marshal(withoutSecrets(input)) // It was decoded from JSON, so it can be encoded.
 		if err != nil && len(request) > maxQuoted {
 			fields = append(fields, zap.String("request", shorten(string(request))))
 		} else {

@@ -9,7 +9,8 @@ import (
 	"github.com/goiser/goiser/internal/config"
 )
 
-// certificates is what the files of a configuration hold. A part that cannot be used is nil, and has an error.
+// certificates holds the contents of the API's certificate files. A part that cannot be used is nil, and its error
+// is set.
 type certificates struct {
 	server      *tls.Certificate
 	authorities *x509.CertPool

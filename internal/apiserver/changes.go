@@ -40,7 +40,7 @@ func describeSettings(old, next config.API) (changes []string) {
 	return changes
 }
 
-// describeCertificates is the same for files that replace those in effect.
+// describeCertificates returns a line for each of the files that differs from the one in effect.
 func (n *network) describeCertificates(files certificates) (changes []string) {
 	if old := n.certificate.Load(); old != nil && files.server != nil && !slices.EqualFunc(old.Certificate, files.server.Certificate, bytes.Equal) {
 		changes = append(changes, "changed the API's certificate")

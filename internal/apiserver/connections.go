@@ -9,48 +9,48 @@ import (
 	"sync"
 )
 
-// The connections on the network are bounded, since they share the process's files with the disks.
+// The number of network connections is bounded, because they use up file descriptors that the disks need too.
 const (
-	// maxUnproven is for those that have yet to show a token or a certificate. One more closes the oldest,
-	// so silent connections cannot keep a real client out.
-	maxUnproven = 256
-	// maxProven is for the others. A request on one more is refused.
-	maxProven = 1024
+	// maxUnauthenticated bounds the connections that have not yet sent a valid token or certificate. At the limit, a new
+	// connection closes the oldest, so that idle connections cannot lock a real client out.
+	maxUnauthenticated = 256
+	// maxAuthenticated bounds the authenticated connections. At the limit, a request on a new connection is refused.
+	maxAuthenticated = 1024
 )
 
-// connections tracks those of one listener.
+// connections tracks the connections of one listener.
 type connections struct {
-	mu       sync.Mutex
-	unproven []net.Conn // Oldest first.
-	proven   map[net.Conn]bool
+	mu              sync.Mutex
+	unauthenticated []net.Conn // Oldest first.
+	authenticated   map[net.Conn]bool
 }
 
 type connectionKey struct{}
 
-func newConnections() *connections { return &connections{proven: make(map[net.Conn]bool)} }
+func newConnections() *connections { return &connections{authenticated: make(map[net.Conn]bool)} }
 
 // add is an [http.Server.ConnContext].
 func (c *connections) add(ctx context.Context, conn net.Conn) context.Context {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.unproven) == maxUnproven {
-		c.unproven[0].(*tls.Conn).NetConn().Close() // Closing the TLS layer could wait for the peer.
-		c.unproven = slices.Delete(c.unproven, 0, 1)
+	if len(c.unauthenticated) == maxUnauthenticated {
+		c.unauthenticated[0].(*tls.Conn).NetConn().Close() // Closing the TLS layer could wait for the peer.
+		c.unauthenticated = slices.Delete(c.unauthenticated, 0, 1)
 	}
-	c.unproven = append(c.unproven, conn)
+	c.unauthenticated = append(c.unauthenticated, conn)
 	return context.WithValue(ctx, connectionKey{}, conn)
 }
 
-// prove notes that a request's caller is known, and reports whether there is room for its connection.
-func (c *connections) prove(r *http.Request) bool {
+// markAuthenticated marks a request's connection as authenticated. It returns false if there are too many of those.
+func (c *connections) markAuthenticated(r *http.Request) bool {
 	conn := r.Context().Value(connectionKey{}).(net.Conn)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.proven[conn] && len(c.proven) == maxProven {
+	if !c.authenticated[conn] && len(c.authenticated) == maxAuthenticated {
 		return false
 	}
 	c.forget(conn)
-	c.proven[conn] = true
+	c.authenticated[conn] = true
 	return true
 }
 
@@ -64,6 +64,6 @@ func (c *connections) changeState(conn net.Conn, state http.ConnState) {
 }
 
 func (c *connections) forget(conn net.Conn) {
-	delete(c.proven, conn)
-	c.unproven = slices.DeleteFunc(c.unproven, func(other net.Conn) bool { return other == conn })
+	delete(c.authenticated, conn)
+	c.unauthenticated = slices.DeleteFunc(c.unauthenticated, func(other net.Conn) bool { return other == conn })
 }

@@ -51,8 +51,8 @@ func codeOf(err error) api.Code {
 	return ""
 }
 
-// scene is a server whose backend only notes what it is asked.
-type scene struct {
+// fixture is a server whose backend only records the calls that it gets.
+type fixture struct {
 	*Server
 	t         *testing.T
 	stateDir  string
@@ -65,8 +65,8 @@ type scene struct {
 	lines strings.Builder
 }
 
-func newScene(t *testing.T) *scene {
-	s := &scene{t: t, stateDir: t.TempDir(), authority: certtest.NewAuthority(t)}
+func newFixture(t *testing.T) *fixture {
+	s := &fixture{t: t, stateDir: t.TempDir(), authority: certtest.NewAuthority(t)}
 	log := zap.New(zapcore.NewCore(zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig()), zapcore.AddSync(s), zap.InfoLevel))
 	s.Server = New(Backend{
 		Inventory:  recorder{s},
@@ -90,19 +90,19 @@ func newScene(t *testing.T) *scene {
 }
 
 // Write takes the server's log.
-func (s *scene) Write(line []byte) (int, error) {
+func (s *fixture) Write(line []byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.lines.Write(line)
 }
 
-func (s *scene) logged() string {
+func (s *fixture) logged() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.lines.String()
 }
 
-func (s *scene) note(method string, args ...any) error {
+func (s *fixture) note(method string, args ...any) error {
 	text, err := json.Marshal(args)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -111,7 +111,7 @@ func (s *scene) note(method string, args ...any) error {
 }
 
 // takeCalls returns what the backend has been asked since the last time.
-func (s *scene) takeCalls() string {
+func (s *fixture) takeCalls() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	calls := strings.Join(s.calls, "\n")
@@ -119,21 +119,21 @@ func (s *scene) takeCalls() string {
 	return calls
 }
 
-func (s *scene) failWith(err error) {
+func (s *fixture) failWith(err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.err = err
 }
 
-// online puts the settings into effect, and expects no fault.
-func (s *scene) online() *scene {
+// online applies the settings, and expects no fault.
+func (s *fixture) online() *fixture {
 	s.t.Helper()
 	s.Configure(s.settings)
 	eventually(s.t, "the API listens", func() bool { return s.addr() != "" })
 	return s
 }
 
-func (s *scene) addr() string {
+func (s *fixture) addr() string {
 	s.network.mu.Lock()
 	defer s.network.mu.Unlock()
 	if s.network.listener == nil {
@@ -142,9 +142,9 @@ func (s *scene) addr() string {
 	return s.network.listener.Addr().String()
 }
 
-func (s *scene) local() *api.Client { return api.Local(s.stateDir) }
+func (s *fixture) local() *api.Client { return api.Local(s.stateDir) }
 
-func (s *scene) remote(token string, certificate ...certtest.Files) *api.Client {
+func (s *fixture) remote(token string, certificate ...certtest.Files) *api.Client {
 	tlsConfig := &tls.Config{RootCAs: s.authority.Pool()}
 	for _, files := range certificate {
 		pair, err := tls.LoadX509KeyPair(files.Certificate, files.Key)
@@ -158,7 +158,7 @@ func (s *scene) remote(token string, certificate ...certtest.Files) *api.Client 
 }
 
 // send makes a request as curl would, on the control socket or with a token on the network.
-func (s *scene) send(token, request string, body io.Reader, headers ...string) (status int, answer string) {
+func (s *fixture) send(token, request string, body io.Reader, headers ...string) (status int, answer string) {
 	s.t.Helper()
 	transport, base := &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: s.authority.Pool()}}, "https://"+s.addr()
 	if token == "" {
@@ -180,8 +180,8 @@ func (s *scene) send(token, request string, body io.Reader, headers ...string) (
 	return response.StatusCode, string(text)
 }
 
-// recorder is the scene's inventory.
-type recorder struct{ *scene }
+// recorder is the fixture's inventory.
+type recorder struct{ *fixture }
 
 func (r recorder) Pools(context.Context) ([]api.Pool, error) {
 	return nil, r.note("Pools")

@@ -18,15 +18,15 @@ import (
 )
 
 const (
-	// filePatience is how long a start or a reload waits for the certificates' files.
-	filePatience = 5 * time.Second
-	// retryInterval is how often a fault is looked at again.
+	// fileTimeout is how long a start or a reload waits for the certificates' files.
+	fileTimeout = 5 * time.Second
+	// retryInterval is how often the server retries after a fault in the API's address or files.
 	retryInterval = 2 * time.Second
 	slowFiles     = "the API's certificates have not been read yet, because their filesystem does not answer; they take effect when it does"
 )
 
-// network is the API's listener on the network. The disks do not depend on it, so a fault in its address
-// or its files stops neither a start nor a reload. It is reported, and looked at again until it is gone.
+// network is the API's listener on the network. The disks do not depend on it, so a fault in its address or its
+// files stops neither a start nor a reload. The server reports the fault, and retries until it is gone.
 type network struct {
 	access      atomic.Pointer[access]
 	certificate atomic.Pointer[tls.Certificate]
@@ -53,7 +53,7 @@ func (s *Server) Configure(settings config.API) api.ReloadReport {
 	case report := <-first:
 		report.Changes = append(changes, report.Changes...)
 		return report
-	case <-time.After(filePatience):
+	case <-time.After(fileTimeout):
 		n.distrustClientCertificates(ctx, first)
 		s.log.Error(slowFiles)
 		return api.ReloadReport{Changes: changes, Warnings: []string{slowFiles}}
@@ -75,12 +75,12 @@ func (s *Server) Preview(settings config.API) []string {
 			files.authorities = nil
 		}
 		return append(changes, n.describeCertificates(files)...)
-	case <-time.After(filePatience):
+	case <-time.After(fileTimeout):
 		return changes
 	}
 }
 
-// adopt does the part of a change that needs no file, which includes all that takes access away.
+// adopt applies the part of the new settings that needs no file. That includes every change that revokes access.
 func (n *network) adopt(settings config.API, cancel context.CancelFunc) (changes []string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -100,7 +100,8 @@ func (n *network) adopt(settings config.API, cancel context.CancelFunc) (changes
 	return changes
 }
 
-// distrustClientCertificates is for when the files have not been read: the authority may have been revoked.
+// distrustClientCertificates refuses all client certificates while the files cannot be read, because the
+// administrator may just have removed an authority from them.
 func (n *network) distrustClientCertificates(ctx context.Context, first chan api.ReloadReport) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -109,7 +110,8 @@ func (n *network) distrustClientCertificates(ctx context.Context, first chan api
 	}
 }
 
-// keepConfigured tries until there is no fault or ctx ends, and sends the outcome of its first try.
+// keepConfigured reads the files and listens, and retries until there is no fault or ctx ends. It sends the
+// outcome of the first attempt to first.
 func (s *Server) keepConfigured(ctx context.Context, first chan<- api.ReloadReport) {
 	n := &s.network
 	n.mu.Lock()
@@ -133,7 +135,8 @@ func (s *Server) keepConfigured(ctx context.Context, first chan<- api.ReloadRepo
 				s.log.Error("the API has a fault; the disks are still served", zap.String("fault", fault))
 			}
 		}
-		if faults = report.Warnings; len(faults) == 0 {
+		faults = report.Warnings
+		if len(faults) == 0 {
 			return
 		}
 		select {
@@ -173,7 +176,7 @@ func (s *Server) install(files certificates) (report api.ReloadReport) {
 
 func (s *Server) listen() error {
 	n := &s.network
-	ctx, cancel := context.WithTimeout(context.Background(), filePatience) // The address may be a name to resolve.
+	ctx, cancel := context.WithTimeout(context.Background(), fileTimeout) // The address may be a name to resolve.
 	defer cancel()
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", n.settings.Listen)
 	if err != nil {
@@ -183,8 +186,8 @@ func (s *Server) listen() error {
 	n.listener = listener
 	n.server = s.newHTTPServer(func(r *http.Request) (caller, error) {
 		who, err := n.access.Load().identify(r)
-		if err == nil && !connections.prove(r) {
-			err = api.Unavailable.Errorf("the API has %d connections already; close some, and ask again", maxProven)
+		if err == nil && !connections.markAuthenticated(r) {
+			err = api.Unavailable.Errorf("the API has %d connections already; close some, and ask again", maxAuthenticated)
 		}
 		return who, err
 	})
@@ -200,7 +203,8 @@ func (n *network) tlsConfig(*tls.ClientHelloInfo) (*tls.Config, error) {
 	if certificate := n.certificate.Load(); certificate != nil {
 		current.Certificates = []tls.Certificate{*certificate}
 	}
-	if current.ClientCAs = n.access.Load().authorities; current.ClientCAs != nil {
+	current.ClientCAs = n.access.Load().authorities
+	if current.ClientCAs != nil {
 		current.ClientAuth = tls.RequestClientCert
 	}
 	return current, nil

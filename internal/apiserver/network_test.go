@@ -21,7 +21,7 @@ const lifetime = certtest.Lifetime
 
 func matches(text, pattern string) bool { return regexp.MustCompile(pattern).MatchString(text) }
 
-func (s *scene) admits(client *api.Client) bool {
+func (s *fixture) admits(client *api.Client) bool {
 	s.t.Helper()
 	_, err := client.Disks(s.t.Context())
 	if err != nil && codeOf(err) != api.Unauthorized {
@@ -31,7 +31,7 @@ func (s *scene) admits(client *api.Client) bool {
 }
 
 func TestStrangersGetNothing(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	for who, client := range map[string]*api.Client{
 		"no token":                      s.remote(""),
 		"a token's start":               s.remote(adminToken[:len(adminToken)-1]),
@@ -63,13 +63,13 @@ func TestStrangersGetNothing(t *testing.T) {
 	if calls := s.takeCalls(); calls != "" {
 		t.Errorf("the backend was asked: %s", calls)
 	}
-	if lines := strings.Count(s.logged(), "API request refused"); lines == 0 || lines > 5*strangerLines {
+	if lines := strings.Count(s.logged(), "API request refused"); lines == 0 || lines > 5*unauthenticatedLines {
 		t.Errorf("the refusals have %d lines in the log", lines)
 	}
 }
 
 func TestAReadOnlyTokenChangesNothing(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	for _, route := range routes(Backend{Inventory: recorder{s}}) {
 		request := route.method + " " + regexp.MustCompile(`\{\w+\}`).ReplaceAllString(route.path, "1")
 		status, answer := s.send(readerToken, request, strings.NewReader("{}"))
@@ -83,7 +83,7 @@ func TestAReadOnlyTokenChangesNothing(t *testing.T) {
 }
 
 func TestWhatNoTokenMayDo(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	if _, err := s.remote(adminToken).Reload(t.Context(), api.ReloadOptions{}); codeOf(err) != api.Forbidden {
 		t.Errorf("a reload gives %v", err)
 	}
@@ -96,7 +96,7 @@ func TestWhatNoTokenMayDo(t *testing.T) {
 }
 
 func TestRevokingReachesOpenConnections(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	byToken, byCertificate := s.remote(adminToken), s.remote("", s.authority.Client(t, "ci", lifetime))
 	if !s.admits(byToken) || !s.admits(byCertificate) {
 		t.Fatal("a client is refused at first")
@@ -118,7 +118,7 @@ func TestRevokingReachesOpenConnections(t *testing.T) {
 }
 
 func TestACertificateIsRenewedAndABrokenOneIsNot(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	check(t, os.WriteFile(s.settings.KeyFile, []byte("half written"), 0o600))
 	s.settings.Tokens = s.settings.Tokens[1:]
 	if report := s.Configure(s.settings); !matches(strings.Join(report.Warnings, ""), "keeps its former certificate") {
@@ -136,7 +136,7 @@ func TestACertificateIsRenewedAndABrokenOneIsNot(t *testing.T) {
 }
 
 func TestABrokenAuthorityAdmitsNoCertificate(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	client := s.remote("", s.authority.Client(t, "ci", lifetime))
 	check(t, os.Truncate(s.settings.ClientCAFile, 0))
 	if report := s.Configure(s.settings); len(report.Warnings) != 1 || s.admits(client) || !s.admits(s.remote(adminToken)) {
@@ -146,7 +146,7 @@ func TestABrokenAuthorityAdmitsNoCertificate(t *testing.T) {
 
 func TestFilesThatDoNotAnswerHoldUpNoReload(t *testing.T) {
 	t.Parallel()
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	byCertificate := s.remote("", s.authority.Client(t, "ci", lifetime))
 	authority, err := os.ReadFile(s.settings.ClientCAFile)
 	check(t, err)
@@ -162,7 +162,7 @@ func TestFilesThatDoNotAnswerHoldUpNoReload(t *testing.T) {
 
 func TestFaultsAtTheStartAreOutlasted(t *testing.T) {
 	t.Parallel()
-	s := newScene(t)
+	s := newFixture(t)
 	// No other test uses this address, so its port stays free once it is released.
 	occupant, err := net.Listen("tcp", "127.0.16.1:0")
 	check(t, err)
@@ -182,7 +182,7 @@ func TestFaultsAtTheStartAreOutlasted(t *testing.T) {
 }
 
 func TestRemovingTheSettingsClosesTheListener(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	files := s.authority.Server(t, net.IPv4(127, 0, 16, 2))
 	s.settings.Listen, s.settings.CertificateFile, s.settings.KeyFile = "127.0.16.2:0", files.Certificate, files.Key
 	client := s.online().remote(adminToken)
@@ -199,15 +199,15 @@ func TestRemovingTheSettingsClosesTheListener(t *testing.T) {
 }
 
 func TestSilentConnectionsKeepNobodyOut(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	var silent []net.Conn
-	for range maxUnproven + 1 {
+	for range maxUnauthenticated + 1 {
 		conn, err := net.Dial("tcp", s.addr())
 		check(t, err)
 		defer conn.Close()
 		silent = append(silent, conn)
 	}
-	check(t, silent[0].SetReadDeadline(time.Now().Add(clientPatience*2/3)))
+	check(t, silent[0].SetReadDeadline(time.Now().Add(clientTimeout*2/3)))
 	if _, err := silent[0].Read(make([]byte, 1)); os.IsTimeout(err) {
 		t.Error("the oldest silent connection stays open")
 	}
@@ -217,7 +217,7 @@ func TestSilentConnectionsKeepNobodyOut(t *testing.T) {
 }
 
 func TestTheClientSendsItsTokenOnlyToATrustedServer(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	for _, url := range []string{"http://" + s.addr(), s.addr(), "https://admin:" + adminToken + "@" + s.addr(), "https://"} {
 		if _, err := api.Remote(url, adminToken, nil); err == nil || strings.Contains(err.Error(), adminToken) {
 			t.Errorf("%s gives %v", url, err)

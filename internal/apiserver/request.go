@@ -75,12 +75,12 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	case errors.As(err, new(*http.MaxBytesError)):
 		return nil, tooLarge
 	case err != nil:
-		return nil, api.Invalid.Errorf("the request's body did not arrive whole within %v; send it again", clientPatience)
+		return nil, api.Invalid.Errorf("the request's body did not arrive whole within %v; send it again", clientTimeout)
 	}
 	return body, nil
 }
 
-// explainJSON uses its own words, because the decoder's can quote a value, which may be a secret.
+// explainJSON rewords a decoding error, because the decoder's message can quote a value, which may be a secret.
 func explainJSON(err error) error {
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		return api.Invalid.Errorf("the request's body is not valid JSON at byte %d; correct it", syntax.Offset)

@@ -32,7 +32,7 @@ type route struct {
 	name string
 	// query has the parameters that it takes, each with its description.
 	query map[string]string
-	// input and output are the types of the bodies, or that of none.
+	// input and output are the types of the request's and the answer's body, or none if there is no body.
 	input, output reflect.Type
 	run           func(r *http.Request, input any) (any, error)
 }
@@ -42,8 +42,8 @@ type none struct{}
 
 func (r route) isChange() bool { return r.method != http.MethodGet && r.path != previewPath }
 
-// isReload marks the routes that act on the administrator's file. They are on the control socket only,
-// take as long as they need, and refuse in plain text, which earlier clients expect.
+// isReload reports whether the route acts on the configuration file. Such routes are offered on the control socket
+// only and have no timeout. They send errors as plain text, which earlier clients expect.
 func (r route) isReload() bool { return r.path == reloadPath || r.path == previewPath }
 
 func (r route) withQuery(parameter, description string) route {
@@ -59,7 +59,7 @@ func withBody[In, Out any](pattern, name string, run func(context.Context, *http
 		if rt.isReload() {
 			return run(r.Context(), r, input.(In))
 		}
-		ctx, cancel := context.WithTimeout(r.Context(), workPatience)
+		ctx, cancel := context.WithTimeout(r.Context(), workTimeout)
 		defer cancel()
 		return run(ctx, r, input.(In))
 	}

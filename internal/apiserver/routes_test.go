@@ -49,7 +49,7 @@ func callAll(ctx context.Context, client *api.Client, name string, each func(met
 }
 
 func TestEveryCallArrivesAsItWasMade(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	for _, client := range []*api.Client{s.local(), s.remote(adminToken)} {
 		for _, name := range []string{"vm1@a", "/srv/a b/../c.img", "../x", "a?b#c%2F&d=e+f", "ünï\n"} {
 			callAll(t.Context(), client, name, func(method string, args []any, err error) {
@@ -64,7 +64,7 @@ func TestEveryCallArrivesAsItWasMade(t *testing.T) {
 }
 
 func TestANameThatAPathCannotHoldReachesNoOtherObject(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	for _, name := range []string{"", ".", "..", "/"} {
 		if err := s.local().RemoveExport(t.Context(), name, "h"); codeOf(err) != api.Invalid {
 			t.Errorf("%q gives %v", name, err)
@@ -76,7 +76,7 @@ func TestANameThatAPathCannotHoldReachesNoOtherObject(t *testing.T) {
 }
 
 func TestRefusalsKeepTheirCodeAndText(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	for code, want := range map[api.Code]int{
 		api.Invalid: 400, api.Forbidden: 403, api.NotFound: 404, api.Exists: 409, api.InUse: 409, api.TooLarge: 413,
 		api.Unsupported: 422, api.Internal: 500, api.Unavailable: 503, api.Full: 507,
@@ -101,7 +101,7 @@ func TestRefusalsKeepTheirCodeAndText(t *testing.T) {
 }
 
 func TestBadRequestsReachNoBackend(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	for _, c := range []struct {
 		request, body string
 		status        int
@@ -140,7 +140,7 @@ func TestBadRequestsReachNoBackend(t *testing.T) {
 }
 
 func TestOversizedRequestsAreRefused(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	huge := strings.Repeat("x", api.MaxRequestSize)
 	// A body of unknown length is refused once it passes the limit, and one of known length before it is sent.
 	if status, answer := s.send("", "POST /v1/disks", io.MultiReader(strings.NewReader(huge+"x"))); status != 413 {
@@ -167,7 +167,7 @@ func TestOversizedRequestsAreRefused(t *testing.T) {
 }
 
 func TestEveryChangeIsLoggedWithWhoMadeItAndNoSecret(t *testing.T) {
-	s := newScene(t).online()
+	s := newFixture(t).online()
 	for by, client := range map[string]*api.Client{
 		fmt.Sprintf("uid %d, pid %d", os.Geteuid(), os.Getpid()): s.local(),
 		"token admin":       s.remote(adminToken),
@@ -198,14 +198,14 @@ func TestEveryChangeIsLoggedWithWhoMadeItAndNoSecret(t *testing.T) {
 func TestASecretThatJSONWouldAlterIsRefused(t *testing.T) {
 	host := secretHost()
 	host.MutualCHAP.Secret = "binary\xff\xfe-secret"
-	if _, err := newScene(t).local().AddHost(t.Context(), host); codeOf(err) != api.Invalid {
+	if _, err := newFixture(t).local().AddHost(t.Context(), host); codeOf(err) != api.Invalid {
 		t.Errorf("got %v", err)
 	}
 }
 
 // Earlier builds of the command line print the body of a refused reload as it is.
 func TestReloadAnswersAsItAlwaysHas(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	_, err := s.local().Reload(t.Context(), api.ReloadOptions{Force: true, DryRun: true})
 	if calls := s.takeCalls(); err != nil || calls != `Reload [{"Force":true,"DryRun":true}]` || s.logged() != "" {
 		t.Errorf("a dry run arrives as %s, with %v and the log %q", calls, err, s.logged())
@@ -220,7 +220,7 @@ func TestReloadAnswersAsItAlwaysHas(t *testing.T) {
 }
 
 func TestEmptyListsAreNotNull(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	for _, list := range []string{"pools", "disks", "snapshots", "hosts", "exports", "sessions"} {
 		if _, answer := s.send("", "GET /v1/"+list, nil); answer != "[]\n" {
 			t.Errorf("%s: %q", list, answer)

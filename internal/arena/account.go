@@ -10,23 +10,23 @@ type Account struct {
 	lent, cached int // In bytes.
 	cache        [orders][]int32
 
-	// queued is set from joining the disk's queue until the grant is taken or given up. Meanwhile
-	// the arena's lock guards the rest.
+	// queued is true from when the account starts to wait for a buffer until it takes the granted buffer or gives
+	// up. During that time the arena's lock guards the fields below.
 	queued   bool
-	admitted bool // Whether the disk has let it on to its domain's queue.
+	admitted bool // Whether it has moved from its disk's queue to its domain's.
 	wanted   int
 	granted  int32
 }
 
-// Open returns an account that may hold quota bytes, at least MaxBuffer. Any goroutine may call wake,
-// which must not block, to say that a Get that failed is worth repeating.
+// Open returns an account that may hold quota bytes, which must be at least MaxBuffer. The arena calls wake, from
+// any goroutine, when a Get that failed is worth repeating. wake must not block.
 func (a *Arena) Open(owner Owner, quota int, wake func()) *Account {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return &Account{arena: a, disk: a.join(owner), quota: quota, wake: wake}
 }
 
-// Get lends a buffer of 1 to MaxBuffer bytes, with stale contents. If it returns nil, repeat it after
+// Get lends a buffer of 1 to MaxBuffer bytes, which still holds old data. If it returns nil, call it again after
 // the next Put or wake-up, or else call StopWaiting.
 func (c *Account) Get(size int) []byte {
 	order := orderOf(size)
@@ -37,8 +37,11 @@ func (c *Account) Get(size int) []byte {
 	if n := len(c.cache[order]); n > 0 && !c.queued && !c.arena.short.Load() {
 		first, c.cache[order] = c.cache[order][n-1], c.cache[order][:n-1]
 		c.cached -= sizeOf(order)
-	} else if first = c.borrow(order); first == none {
-		return nil
+	} else {
+		first = c.borrow(order)
+		if first == none {
+			return nil
+		}
 	}
 	c.lent += sizeOf(order)
 	start := int(first) << pageShift
@@ -77,7 +80,8 @@ func (c *Account) borrow(order int) int32 {
 func (c *Account) Put(buffer []byte) {
 	order := orderOf(cap(buffer))
 	offset, ours := Offset(c.arena.memory, buffer[:cap(buffer)])
-	if c.lent -= sizeOf(order); !ours || c.lent < 0 {
+	c.lent -= sizeOf(order)
+	if !ours || c.lent < 0 {
 		panic("arena: a buffer was returned that is not on loan")
 	}
 	c.cache[order] = append(c.cache[order], int32(offset>>pageShift))
@@ -101,7 +105,7 @@ func (c *Account) Forfeit(buffer []byte) {
 // Lent returns the number of bytes on loan.
 func (c *Account) Lent() int { return c.lent }
 
-// Trim returns the buffers kept for reuse. Call it before sleeping.
+// Trim gives the buffers that were kept for reuse back to the arena. Call it before the owner sleeps.
 func (c *Account) Trim() {
 	if c.cached > 0 {
 		c.arena.mu.Lock()
@@ -111,7 +115,7 @@ func (c *Account) Trim() {
 	}
 }
 
-// StopWaiting gives up the place that a failed Get took.
+// StopWaiting leaves the queue that the account joined when Get failed.
 func (c *Account) StopWaiting() {
 	if c.queued {
 		c.arena.mu.Lock()

@@ -1,4 +1,5 @@
-// Package arena lends data buffers out of mapped memory that many connections share.
+// Package arena lends data buffers out of mapped memory that many connections share. Make an [Arena] from the
+// memory of [Map], open an [Account] for each borrower, and use [Account.Get] and [Account.Put].
 package arena
 
 import (
@@ -10,8 +11,8 @@ import (
 // stall makes somebody use them.
 const UnpinnedReserve = 256 << 20
 
-// Arena lends buffers to borrowers, each through an [Account]. They are served in order when it
-// runs short. It has a common part and a reserve, which share.go explains.
+// Arena lends buffers to borrowers, each through an [Account]. When it runs short, it serves them in the order in
+// which they asked. It has a common part and a reserve, which share.go explains.
 type Arena struct {
 	memory []byte
 	short  atomic.Bool // Whether anyone waits; accounts then stop caching.
@@ -26,8 +27,8 @@ type Arena struct {
 	retired         bool
 }
 
-// New lends out memory, and keeps its last bytes as the reserve. Both lengths are multiples of
-// MaxBuffer. The caller keeps the memory mapped.
+// New returns an arena that lends out memory, and keeps the last reserve bytes as its reserve. Both lengths must
+// be multiples of MaxBuffer. The caller keeps the memory mapped.
 func New(memory []byte, reserve int) *Arena {
 	pages, common := make([]page, len(memory)>>pageShift), len(memory)-reserve
 	return &Arena{
@@ -49,11 +50,12 @@ func (a *Arena) Lent() int {
 	return a.common.lent + a.reserve.lent
 }
 
-// Short reports whether anyone waits for a buffer. Owners of several accounts should then trim them.
+// Short reports whether any account waits for a buffer. An owner of several accounts should then call Trim on
+// them.
 func (a *Arena) Short() bool { return a.short.Load() }
 
-// Retire unmaps the arena's memory, which came from [Map], once its last account is closed. A disk
-// may hold buffers for longer than the connection that they were mapped for.
+// Retire unmaps the arena's memory, which came from [Map], once its last account is closed. It cannot unmap at
+// once, because a disk may still hold buffers after their connection has ended.
 func (a *Arena) Retire() error {
 	a.mu.Lock()
 	defer a.mu.Unlock()

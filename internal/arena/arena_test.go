@@ -72,7 +72,8 @@ func TestQuota(t *testing.T) {
 	if len(buffer) != MaxBuffer/2+1 || account.Get(1) != nil {
 		t.Fatal("a loan must count at its rounded size")
 	}
-	if account.Put(buffer[:0]); account.Get(1) == nil {
+	account.Put(buffer[:0])
+	if account.Get(1) == nil {
 		t.Error("a returned buffer still counts")
 	}
 }
@@ -85,7 +86,8 @@ func TestSmallLoansDoNotOvertakeALargeOne(t *testing.T) {
 	if large.Get(MaxBuffer) != nil || small.Get(1) != nil || woken {
 		t.Fatal("somebody was served out of turn")
 	}
-	if small.Put(page); !woken || large.Get(MaxBuffer) == nil {
+	small.Put(page)
+	if !woken || large.Get(MaxBuffer) == nil {
 		t.Error("the large loan was not granted")
 	}
 }
@@ -100,7 +102,8 @@ func TestADiskHoldsHalf(t *testing.T) {
 	}
 	first.StopWaiting()
 	other.Put(other.Get(MaxBuffer))
-	if first.Put(held[0]); !woken {
+	first.Put(held[0])
+	if !woken {
 		t.Fatal("the one that waits was not woken")
 	}
 	second.Put(second.Get(1))

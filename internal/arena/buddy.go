@@ -18,7 +18,7 @@ type part struct {
 	pages     []page        // Of the whole arena.
 	free      [orders]int32 // Heads of the free lists.
 	lent      int
-	exhausted bool // Whether somebody waits because it had no buffer.
+	exhausted bool // Whether a request for a buffer has failed, and is waiting.
 }
 
 // page describes the free buffer that starts at it, if there is one.
@@ -32,7 +32,7 @@ func orderOf(size int) int { return bits.Len(uint(size-1) >> pageShift) }
 
 func sizeOf(order int) int { return 1 << (pageShift + order) }
 
-// newPart has the bytes from start to end, both multiples of MaxBuffer.
+// newPart returns an allocator for the bytes from start to end, which are both multiples of MaxBuffer.
 func newPart(pages []page, start, end int) part {
 	p := part{start: int32(start >> pageShift), pages: pages}
 	for order := range p.free {

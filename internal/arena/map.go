@@ -25,7 +25,8 @@ func Map(size, node int) ([]byte, error) {
 	return memory, nil
 }
 
-// prefer is best effort: containers often forbid mbind, and the memory works anywhere.
+// prefer asks the kernel to place memory on a NUMA node. It ignores errors, because containers often forbid mbind,
+// and the memory works on any node.
 func prefer(memory []byte, node int) {
 	const wordBits = 64
 	mask := make([]uint64, node/wordBits+1)

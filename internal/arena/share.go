@@ -17,13 +17,13 @@ import (
 // Owner says whose data an account's buffers hold. Accounts with equal numbers share a bound.
 type Owner struct{ Disk, Domain uint64 }
 
-// diskShare is what the accounts of one disk hold, or have been admitted to wait for. The arena's
-// lock guards it.
+// diskShare tracks the bytes that the accounts of one disk hold, or are waiting for in their domain's queue. The
+// arena's lock guards it.
 type diskShare struct {
 	owner    Owner
 	domain   *domainShare
 	accounts int
-	room     int // In bytes.
+	room     int // How many more bytes the disk may borrow.
 	waiting  fifo.Queue[*Account]
 }
 
@@ -31,7 +31,7 @@ type diskShare struct {
 type domainShare struct {
 	disks             int
 	room, reserveRoom int
-	waiting           fifo.Queue[*Account] // Those that their disks have admitted.
+	waiting           fifo.Queue[*Account] // The accounts that are within their disks' bounds.
 	listed            bool                 // Whether it is among the arena's waiting domains.
 }
 
@@ -63,9 +63,8 @@ func (a *Arena) leave(disk *diskShare) {
 	}
 }
 
-// take returns the first page of a buffer for a domain, or none. Once a part has failed to satisfy
-// anyone, it lends nothing until the next pass over the waiting domains, so that small loans do not
-// overtake a large one.
+// take returns the first page of a buffer for a domain, or none. Once a part has failed to satisfy a request, it
+// lends nothing until the next pass over the waiting domains, so that small loans do not overtake a large one.
 func (a *Arena) take(domain *domainShare, order int) int32 {
 	if first := a.common.takeWithin(&domain.room, order); first != none {
 		return first
@@ -91,9 +90,8 @@ func (a *Arena) credit(disk *diskShare, first int32, order int) *part {
 	return &a.common
 }
 
-// serve hands buffers to waiting accounts after a change to one disk's share. It looks at other
-// domains only if a part that they wait for has got something back, so a busy disk pays little for
-// the stalled ones beside it.
+// serve hands buffers to waiting accounts after a change to one disk's share. It visits other domains only if
+// memory has been returned to a part that they wait for, so stalled disks add little work to a busy one.
 func (a *Arena) serve(disk *diskShare) {
 	for disk.waiting.Len() > 0 && disk.room >= sizeOf(disk.waiting.Front().wanted) {
 		account := disk.waiting.Pop()
@@ -114,7 +112,8 @@ func (a *Arena) serve(disk *diskShare) {
 	a.short.Store(a.queued > 0)
 }
 
-// serveAll lets the waiting domains take turns: the first goes to the back if it gets anything.
+// serveAll serves every waiting domain. If the first one gets a buffer, it moves to the back, so that the domains
+// take turns.
 func (a *Arena) serveAll() {
 	if len(a.waiting) > 0 && a.serveDomain(a.waiting[0]) {
 		first := a.waiting[0]

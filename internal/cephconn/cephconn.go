@@ -14,7 +14,8 @@ import (
 	"github.com/ceph/go-ceph/rados"
 )
 
-// ErrBlocklisted is the cluster's answer to a connection that it has shut out. Only a new one helps.
+// ErrBlocklisted is the error of every call on a connection that the cluster has blocklisted. Only a new
+// connection recovers from it.
 const ErrBlocklisted = syscall.ESHUTDOWN
 
 // Conn is a connection to a cluster.
@@ -23,7 +24,8 @@ type Conn struct {
 	user string
 }
 
-// Dial connects with the given settings of Ceph's. The other arguments are as in rbd.Options.
+// Dial connects to a cluster. settings holds Ceph configuration options, and the other arguments are as in
+// rbd.Options.
 func Dial(configFile, user, keyring string, settings map[string]string) (*Conn, error) {
 	user = cmp.Or(strings.TrimPrefix(user, "client."), "admin")
 	conn, err := rados.NewConnWithUser(user)

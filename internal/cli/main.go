@@ -1,5 +1,6 @@
-// Package cli is what both programs share: how they start and end, and how they read what people
-// type and print what peers send.
+// Package cli holds what both programs share. [Main] runs a command and turns its error into an exit status,
+// [ParseSize] and [ReadCredentials] read what users give, and [Printable] and [WriteJSON] make a peer's text safe
+// to print.
 package cli
 
 import (
@@ -44,7 +45,8 @@ func Main(root *cobra.Command) int {
 	defer stop()
 	context.AfterFunc(ctx, stop)
 
-	// With one processor Go takes it from every system call that waits, and no connection can doze.
+	// With GOMAXPROCS at 1, the runtime takes the processor away from every system call that waits, so a reactor
+	// could not wait in epoll and keep its thread.
 	if runtime.NumCPU() == 1 && os.Getenv("GOMAXPROCS") == "" {
 		runtime.GOMAXPROCS(2)
 	}

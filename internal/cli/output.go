@@ -22,7 +22,7 @@ func Printable(text string) string {
 // printableJSON escapes the controls that JSON encoders leave alone, such as C1 and bidi marks.
 func printableJSON(text string) string {
 	return escapeUnprintable(text, func(raw string) (escaped string) {
-		if raw[0] < ' ' { // Layout: the encoder has escaped those within strings.
+		if raw[0] < ' ' { // This is a newline between values; the encoder has escaped those in strings.
 			return raw
 		}
 		for _, unit := range utf16.Encode([]rune(raw)) {

@@ -1,5 +1,5 @@
-// Package controlsocket is the Unix socket in a server's state directory. The socket has a folder of
-// its own, which only the server's user and root may enter.
+// Package controlsocket listens on and dials the Unix socket in a server's state directory. The socket has a
+// folder of its own, which only the server's user and root may enter.
 package controlsocket
 
 import (
@@ -13,7 +13,8 @@ import (
 
 const folder = "control"
 
-// socketIn names the socket through its open folder, as an address holds only 107 bytes.
+// socketIn returns a path to the socket through its open folder, because a Unix socket's address holds only 107
+// bytes and the real path may be longer.
 func socketIn(dir *os.File) string { return fmt.Sprintf("/proc/self/fd/%d/socket", dir.Fd()) }
 
 // listener keeps open the folder through which its socket is removed.

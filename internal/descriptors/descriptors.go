@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// spare is how many the disks leave for the portals, the state files and the first sessions.
+// spare is how many descriptors the disks must leave for the portals, the state files and the first sessions.
 const spare = 128
 
 // CheckSpare returns an error if the process should open no further disk.

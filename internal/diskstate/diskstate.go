@@ -1,4 +1,5 @@
-// Package diskstate knows where a server's state directory keeps what belongs to each disk.
+// Package diskstate locks a server's state directory, and names, removes and sets aside the files in which it
+// keeps each disk's identity and reservations.
 package diskstate
 
 import (
@@ -45,12 +46,13 @@ func Remove(dir, name string) error {
 	return statefile.Remove(Path(dir, name, Reservations), Path(dir, name, Identity))
 }
 
-// RemoveUnfinished removes what crashes have left of saves. No disk's state may be changing meanwhile.
+// RemoveUnfinished removes the temporary files of saves that a crash interrupted. No disk's state may change
+// during the call.
 func RemoveUnfinished(dir string) error {
 	return statefile.RemoveUnfinished(filepath.Join(dir, folder))
 }
 
-// Lock opens a state directory, which is the caller's until it closes the file.
+// Lock opens and locks a state directory. Closing the returned file releases the lock.
 func Lock(path string) (*os.File, error) {
 	path, err := filepath.Abs(path)
 	if err == nil {

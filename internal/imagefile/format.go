@@ -32,8 +32,8 @@ var signatures = []struct {
 	{"# Disk DescriptorFile", VMDK},            // The text that names the extents. A flat extent is raw.
 }
 
-// Probe returns the format that the start of a file announces. Whoever can write to the file decides
-// the answer, so never ask it of one that an initiator has had.
+// Probe returns the format that the first bytes of a file indicate. An initiator can write any header to its disk,
+// so never probe a file that has been served before.
 func Probe(file io.ReaderAt) (Format, error) {
 	var start [32]byte
 	n, err := file.ReadAt(start[:], 0)

@@ -90,7 +90,7 @@ func Lock(file *os.File, access Access) error {
 			return classify(err)
 		}
 	}
-	// Looking comes after locking, so that of two programs that start together at least one sees the other.
+	// Check after locking, so that if two programs start together, at least one sees the other's locks.
 	return Check(file, access)
 }
 

@@ -13,28 +13,28 @@ import (
 )
 
 const (
-	// changePatience is how long a request waits for its change. It bounds a snapshot's pause as well, so
-	// it is under the 30 seconds after which Linux aborts a command.
-	changePatience = 20 * time.Second
-	// tidyPatience is how long an answer waits for work that does not affect it, such as closing a disk.
-	tidyPatience = time.Second
-	// causePatience is how long a change whose time is up gets to say what it was waiting for.
-	causePatience = 100 * time.Millisecond
+	// changeTimeout is how long a request waits for its change. It also bounds how long a snapshot pauses I/O, so
+	// it must stay under the 30 seconds after which Linux aborts a command.
+	changeTimeout = 20 * time.Second
+	// cleanupTimeout is how long an answer waits for work that does not affect it, such as closing a disk.
+	cleanupTimeout = time.Second
+	// causeTimeout is how long a change that has timed out gets to return its own, more specific error.
+	causeTimeout = 100 * time.Millisecond
 )
 
 var errNoAnswer = api.Unavailable.Errorf("storage has not answered in %v, and the change may still be made when it does; "+
-	"check the pool with `iser-target pool list`, and ask again", changePatience)
+	"check the pool with `iser-target pool list`, and ask again", changeTimeout)
 
-// change runs work on a goroutine of its own, since any call into storage can block for ever. If the
-// caller stops waiting, the context of work ends. Work then begins nothing new, but it keeps its locks
-// until it has finished or undone what it has begun.
+// change runs work on a goroutine of its own, because any call into storage can block for ever. If the caller
+// stops waiting, change cancels the context of work. work must then start no new step, but keeps its locks until
+// it has finished or undone the steps that it has started.
 func change[T any](ctx context.Context, inv *Inventory, work func(context.Context) (T, error)) (T, error) {
 	type outcome struct {
 		result T
 		err    error
 	}
 	var none T
-	ctx, cancel := context.WithTimeoutCause(ctx, changePatience, errNoAnswer)
+	ctx, cancel := context.WithTimeoutCause(ctx, changeTimeout, errNoAnswer)
 	defer cancel()
 	defer context.AfterFunc(inv.ctx, cancel)()
 	ended := make(chan outcome, 1)
@@ -51,7 +51,7 @@ func change[T any](ctx context.Context, inv *Inventory, work func(context.Contex
 	case <-ctx.Done():
 		select {
 		case last = <-ended:
-		case <-time.After(causePatience):
+		case <-time.After(causeTimeout):
 			last.err = context.Cause(ctx)
 		}
 	}
@@ -61,7 +61,7 @@ func change[T any](ctx context.Context, inv *Inventory, work func(context.Contex
 	case inv.ctx.Err() != nil:
 		return none, errStopping
 	}
-	return none, refusalOf(last.err)
+	return none, toAPIError(last.err)
 }
 
 // changeDisk is change, with the lock of a disk held around work.
@@ -83,7 +83,7 @@ func changeLocked[T any](ctx context.Context, inv *Inventory, name lockName, wor
 // nothing is the result of a deletion.
 type nothing struct{}
 
-// begin starts a goroutine that Stop knows of.
+// begin runs work on a goroutine that Stop waits for.
 func (inv *Inventory) begin(work func()) error {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
@@ -97,9 +97,10 @@ func (inv *Inventory) begin(work func()) error {
 	return nil
 }
 
-// tidy runs the last part of a change, which does not affect its answer, and waits for that for a short while.
-func (inv *Inventory) tidy(ctx context.Context, work func()) {
-	ctx, done := context.WithTimeout(ctx, tidyPatience)
+// cleanUp starts the last part of a change, which does not affect the answer, and waits for it for at most
+// cleanupTimeout.
+func (inv *Inventory) cleanUp(ctx context.Context, work func()) {
+	ctx, done := context.WithTimeout(ctx, cleanupTimeout)
 	inv.running.Go(func() {
 		defer done()
 		work()
@@ -107,8 +108,9 @@ func (inv *Inventory) tidy(ctx context.Context, work func()) {
 	<-ctx.Done()
 }
 
-// refusalOf gives an error its code. One that wraps a refusal has the code of that.
-func refusalOf(err error) error {
+// toAPIError turns an error into an [api.Error] with a fitting code. If the error wraps an api.Error, it keeps that
+// code.
+func toAPIError(err error) error {
 	code := api.Internal
 	switch inner, isRefusal := errors.AsType[*api.Error](err); {
 	case isRefusal:

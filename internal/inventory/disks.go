@@ -80,7 +80,8 @@ func (inv *Inventory) checkNewDisk(wanted api.NewDisk) (source pool.Image, err e
 	return source, err
 }
 
-// checkSameDisk refuses a request for a disk that exists and differs. What the request leaves out may be anything.
+// checkSameDisk refuses a request to create a disk that exists with other settings. Settings that the request
+// leaves out are not compared.
 func checkSameDisk(r imageRecord, wanted api.NewDisk) error {
 	var difference string
 	switch {
@@ -115,7 +116,7 @@ func (inv *Inventory) makeDisk(ctx context.Context, wanted api.NewDisk, source p
 	if err != nil {
 		return nil, err
 	}
-	// A disk whose record was removed by hand has left its reservations.
+	// If someone removed an earlier disk's record by hand, that disk's reservations are still stored.
 	err = inv.store.removeDiskState(r.Name)
 	if err == nil {
 		err = inv.onPool(ctx, img.pool, func(storage pool.Pool) error {
@@ -222,8 +223,9 @@ func (inv *Inventory) editDisk(ctx context.Context, id pool.Image, edit func(con
 	})
 }
 
-// ReopenDisk recovers a disk that has failed or has no storage, be it a pool's or the configuration's, or
-// an exported snapshot. Its hosts find it not ready meanwhile, so one that works is left alone.
+// ReopenDisk recovers a disk that has failed or has no storage. It accepts a pool's disk, a disk of the
+// configuration, or an exported snapshot. Hosts find the disk not ready while it is reopened, so a disk that works
+// is left alone.
 func (inv *Inventory) ReopenDisk(ctx context.Context, name string) (api.Disk, error) {
 	if entry, found := inv.fileDisk(name); found {
 		return change(ctx, inv, func(ctx context.Context) (api.Disk, error) {
@@ -254,7 +256,7 @@ func (inv *Inventory) reopenIfDown(name string, reopen func() error) (warnings [
 }
 
 func (inv *Inventory) reopen(ctx context.Context, img *image) error {
-	// The open file of a disk that was deleted is the last copy of its data.
+	// If the file has been deleted, the open descriptor holds the last copy of the data, and must not be closed.
 	if err := inv.checkStored(ctx, img); err != nil {
 		return err
 	}
@@ -262,7 +264,7 @@ func (inv *Inventory) reopen(ctx context.Context, img *image) error {
 		if err := inv.setDisk(img, nil); err != nil {
 			return err
 		}
-		inv.closeStorage(img) // It has the image's lock, which a second opening needs.
+		inv.closeStorage(img) // The open backend holds the image's lock, which the new one needs.
 	}
 	if err := inv.serve(inv.ctx, img); err != nil {
 		return api.Unavailable.Errorf("the %s is still not ready: %v", describe(img.id), err)

@@ -10,14 +10,14 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// export is listed from when its record is stored until its host has been fenced. It is added and removed
-// under the lock of its disk, which also guards served. Its record never changes.
+// export shows one image to one host. It is listed from when its record is stored until its host has been fenced.
+// It is added and removed under the lock of its disk, which also guards served. Its record never changes.
 type export struct {
 	exportRecord
 	served bool // Whether the server has it.
 }
 
-// exportIndex finds exports from both ends. The inventory's mu guards it.
+// exportIndex finds exports by image or by host. The inventory's mu guards it.
 type exportIndex struct {
 	byImage map[string]map[string]*export // And then by host.
 	byHost  map[string]map[uint16]*export // And then by LUN.
@@ -148,7 +148,7 @@ func (inv *Inventory) checkExport(img *image, wanted api.NewExport) error {
 	return nil
 }
 
-// addExport opens the image first, so that one which cannot be served gets no export.
+// addExport opens the image before it stores the export, so that an image which cannot be served gets none.
 func (inv *Inventory) addExport(ctx context.Context, img *image, wanted api.NewExport) (e *export, err error) {
 	isServed := img.open != nil && img.fault == nil
 	err = inv.finishChanges(ctx, img)
@@ -162,7 +162,7 @@ func (inv *Inventory) addExport(ctx context.Context, img *image, wanted api.NewE
 		e, err = inv.grant(ctx, img, wanted)
 	}
 	if err != nil {
-		_ = inv.serve(inv.ctx, img) // This closes it again, or leaves a note for the pool's watcher.
+		_ = inv.serve(inv.ctx, img) // This closes the image again, or has the pool's watcher retry.
 		return nil, err
 	}
 	return e, inv.noteFault(img, nil)
@@ -213,8 +213,8 @@ func (inv *Inventory) RemoveExport(ctx context.Context, disk, host string) error
 			return nothing{}, nil
 		}
 		err = inv.revoke(e)
-		// Flushing the disk can take long, and the host is fenced whether or not that has ended.
-		inv.tidy(ctx, func() {
+		// Flush and close the disk in the background. That can take long, and the host is fenced already.
+		inv.cleanUp(ctx, func() {
 			defer unlock()
 			if img, _ := inv.find(id); img != nil && len(inv.exportsOf(img)) == 0 {
 				_ = inv.serve(inv.ctx, img) // The pool's watcher tries again.
@@ -226,7 +226,8 @@ func (inv *Inventory) RemoveExport(ctx context.Context, disk, host string) error
 	return err
 }
 
-// revoke needs no lock of the host's: the export keeps its host and its LUN taken for as long as it is listed.
+// revoke removes an export and fences its host. It does not need the host's lock, because while the export is
+// listed, nobody can remove the host or reuse the LUN.
 func (inv *Inventory) revoke(e *export) error {
 	h, _ := inv.findHost(e.Host)
 	freed := freedRecord(e.exportRecord, h)

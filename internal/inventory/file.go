@@ -13,7 +13,8 @@ import (
 
 // fileObjects is what the API shows of the configuration. It is replaced, never changed.
 type fileObjects struct {
-	// exportTarget is the target that has the exports, or zero. luns are the numbers of its own disks, to any host.
+	// exportTarget is the target that has the exports, or zero. luns has every LUN under which it shows a disk of
+	// the configuration to any host.
 	exportTarget target.Target
 	luns         map[uint16]bool
 	// disks are by name. Such a name has a slash or a colon, so no disk of a pool can have it.
@@ -54,7 +55,8 @@ func (f *fileObjects) addExportTarget(t target.Target) {
 	}
 }
 
-// mayShow reports whether the rules of the exports' target may show an initiator a disk by this number.
+// mayShow reports whether the configuration's rules for the exports' target may show the initiator a disk under
+// this LUN.
 func (f *fileObjects) mayShow(initiator string, lun uint16) bool {
 	if !f.luns[lun] {
 		return false
@@ -90,7 +92,7 @@ func (inv *Inventory) fileDisk(name string) (_ target.Disk, found bool) {
 	return d, found
 }
 
-// checkOwnDisk refuses a name that no disk of a pool can have, and one that is the configuration's.
+// checkOwnDisk refuses a name that is invalid for a pool's disk, or that belongs to a disk of the configuration.
 func (inv *Inventory) checkOwnDisk(name string) error {
 	if _, found := inv.fileDisk(name); found {
 		return api.Forbidden.Errorf("the disk %q is one of the configuration's, which the API only shows; change that and reload, or use a disk of a pool", name)
@@ -98,7 +100,8 @@ func (inv *Inventory) checkOwnDisk(name string) error {
 	return checkName("disk", name)
 }
 
-// checkOwnHost is checkOwnDisk for a host. If a reload has given a rule the name of a host, the host keeps it.
+// checkOwnHost is checkOwnDisk for a host. If a reload has added a rule whose initiator has the name of an
+// existing host, the name still means that host.
 func (inv *Inventory) checkOwnHost(name string) error {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()

@@ -14,13 +14,14 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// holdPatience is how long the disks of a group get to be flushed and held.
-const holdPatience = 5 * time.Second
+// holdTimeout is how long the disks of a group get to be flushed and held.
+const holdTimeout = 5 * time.Second
 
-var errNotHeld = api.Unavailable.Errorf("the disks could not all be held within %v, and their I/O goes on; check their storage, and ask again", holdPatience)
+var errNotHeld = api.Unavailable.Errorf("the disks could not all be held within %v, and their I/O goes on; check their storage, and ask again", holdTimeout)
 
-// group takes snapshots at one instant. Its own goroutine never calls into a pool: each disk's steps run in
-// the background. So when one pool stalls, the disks of the others get their I/O and their locks back.
+// group takes snapshots of several disks at one instant. Its own goroutine never calls into a pool; each disk's
+// steps run in the background. If one pool stalls, the group can therefore still resume I/O on the other pools'
+// disks and unlock them.
 type group struct {
 	inv     *Inventory
 	id      string
@@ -32,14 +33,16 @@ type group struct {
 type member struct {
 	name   string
 	wanted []pool.Image
-	unlock func()         // It is nil until the disk is locked.
-	steps  sync.WaitGroup // Once the group has given up on a step, only finish may read what follows.
+	unlock func() // It is nil until the disk is locked.
+	// steps counts the running steps. Once the group has stopped waiting for one, only finish may read the fields
+	// below.
+	steps sync.WaitGroup
 
 	disk      *image
 	snapshots []*image         // Those that have been reserved.
 	failures  map[*image]error // Why the pool has not made one.
 	persists  []func() error
-	link      *poolLink // It keeps the pool open from the first step to the last.
+	link      *poolConn // It keeps the pool open from the first step to the last.
 	storage   pool.Pool
 }
 
@@ -64,7 +67,8 @@ func (g *group) lock(ctx context.Context) (err error) {
 	return nil
 }
 
-// take makes the snapshots, and returns how long I/O was held. The disks must be held before holding ends.
+// take makes the snapshots, and returns how long I/O was held. It fails unless all disks are held before the
+// context holding ends.
 func (g *group) take(ctx, holding context.Context) (pause time.Duration, err error) {
 	for _, m := range g.members {
 		if m.disk, err = g.inv.find(pool.Image{Disk: m.name}); err != nil {
@@ -87,7 +91,7 @@ func (g *group) take(ctx, holding context.Context) (pause time.Duration, err err
 	return pause, g.inv.setPhase(live, snapshots...)
 }
 
-// each runs a step for some members at once. It returns at the first error, or when ctx ends.
+// each runs a step for all the given members concurrently. It returns at the first error, or when ctx ends.
 func each(ctx context.Context, members []*member, step func(*member) error) error {
 	ended := make(chan error, len(members))
 	for _, m := range members {
@@ -124,8 +128,8 @@ func (g *group) prepare(ctx context.Context, m *member) (err error) {
 		}
 		m.snapshots = append(m.snapshots, img)
 	}
-	// Deleting a file that is absent changes nothing, but it waits while the filesystem is frozen. The request
-	// then fails before any I/O has been held.
+	// Test whether the filesystem is frozen. Deleting an absent file changes nothing, but blocks on a frozen
+	// filesystem, so the request fails here, before any I/O has been held.
 	if m.link.config.Kind == config.File {
 		err = m.link.call(ctx, func() error { return m.storage.Delete(m.wanted[0]) })
 	}
@@ -135,8 +139,8 @@ func (g *group) prepare(ctx context.Context, m *member) (err error) {
 	return g.inv.server.FlushDisk(ctx, m.name)
 }
 
-// holdAndCopy holds each pool's disks apart from the others'. No copy begins until all are held, which makes
-// that the instant of every snapshot, and each pool's I/O goes on once its own copies are made.
+// holdAndCopy holds the disks of each pool on a goroutine for that pool. No copy begins until all disks are held,
+// so all snapshots show the same instant. A pool's I/O resumes as soon as its own copies are made.
 func (g *group) holdAndCopy(ctx, holding context.Context) (pause time.Duration, err error) {
 	byPool := map[*poolState][]*member{}
 	for _, m := range g.members {
@@ -184,7 +188,8 @@ func openDisks(members []*member) (names []string) {
 	return names
 }
 
-// copy does not wait for its turn among the pool's calls, because I/O is held. prepare has had a turn.
+// copy makes the member's snapshots. It bypasses the limit of callsPerPool, because I/O is held and must not wait
+// longer. prepare has already got through that limit.
 func (m *member) copy() error {
 	for _, img := range m.snapshots {
 		persist, err := m.storage.Snapshot(img.id, m.disk.backend())
@@ -226,5 +231,5 @@ func (g *group) finish(ctx context.Context) {
 			}
 		})
 	}
-	g.inv.tidy(ctx, finished.Wait)
+	g.inv.cleanUp(ctx, finished.Wait)
 }

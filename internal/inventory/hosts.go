@@ -36,7 +36,8 @@ func (r *hostRecord) foldedInitiators() (names []string) {
 	return slices.Compact(names)
 }
 
-// satisfies reports whether a request to add a host asks for this one. One without a limit accepts any.
+// satisfies reports whether the host already has the settings that a request to add it asks for. A request without
+// a limit matches any limit.
 func (r *hostRecord) satisfies(wanted *hostRecord) bool {
 	networksOf := func(h *hostRecord) []netip.Prefix {
 		return slices.Compact(slices.SortedFunc(slices.Values(h.Networks), netip.Prefix.Compare))
@@ -105,7 +106,8 @@ func (inv *Inventory) findHost(name string) (*hostRecord, error) {
 	return inv.hosts[name], inv.checkReadable(recordID{hostFolder, name})
 }
 
-// editHost stores and serves the host that edit returns. It gives edit nil if there is none yet.
+// editHost calls edit with the host's record, or nil if there is none yet. It stores and serves the record that
+// edit returns.
 func (inv *Inventory) editHost(ctx context.Context, name string, edit func(old *hostRecord) (*hostRecord, error)) (api.Host, error) {
 	if err := inv.checkOwnHost(name); err != nil {
 		return api.Host{}, err
@@ -170,7 +172,7 @@ func (inv *Inventory) saveHost(old, next *hostRecord) error {
 	return err
 }
 
-// claimInitiators gives a host all of its initiator names, or none. It needs mu.
+// claimInitiators gives a host all of its initiator names, or none. The caller holds mu.
 func (inv *Inventory) claimInitiators(h *hostRecord) error {
 	names := h.foldedInitiators()
 	for _, name := range names {

@@ -13,20 +13,20 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// image is a disk or a snapshot of a pool. Whoever changes it has its disk's lock, and changes all but
-// open under the inventory's mu as well. So either lock is enough to read those.
+// image is a disk or a snapshot of a pool. Changing a field takes both the disk's lock and the inventory's mu, so
+// either is enough to read it. The exception is open, which only the disk's lock guards.
 type image struct {
 	id     pool.Image
 	pool   *poolState
 	phase  phase
 	record imageRecord
-	// fault is why it is not as its record and its exports say, or nil.
+	// fault is why the image is not served as its record and its exports say, or nil.
 	fault error
 	// open is nil unless it has exports, and its storage could be opened.
 	open *openImage
 }
 
-// family is the images that have one disk's name, in any phase. It is never empty.
+// family is a disk and its snapshots, in any phase. It always has at least one image.
 type family struct {
 	disk      *image // It is nil if only snapshots have a record.
 	snapshots map[string]*image
@@ -46,7 +46,7 @@ func (f *family) images() (images []*image) {
 	return images
 }
 
-// lookUp returns an image in any phase, or nil. It needs mu.
+// lookUp returns an image in any phase, or nil. The caller holds mu.
 func (inv *Inventory) lookUp(id pool.Image) *image {
 	switch f := inv.families[id.Disk]; {
 	case f == nil:
@@ -88,7 +88,7 @@ func (inv *Inventory) checkReadable(id recordID) error {
 	return nil
 }
 
-// insert needs mu.
+// insert adds an image to the tables in memory. The caller must hold mu.
 func (inv *Inventory) insert(id pool.Image, r imageRecord, p phase) *image {
 	img := &image{id: id, pool: inv.poolNamed(r.Pool), phase: p, record: r}
 	f := inv.families[id.Disk]
@@ -131,7 +131,7 @@ func (img *image) provisioned() int64 {
 	return img.record.Size
 }
 
-// update changes an image in memory. It needs mu.
+// update changes an image in memory. The caller holds mu.
 func (img *image) update(r imageRecord, p phase) {
 	img.pool.provisioned -= img.provisioned()
 	img.record, img.phase = r, p
@@ -149,7 +149,7 @@ func (inv *Inventory) saveImage(img *image, r imageRecord) error {
 	return nil
 }
 
-// setPhase takes images that have one phase to another, all at once.
+// setPhase moves images that are all in one phase to another, together.
 func (inv *Inventory) setPhase(p phase, images ...*image) error {
 	var ids []recordID
 	for _, img := range images {
@@ -166,8 +166,10 @@ func (inv *Inventory) setPhase(p phase, images ...*image) error {
 	return nil
 }
 
-// reserve records that an image is about to be made, after which the caller makes it live or discards it.
-// What is in the pool under that name is somebody else's, and must never get a record that would delete it.
+// reserve records that an image is about to be made. The caller must then make it live or discard it.
+//
+// reserve refuses a name that the pool already has. That file is not ours, and a crash would leave a .creating
+// record that makes the next start delete it.
 func (inv *Inventory) reserve(ctx context.Context, id pool.Image, r imageRecord) (*image, error) {
 	if err := inv.discardLeftover(ctx, id); err != nil {
 		return nil, err
@@ -193,7 +195,7 @@ func (inv *Inventory) reserve(ctx context.Context, id pool.Image, r imageRecord)
 	return img, nil
 }
 
-// admit counts a new image in its pool, after which no reload takes that pool away.
+// admit adds a new image to its pool's count, which keeps a reload from removing that pool.
 func (inv *Inventory) admit(id pool.Image, r imageRecord) (*image, error) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()

@@ -23,7 +23,7 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// FileDisks is the keeper of the disks that the configuration lists.
+// FileDisks gives access to the disks that the configuration file lists.
 type FileDisks interface {
 	// Fault returns why a disk has no storage, or nil.
 	Fault(name string) error
@@ -52,10 +52,12 @@ type Inventory struct {
 	// unreadable has the error of each record that is damaged or too new. Its name cannot be used.
 	unreadable map[recordID]error
 
-	ctx     context.Context // It ends at Stop.
-	stop    context.CancelCauseFunc
-	running sync.WaitGroup // Changes. Those that Stop could miss are counted under mu.
-	// restored counts the images of the watchers' first rounds, by which a start sees that storage answers.
+	ctx  context.Context // It ends at Stop.
+	stop context.CancelCauseFunc
+	// running counts the changes in progress. begin adds to it under mu, so that Stop cannot miss one.
+	running sync.WaitGroup
+	// restored counts the images that the watchers have tried in their first round. While it grows, a start knows
+	// that storage is answering.
 	restored atomic.Int64
 
 	// mu guards what follows, and the objects in it. It is never held across a call into storage or the server.
@@ -83,8 +85,8 @@ func New(options Options) *Inventory {
 	return inv
 }
 
-// stopPatience is how long a stop waits for changes that are under way. A start finishes the others.
-const stopPatience = 3 * time.Second
+// stopTimeout is how long a stop waits for changes in progress. The next start finishes any that take longer.
+const stopTimeout = 3 * time.Second
 
 var errStopping = api.Unavailable.Errorf("the server is stopping; ask again once it has started")
 
@@ -93,21 +95,21 @@ func (inv *Inventory) Stop() {
 	inv.mu.Lock()
 	inv.stop(errStopping)
 	inv.mu.Unlock()
-	awaitBriefly(stopPatience, inv.running.Wait)
+	waitAtMost(stopTimeout, inv.running.Wait)
 	if inv.store != nil {
 		inv.store.close()
 	}
 }
 
-// Close closes the disks and the pools, after Stop and once the server has closed. It leaves out a disk
-// whose change has not ended, and does not wait long for a pool that has one.
+// Close closes the disks and the pools. Call it after Stop, once the server has closed. It skips a disk whose
+// change is still running, and waits at most stopTimeout for that disk's pool.
 func (inv *Inventory) Close() error {
 	inv.mu.Lock()
 	var images []*image
 	for _, f := range inv.families {
 		images = append(images, f.images()...)
 	}
-	var links []*poolLink
+	var links []*poolConn
 	for _, p := range inv.pools {
 		if p.link != nil {
 			links = append(links, p.link)
@@ -127,7 +129,7 @@ func (inv *Inventory) Close() error {
 		}
 	}
 	closing.Wait()
-	awaitBriefly(stopPatience, func() {
+	waitAtMost(stopTimeout, func() {
 		for _, link := range links {
 			<-link.closed
 		}
@@ -135,8 +137,8 @@ func (inv *Inventory) Close() error {
 	return errors.Join(errs...)
 }
 
-// awaitBriefly runs a function, and leaves it running if it takes longer than patience.
-func awaitBriefly(patience time.Duration, work func()) {
+// waitAtMost runs a function, and leaves it running if it takes longer than timeout.
+func waitAtMost(timeout time.Duration, work func()) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
@@ -144,6 +146,6 @@ func awaitBriefly(patience time.Duration, work func()) {
 	}()
 	select {
 	case <-done:
-	case <-time.After(patience):
+	case <-time.After(timeout):
 	}
 }

@@ -7,9 +7,9 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// lockName is a name that one change at a time may concern, whether or not an object has it. A disk's
-// lock covers its snapshots and their exports too. Take disks first, in the order of their names, and then
-// one host. A host's lock is never held across a call into a pool.
+// lockName identifies the lock for a disk's or a host's name, whether or not an object has that name. A disk's
+// lock also covers its snapshots and their exports. Lock disks first, in the order of their names, and then at
+// most one host. Never hold a host's lock across a call into a pool.
 type lockName struct{ kind, name string }
 
 func diskLock(name string) lockName { return lockName{"disk", name} }

@@ -21,15 +21,15 @@ const (
 	plainLUNs = 255
 	// reuseAfter is how long a freed LUN is passed over, unless the host has no other left.
 	reuseAfter = 24 * time.Hour
-	// freedMemory is how long it is remembered at all, so that hosts which come and go leave nothing for ever.
-	freedMemory = 30 * 24 * time.Hour
+	// freedRetention is how long a freed LUN is remembered, so that the records of removed hosts do not pile up.
+	freedRetention = 30 * 24 * time.Hour
 )
 
 // freedLUNs has when each LUN was last freed. The inventory's mu guards it.
 type freedLUNs struct {
 	byHost      map[string]map[uint16]time.Time
 	byInitiator map[string]map[uint16]time.Time // By folded name.
-	// forAll has those that a reload has taken from disks of the configuration.
+	// forAll has the LUNs that a reload has taken from disks of the configuration. They count for every host.
 	forAll map[uint16]time.Time
 	swept  time.Time // When forgetFreed last looked.
 }
@@ -66,7 +66,7 @@ func (inv *Inventory) saveFreed(r exportRecord) error {
 	return inv.store.remove(r.id(), live)
 }
 
-// forgetFreed forgets the LUNs that were freed long ago. It looks at most once in reuseAfter.
+// forgetFreed forgets the LUNs that were freed more than freedRetention ago. It does so at most once in reuseAfter.
 func (inv *Inventory) forgetFreed() {
 	var hosts []string
 	inv.mu.Lock()
@@ -74,7 +74,7 @@ func (inv *Inventory) forgetFreed() {
 		inv.freed.swept, hosts = time.Now(), slices.Collect(maps.Keys(inv.freed.byHost))
 		for name, luns := range inv.freed.byInitiator {
 			for lun, freed := range luns {
-				if time.Since(freed) > freedMemory {
+				if time.Since(freed) > freedRetention {
 					drop(inv.freed.byInitiator, name, lun)
 				}
 			}
@@ -86,7 +86,7 @@ func (inv *Inventory) forgetFreed() {
 	}
 }
 
-// forgetFreedOf leaves a host for another day if a change has its lock.
+// forgetFreedOf does that for one host. If a change holds the host's lock, it leaves the host for the next time.
 func (inv *Inventory) forgetFreedOf(host string) {
 	unlock := inv.locks.try(hostLock(host))
 	if unlock == nil {
@@ -96,7 +96,7 @@ func (inv *Inventory) forgetFreedOf(host string) {
 	var unused []uint16
 	inv.mu.Lock()
 	for lun, freed := range inv.freed.byHost[host] {
-		if time.Since(freed) > freedMemory && inv.exports.byHost[host][lun] == nil {
+		if time.Since(freed) > freedRetention && inv.exports.byHost[host][lun] == nil {
 			drop(inv.freed.byHost, host, lun)
 			unused = append(unused, lun)
 		}
@@ -108,7 +108,7 @@ func (inv *Inventory) forgetFreedOf(host string) {
 }
 
 // checkFreedLUNs refuses a configuration that would show a session a disk behind a LUN which has been freed
-// since its login. It needs mu.
+// since its login. The caller holds mu.
 func (inv *Inventory) checkFreedLUNs(next fileObjects, sessions []target.SessionStatus) error {
 	for _, s := range sessions {
 		if iscsi.FoldName(s.Target) != iscsi.FoldName(next.exportTarget.Name) {
@@ -124,7 +124,7 @@ func (inv *Inventory) checkFreedLUNs(next fileObjects, sessions []target.Session
 	return nil
 }
 
-// chooseLUN returns the LUN for a host's next export. It needs the host's lock.
+// chooseLUN returns the LUN for a host's next export. The caller holds the host's lock.
 func (inv *Inventory) chooseLUN(h *hostRecord) (uint16, error) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
@@ -148,8 +148,9 @@ func (inv *Inventory) chooseLUN(h *hostRecord) (uint16, error) {
 	return lun, nil
 }
 
-// pickLUN returns the usable LUN that was freed longest ago, or never. It keeps to the plain ones while any
-// of those has been free for reuseAfter. look returns the zero time for a LUN that was never freed.
+// pickLUN returns a usable LUN that was never freed, or else the one that was freed longest ago. It stays below
+// plainLUNs if a LUN there has been free for reuseAfter. look returns the zero time for a LUN that was never
+// freed.
 func pickLUN(now time.Time, look func(lun uint16) (freed time.Time, usable bool)) (best uint16, found bool) {
 	var oldest time.Time
 	for lun := range uint16(scsi.MaxLUN + 1) {

@@ -13,28 +13,28 @@ import (
 )
 
 const (
-	// lookPatience is how long a request that changes nothing waits for a pool.
-	lookPatience = 2 * time.Second
-	// openPatience is how long a start, a reload or a change waits for a pool to be opened.
-	openPatience = 5 * time.Second
-	// nearlyFullPercent is the share of a pool's space from which on the server warns.
+	// queryTimeout is how long a request that changes nothing waits for a pool.
+	queryTimeout = 2 * time.Second
+	// openTimeout is how long a start, a reload or a change waits for a pool to be opened.
+	openTimeout = 5 * time.Second
+	// nearlyFullPercent is how full a pool must be for the server to warn.
 	nearlyFullPercent = 85
 )
 
-// survey is an attempt to measure a pool, and first to open it if it is not open. A pool has one at a time.
-type survey struct {
+// measurement is an attempt to measure a pool, and first to open it if it is not open. A pool has one at a time.
+type measurement struct {
 	began time.Time
 	done  chan struct{}
 }
 
-// awaitSurvey starts a survey unless one is under way, and waits until that has ended or is older than patience.
-func (inv *Inventory) awaitSurvey(ctx context.Context, link *poolLink, patience time.Duration) {
+// awaitMeasurement starts a measurement unless one is in progress, and waits until that has ended or is older than timeout.
+func (inv *Inventory) awaitMeasurement(ctx context.Context, link *poolConn, timeout time.Duration) {
 	inv.mu.Lock()
-	if link.survey == nil && link.ctx.Err() == nil {
-		link.survey = &survey{began: time.Now(), done: make(chan struct{})}
+	if link.measurement == nil && link.ctx.Err() == nil {
+		link.measurement = &measurement{began: time.Now(), done: make(chan struct{})}
 		link.users.Go(func() { inv.measure(link) })
 	}
-	s := link.survey
+	s := link.measurement
 	inv.mu.Unlock()
 	if s == nil {
 		return
@@ -42,25 +42,26 @@ func (inv *Inventory) awaitSurvey(ctx context.Context, link *poolLink, patience 
 	select {
 	case <-s.done:
 	case <-ctx.Done():
-	case <-time.After(time.Until(s.began.Add(patience))):
+	case <-time.After(time.Until(s.began.Add(timeout))):
 	}
 }
 
-// surveyAll is awaitSurvey for all pools at once.
-func (inv *Inventory) surveyAll(ctx context.Context, patience time.Duration) {
-	var surveys sync.WaitGroup
+// measureAll is awaitMeasurement for all pools at once.
+func (inv *Inventory) measureAll(ctx context.Context, timeout time.Duration) {
+	var measurements sync.WaitGroup
 	inv.mu.Lock()
 	for _, p := range inv.pools {
 		if link := p.link; link != nil {
-			surveys.Go(func() { inv.awaitSurvey(ctx, link, patience) })
+			measurements.Go(func() { inv.awaitMeasurement(ctx, link, timeout) })
 		}
 	}
 	inv.mu.Unlock()
-	surveys.Wait()
+	measurements.Wait()
 }
 
-// measure is the work of a survey. Nobody else sets the link's storage, so it may read that without the lock.
-func (inv *Inventory) measure(link *poolLink) {
+// measure opens the pool if necessary, and records its space. Nothing else sets link.storage, so measure may read
+// it without the lock.
+func (inv *Inventory) measure(link *poolConn) {
 	storage, space, err := link.storage, pool.Space{}, error(nil)
 	if storage == nil {
 		storage, err = inv.openPool(link.config)
@@ -74,37 +75,37 @@ func (inv *Inventory) measure(link *poolLink) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
 	link.storage, link.space, link.fault = storage, space, err
-	close(link.survey.done)
-	link.survey = nil
+	close(link.measurement.done)
+	link.measurement = nil
 }
 
-// condition is what the log last said of a pool.
+// condition is a pool's health, as the log and the API's warnings report it.
 type condition int
 
 const (
-	sound condition = iota
+	healthy condition = iota
 	nearlyFull
 	unusable
-	silent
+	unresponsive
 )
 
-// condition returns how a pool is doing, and the warning for that. It needs the inventory's mu.
-func (l *poolLink) condition(now time.Time) (_ condition, warning string) {
+// condition returns how a pool is doing, and the warning for that. The caller holds the inventory's mu.
+func (l *poolConn) condition(now time.Time) (_ condition, warning string) {
 	total := float64(l.space.Allocated) + float64(l.space.Free)
 	switch {
-	case l.survey != nil && now.Sub(l.survey.began) >= lookPatience, l.storage == nil && l.fault == nil:
-		return silent, "it does not answer; check its storage"
+	case l.measurement != nil && now.Sub(l.measurement.began) >= queryTimeout, l.storage == nil && l.fault == nil:
+		return unresponsive, "it does not answer; check its storage"
 	case l.fault != nil:
 		return unusable, l.fault.Error()
 	case total > 0 && 100*float64(l.space.Allocated) >= nearlyFullPercent*total:
 		return nearlyFull, fmt.Sprintf("it is %d%% full, with %s free, and writes to its disks fail once it is full; add space, or delete disks or snapshots",
 			int(100*float64(l.space.Allocated)/total), cli.Size(l.space.Free).Rounded())
 	}
-	return sound, ""
+	return healthy, ""
 }
 
 // logCondition logs a pool's condition if that has changed.
-func (inv *Inventory) logCondition(link *poolLink) {
+func (inv *Inventory) logCondition(link *poolConn) {
 	inv.mu.Lock()
 	state, warning := link.condition(time.Now())
 	changed := state != link.warned
@@ -113,7 +114,7 @@ func (inv *Inventory) logCondition(link *poolLink) {
 	name := zap.String("pool", link.config.Name)
 	switch {
 	case !changed:
-	case state == sound:
+	case state == healthy:
 		inv.log.Info("a pool has come right", name)
 	case state == nearlyFull:
 		inv.log.Warn("a pool is nearly full", name, zap.String("reason", warning))

@@ -14,13 +14,13 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// callsPerPool bounds the threads that a stalled pool costs the inventory.
+// callsPerPool bounds the concurrent calls into one pool, and so the threads that a stalled pool can block.
 const callsPerPool = 16
 
 // poolState is a pool that the configuration or a record names. The inventory's mu guards it.
 type poolState struct {
 	name string
-	link *poolLink // It is nil if the configuration lacks the pool.
+	link *poolConn // It is nil if the configuration lacks the pool.
 	// changing says that a reload may be about to drop or move it.
 	changing    bool
 	images      int
@@ -29,13 +29,14 @@ type poolState struct {
 	unfinished map[*image]struct{}
 }
 
-// poolLink is the way to a pool's storage under one configuration of it.
-type poolLink struct {
+// poolConn is the connection to a pool's storage. A reload that changes the pool's settings makes a new one.
+type poolConn struct {
 	config config.Pool
 	slots  chan struct{} // It holds a token for each call.
-	// users counts calls and open images. Each is added under the inventory's mu, while the link is its pool's.
+	// users counts the calls and open images that keep the storage open. Add to it only under the inventory's mu,
+	// and only while the link is still its pool's.
 	users sync.WaitGroup
-	open  atomic.Int64 // How many images are.
+	open  atomic.Int64 // The number of open images.
 
 	ctx    context.Context // It ends, under the inventory's mu, when the pool is to be closed.
 	drop   context.CancelFunc
@@ -44,14 +45,14 @@ type poolLink struct {
 	restored chan struct{}
 
 	// The inventory's mu guards the rest.
-	storage pool.Pool // It is nil until the pool has been opened.
-	fault   error     // That of the last attempt to open or measure it.
-	space   pool.Space
-	survey  *survey // The one that is under way, or nil.
-	warned  condition
+	storage     pool.Pool // It is nil until the pool has been opened.
+	fault       error     // That of the last attempt to open or measure it.
+	space       pool.Space
+	measurement *measurement // The measurement in progress, or nil.
+	warned      condition
 }
 
-// poolNamed returns a pool's state, which it makes if there is none. It needs mu.
+// poolNamed returns a pool's state, which it makes if there is none. The caller holds mu.
 func (inv *Inventory) poolNamed(name string) *poolState {
 	if inv.pools[name] == nil {
 		inv.pools[name] = &poolState{name: name, unfinished: map[*image]struct{}{}}
@@ -59,10 +60,10 @@ func (inv *Inventory) poolNamed(name string) *poolState {
 	return inv.pools[name]
 }
 
-// is reports whether a pool is configured, and of that kind. It needs mu.
+// is reports whether a pool is configured, and of that kind. The caller holds mu.
 func (p *poolState) is(kind config.Kind) bool { return p.link != nil && p.link.config.Kind == kind }
 
-// outage returns why a pool cannot be used, or nil. It needs mu.
+// outage returns why a pool cannot be used, or nil. The caller holds mu.
 func (p *poolState) outage() error {
 	switch link := p.link; {
 	case link == nil:
@@ -76,12 +77,12 @@ func (p *poolState) outage() error {
 }
 
 // usePool returns a pool's storage, which stays open until the caller calls the link's users.Done.
-func (inv *Inventory) usePool(ctx context.Context, p *poolState) (*poolLink, pool.Pool, error) {
+func (inv *Inventory) usePool(ctx context.Context, p *poolState) (*poolConn, pool.Pool, error) {
 	inv.mu.Lock()
 	link, isDown := p.link, p.outage() != nil
 	inv.mu.Unlock()
-	if link != nil && isDown { // It may have come right since its watcher last looked.
-		inv.awaitSurvey(ctx, link, openPatience)
+	if link != nil && isDown { // It may have recovered since its watcher last checked.
+		inv.awaitMeasurement(ctx, link, openTimeout)
 	}
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
@@ -95,7 +96,8 @@ func (inv *Inventory) usePool(ctx context.Context, p *poolState) (*poolLink, poo
 	return p.link, p.link.storage, nil
 }
 
-// onPool makes calls into a pool. Once work has begun, it returns only when that does.
+// onPool calls work with the pool's storage. ctx bounds only the wait for the pool; once work has begun, onPool
+// waits for it to return.
 func (inv *Inventory) onPool(ctx context.Context, p *poolState, work func(pool.Pool) error) error {
 	link, storage, err := inv.usePool(ctx, p)
 	if err != nil {
@@ -106,7 +108,7 @@ func (inv *Inventory) onPool(ctx context.Context, p *poolState, work func(pool.P
 }
 
 // call runs work once the pool has room for another call, unless ctx ends first.
-func (l *poolLink) call(ctx context.Context, work func() error) error {
+func (l *poolConn) call(ctx context.Context, work func() error) error {
 	if ctx.Err() == nil {
 		select {
 		case l.slots <- struct{}{}:
@@ -137,14 +139,14 @@ func (inv *Inventory) choosePool(name string) (string, error) {
 	return name, nil
 }
 
-// configuredPools returns names, in order. It needs mu.
+// configuredPools returns names, in order. The caller holds mu.
 func (inv *Inventory) configuredPools() []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(inv.pools)), func(name string) bool { return inv.pools[name].link == nil })
 }
 
 // Pools lists the pools. One that does not answer in time has its last known sizes.
 func (inv *Inventory) Pools(ctx context.Context) ([]api.Pool, error) {
-	inv.surveyAll(ctx, lookPatience)
+	inv.measureAll(ctx, queryTimeout)
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
 	pools := []api.Pool{}

@@ -15,8 +15,8 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// recordVersion is that of every type in this file. They do not use the API's types, so that those can
-// grow without changing what is stored. test/compat has a fixture of each version.
+// recordVersion is the format version of every record in this file. Records do not use the API's types, so that
+// those can grow without changing what is stored. test/compat has a fixture of each version.
 const recordVersion = 1
 
 // record is what is stored for one object.
@@ -39,11 +39,13 @@ type imageRecord struct {
 	// From is the snapshot that a disk was cloned from, and FromSize the size of that.
 	From     string `json:"from,omitempty"`
 	FromSize int64  `json:"from_size,omitempty"`
-	// Filesystem is the ID of the one that a disk was made on. Clones and disks in Ceph have none.
+	// Filesystem is the ID of the filesystem that a disk was made on. It is empty for clones and for disks in
+	// Ceph.
 	Filesystem string `json:"filesystem,omitempty"`
 	// Group is the same in snapshots that were taken at one instant, and in no others.
 	Group string `json:"group,omitempty"`
-	// GrowTo is a size and RevertTo a snapshot's own name. Each is set while that change is under way.
+	// GrowTo is set to the new size while the disk is growing. RevertTo is set to the snapshot's name, without the
+	// disk's, while the disk is being reverted.
 	GrowTo   int64  `json:"grow_to,omitempty"`
 	RevertTo string `json:"revert_to,omitempty"`
 }
@@ -132,7 +134,7 @@ func (r *hostRecord) served() target.Host {
 type exportRecord struct {
 	Host string `json:"host"`
 	LUN  uint16 `json:"lun"`
-	// Image is the disk or snapshot, and Serial tells that from any other that has had its name.
+	// Image is the name of the disk or snapshot. Serial distinguishes it from any other that has had that name.
 	Image    string `json:"image,omitempty"`
 	Serial   string `json:"serial,omitempty"`
 	ReadOnly bool   `json:"read_only,omitempty"`

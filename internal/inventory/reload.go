@@ -10,7 +10,7 @@ import (
 	"github.com/goiser/goiser/internal/config"
 )
 
-// Reload is a change of configuration that the inventory has accepted. One at a time is under way, and it
+// Reload is a change of configuration that the inventory has accepted. One at a time is in progress, and it
 // ends with Commit or Abandon. Until then, nothing is created in a pool that it drops or moves.
 type Reload struct {
 	inv     *Inventory
@@ -59,8 +59,8 @@ func (inv *Inventory) BeginReload(plan *config.Plan, force bool) (*Reload, error
 	return r, nil
 }
 
-// isInUse reports whether a pool has disks that are found where it is now. If they are not, a reload may
-// correct its place. It needs mu.
+// isInUse reports whether a pool has disks, and they can be found at its configured path. If they cannot, a reload
+// may correct the path. The caller must hold mu.
 func (p *poolState) isInUse() bool {
 	return p.link.open.Load() > 0 || p.images > 0 && p.outage() == nil && len(p.unfinished) == 0
 }
@@ -74,10 +74,11 @@ func (r *Reload) Abandon() {
 	}
 }
 
-// Commit follows the server's acceptance of the plan. It returns a warning for each pool that needs attention.
+// Commit applies the change once the server has accepted the plan. It returns a warning for each pool that needs
+// attention.
 func (r *Reload) Commit(ctx context.Context) (warnings []string) {
 	inv, file := r.inv, r.file
-	var links []*poolLink
+	var links []*poolConn
 	inv.mu.Lock()
 	for lun := range inv.file.luns {
 		if !file.luns[lun] {
@@ -102,11 +103,11 @@ func (r *Reload) Commit(ctx context.Context) (warnings []string) {
 		}
 	}
 	inv.mu.Unlock()
-	return append(warnings, inv.lackingPools()...)
+	return append(warnings, inv.missingPoolWarnings()...)
 }
 
-// lackingPools returns a warning for each pool that has disks and is not in the configuration.
-func (inv *Inventory) lackingPools() (warnings []string) {
+// missingPoolWarnings returns a warning for each pool that has disks and is not in the configuration.
+func (inv *Inventory) missingPoolWarnings() (warnings []string) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
 	for _, name := range slices.Sorted(maps.Keys(inv.pools)) {

@@ -15,18 +15,18 @@ import (
 )
 
 const (
-	// A pool is looked at every watchInterval, and repairCost later for each image that could not be
-	// repaired, so that a server with thousands of those still uses little CPU.
+	// A watcher checks its pool every watchInterval. It waits repairCost longer for each image that is due for
+	// repair, so that a server with thousands of those still uses little CPU.
 	watchInterval = 2 * time.Second
 	repairCost    = time.Millisecond
-	// repairsPerPool leaves half of a pool's calls to requests.
+	// repairsPerPool is half of callsPerPool, so that API requests can still call the pool.
 	repairsPerPool = callsPerPool / 2
 )
 
-// connect gives a pool a link, whose watcher opens it. It needs mu.
-func (inv *Inventory) connect(c config.Pool) *poolLink {
+// connect gives a pool a link, whose watcher opens it. The caller holds mu.
+func (inv *Inventory) connect(c config.Pool) *poolConn {
 	p := inv.poolNamed(c.Name)
-	link := &poolLink{config: c, slots: make(chan struct{}, callsPerPool), closed: make(chan struct{}), restored: make(chan struct{})}
+	link := &poolConn{config: c, slots: make(chan struct{}, callsPerPool), closed: make(chan struct{}), restored: make(chan struct{})}
 	link.ctx, link.drop = context.WithCancel(inv.ctx)
 	p.link = link
 	go inv.watch(p, link)
@@ -34,11 +34,11 @@ func (inv *Inventory) connect(c config.Pool) *poolLink {
 }
 
 // watch measures a pool and repairs its images for as long as the link is the pool's, and then closes it.
-func (inv *Inventory) watch(p *poolState, link *poolLink) {
+func (inv *Inventory) watch(p *poolState, link *poolConn) {
 	defer close(link.closed)
 	repairs := make(chan struct{}, repairsPerPool)
 	for first := true; link.ctx.Err() == nil; first = false {
-		inv.awaitSurvey(link.ctx, link, openPatience)
+		inv.awaitMeasurement(link.ctx, link, openTimeout)
 		inv.logCondition(link)
 		images := inv.dueForRepair(p)
 		round := inv.startRepairs(link, images, repairs, first)
@@ -70,9 +70,9 @@ func (inv *Inventory) dueForRepair(p *poolState) []*image {
 	return slices.Collect(maps.Keys(p.unfinished))
 }
 
-// startRepairs starts to repair images, as many at a time as repairs has room for. It leaves the rest to the
-// next round if none has ended for a while, so that the pool is still measured.
-func (inv *Inventory) startRepairs(link *poolLink, images []*image, repairs chan struct{}, first bool) *sync.WaitGroup {
+// startRepairs starts to repair images, as many at a time as the semaphore repairs allows. If no repair ends for
+// openTimeout, it leaves the rest to the next round, so that the watcher keeps measuring the pool.
+func (inv *Inventory) startRepairs(link *poolConn, images []*image, repairs chan struct{}, first bool) *sync.WaitGroup {
 	round, byDisk := new(sync.WaitGroup), map[string][]*image{}
 	for _, img := range images {
 		byDisk[img.id.Disk] = append(byDisk[img.id.Disk], img)
@@ -82,7 +82,7 @@ func (inv *Inventory) startRepairs(link *poolLink, images []*image, repairs chan
 		case repairs <- struct{}{}:
 		case <-link.ctx.Done():
 			return round
-		case <-time.After(openPatience):
+		case <-time.After(openTimeout):
 			return round
 		}
 		round.Add(1)
@@ -130,7 +130,8 @@ func (inv *Inventory) repair(ctx context.Context, img *image) {
 	}
 }
 
-// noteFault records why an image is not as it should be, or with nil that it is, and returns that error.
+// noteFault records an image's fault, and has the pool's watcher retry the image. A nil error clears the fault. It
+// returns err.
 func (inv *Inventory) noteFault(img *image, err error) error {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
@@ -159,7 +160,7 @@ func (inv *Inventory) Fault(name string) error {
 	return nil
 }
 
-// cause returns what is wrong with an image or its pool, or nil. It needs mu.
+// cause returns what is wrong with an image or its pool, or nil. The caller holds mu.
 func (img *image) cause() error {
 	if err := img.pool.outage(); err != nil {
 		return err

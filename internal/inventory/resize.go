@@ -63,7 +63,8 @@ func (inv *Inventory) grow(ctx context.Context, img *image, size int64) error {
 	return refusal
 }
 
-// finishGrowth calls the growth off if the pool refuses it. After any other error it is still noted.
+// finishGrowth grows the image to the size in its record's GrowTo. If the pool refuses, it clears GrowTo and
+// returns the refusal. After any other error GrowTo stays set, so that the growth is tried again.
 func (inv *Inventory) finishGrowth(ctx context.Context, img *image) (refusal, err error) {
 	r := img.record
 	err = inv.onPool(ctx, img.pool, func(storage pool.Pool) error {
@@ -105,7 +106,7 @@ func (inv *Inventory) RevertSnapshot(ctx context.Context, name string) (api.Disk
 	})
 }
 
-// revert takes the place of an earlier revert that has not finished.
+// revert reverts a disk to a snapshot. It replaces any earlier revert that has not finished.
 func (inv *Inventory) revert(img, snapshot *image) error {
 	before, r := img.record, img.record
 	r.RevertTo, r.Size = snapshot.id.Snapshot, max(r.Size, snapshot.record.Size)
@@ -136,7 +137,7 @@ func (inv *Inventory) finishRevert(ctx context.Context, img *image) error {
 	return inv.endRevert(img, inv.onPool(ctx, img.pool, func(storage pool.Pool) error { return storage.Revert(to, img.record.Size) }))
 }
 
-// endRevert takes the pool's answer to a revert, and if that is nil takes the note out of the disk's record.
+// endRevert clears RevertTo in the disk's record, unless err, the pool's result for the revert, is an error.
 func (inv *Inventory) endRevert(img *image, err error) error {
 	r := img.record
 	r.RevertTo = ""

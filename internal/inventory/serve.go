@@ -24,10 +24,10 @@ import (
 // openImage is a backend, which keeps its pool from being closed.
 type openImage struct {
 	backend backend.Backend
-	link    *poolLink
+	link    *poolConn
 }
 
-// close waits for a thread of the pool's, however long that takes.
+// close closes the backend. It waits without a timeout until the pool has room for another call.
 func (o *openImage) close() error {
 	defer o.link.users.Done()
 	defer o.link.open.Add(-1)
@@ -72,7 +72,8 @@ func (inv *Inventory) openStorage(ctx context.Context, img *image) error {
 	switch r := img.record; {
 	case size < r.Size-r.Size%sectorSize: // It may be a copy that is still being written.
 		err = fmt.Errorf("the storage of the %s has %v in place of %v; restore it, or extend it to that size", describe(img.id), cli.Size(size), cli.Size(r.Size))
-	case size-size%int64(r.BlockSize) > r.Size && size <= maxSize: // A growth has failed late, or was made by hand.
+	// A growth succeeded after its error, or someone extended the file.
+	case size-size%int64(r.BlockSize) > r.Size && size <= maxSize:
 		r.Size = size - size%int64(r.BlockSize)
 		err = inv.saveImage(img, r)
 	}
@@ -92,7 +93,8 @@ func (inv *Inventory) setDisk(img *image, b backend.Backend) error {
 	})
 }
 
-// serve finishes what was begun on a live image, and has the server serve it as its exports say.
+// serve finishes any growth or revert of a live image. It then opens and serves the image if it has exports, and
+// closes it if it has none.
 func (inv *Inventory) serve(ctx context.Context, img *image) error {
 	err := inv.finishChanges(ctx, img)
 	if len(inv.exportsOf(img)) == 0 {
@@ -118,7 +120,7 @@ func (inv *Inventory) announce(ctx context.Context, img *image) error {
 	if err := errors.Join(errs...); err != nil {
 		return err
 	}
-	// SetDisk goes on without a size that storage does not give in time.
+	// SetDisk keeps the old size if storage does not report the new one in time.
 	if status, _ := inv.server.DiskStatus(img.record.Name); img.open != nil && status.Size < img.record.Size-img.record.Size%sectorSize {
 		return fmt.Errorf("the hosts of the %s still find %v, because its storage has not given its new size; check that", describe(img.id), cli.Size(status.Size))
 	}
@@ -134,7 +136,8 @@ func (inv *Inventory) serveExport(ctx context.Context, e *export) error {
 	return nil
 }
 
-// isLate reports whether the server's error says only that a session has yet to follow a change that is in force.
+// isLate reports whether an error means only that ctx ended while the server waited for sessions to notice a
+// change. The change itself is in force.
 func isLate(ctx context.Context, err error) bool {
 	return ctx.Err() != nil && errors.Is(err, context.Cause(ctx))
 }

@@ -32,7 +32,7 @@ func (inv *Inventory) CreateSnapshots(ctx context.Context, names []string) (api.
 	return change(ctx, inv, func(ctx context.Context) (api.TakenSnapshots, error) {
 		g := newGroup(inv, ids)
 		defer g.finish(ctx)
-		holding, cancel := context.WithTimeoutCause(ctx, holdPatience, errNotHeld)
+		holding, cancel := context.WithTimeoutCause(ctx, holdTimeout, errNotHeld)
 		defer cancel()
 		if err := g.lock(holding); err != nil {
 			return api.TakenSnapshots{}, err
@@ -42,7 +42,7 @@ func (inv *Inventory) CreateSnapshots(ctx context.Context, names []string) (api.
 		}
 		pause, err := g.take(ctx, holding)
 		if errors.Is(err, errNoAnswer) {
-			err = api.Unavailable.Errorf("a pool has not made its copies within %v, and I/O goes on; check its storage, and ask again", changePatience)
+			err = api.Unavailable.Errorf("a pool has not made its copies within %v, and I/O goes on; check its storage, and ask again", changeTimeout)
 		}
 		if err != nil {
 			return api.TakenSnapshots{}, fmt.Errorf("no snapshot was taken: %w", err)

@@ -29,7 +29,7 @@ func (inv *Inventory) Start(ctx context.Context, server *target.Server, plan *co
 	if err := inv.announceAll(); err != nil {
 		return err
 	}
-	var links []*poolLink
+	var links []*poolConn
 	inv.mu.Lock()
 	for _, c := range plan.Pools {
 		links = append(links, inv.connect(c))
@@ -37,10 +37,10 @@ func (inv *Inventory) Start(ctx context.Context, server *target.Server, plan *co
 	inv.started = true
 	inv.mu.Unlock()
 	inv.awaitRestored(ctx, links)
-	for _, warning := range inv.lackingPools() {
+	for _, warning := range inv.missingPoolWarnings() {
 		inv.log.Error("disks are not served", zap.String("reason", warning))
 	}
-	return cmp.Or(context.Cause(ctx), inv.checkMistyped(plan))
+	return cmp.Or(context.Cause(ctx), inv.checkAnyPoolOpens(plan))
 }
 
 // load needs mu. Exports come last, since they refer to the others.
@@ -62,7 +62,8 @@ func (inv *Inventory) loadImages() error {
 	if err != nil {
 		return err
 	}
-	// Snapshots of one instant become live by a rename each. If any of those is lacking, none exists.
+	// The snapshots of a group become live one rename at a time. If a crash came before the last rename, the whole
+	// group is deleted.
 	unfinishedGroups, files := map[string]bool{}, map[recordID]int{}
 	for _, one := range all {
 		files[one.id]++
@@ -71,7 +72,8 @@ func (inv *Inventory) loadImages() error {
 		}
 	}
 	for _, one := range all {
-		if files[one.id] > 1 { // Going by the one that is not live could delete a disk whose record has been restored.
+		// Trusting the record that is not live could delete a disk whose live record was restored from a backup.
+		if files[one.id] > 1 {
 			one.err = fmt.Errorf("%q has several records in %q: remove all but the right one", one.id.name, inv.store.dir(imageFolder))
 		}
 		if one.err != nil {
@@ -171,12 +173,12 @@ func (inv *Inventory) announceAll() error {
 	return nil
 }
 
-// awaitRestored waits until the watchers have tried each image, or have tried none for openPatience.
-func (inv *Inventory) awaitRestored(ctx context.Context, links []*poolLink) {
-	check := time.NewTicker(openPatience / 10)
+// awaitRestored waits until the watchers have tried each image, or have tried none for openTimeout.
+func (inv *Inventory) awaitRestored(ctx context.Context, links []*poolConn) {
+	check := time.NewTicker(openTimeout / 10)
 	defer check.Stop()
 	restored, since := inv.restored.Load(), time.Now()
-	for len(links) > 0 && time.Since(since) < openPatience {
+	for len(links) > 0 && time.Since(since) < openTimeout {
 		select {
 		case <-links[0].restored:
 			links = links[1:]
@@ -190,9 +192,10 @@ func (inv *Inventory) awaitRestored(ctx context.Context, links []*poolLink) {
 	}
 }
 
-// checkMistyped refuses a command line that has nothing but pools which cannot be opened. It accepts that if there
-// are disks, since the pools have then worked before and may come back.
-func (inv *Inventory) checkMistyped(plan *config.Plan) error {
+// checkAnyPoolOpens refuses a command line that names only pools, none of which can be opened, since the paths are
+// probably mistyped. If there are records of disks, the pools have worked before and may come back, so the server
+// starts.
+func (inv *Inventory) checkAnyPoolOpens(plan *config.Plan) error {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
 	if !plan.FilesAsFound || len(plan.Stores) > 0 || inv.imageCount > 0 {

@@ -28,11 +28,11 @@ type recordID struct {
 	name   string
 }
 
-// phase ends the name of a record's file, and only an object whose record is live exists.
+// phase is the suffix of a record's file name. An object exists only while its record is live.
 //
 // An image's record is written as creating before the pool is touched, and renamed to live once the image is
-// durable. It is renamed to deleting before the image is deleted, and removed afterwards. So the pool has
-// no image without a record, and a deletion needs no room in the state directory.
+// durable. It is renamed to deleting before the image is deleted, and removed afterwards. So the pool has no image
+// without a record, and a deletion needs no room in the state directory.
 type phase string
 
 const (
@@ -75,11 +75,11 @@ func (s *store) save(r record, p phase) error {
 	return s.write(func() error { return statefile.Save(s.path(r.id(), p), recordVersion, r) })
 }
 
-// add saves the record of a new object. If that fails, no later start is to find it.
+// add saves the record of a new object. If that fails, it removes the file, so that no later start finds it.
 func (s *store) add(r record, p phase) error {
 	err := s.save(r, p)
 	if err != nil {
-		_ = s.remove(r.id(), p) // The cause is the better error.
+		_ = s.remove(r.id(), p) // The first error is the one to report.
 	}
 	return err
 }
@@ -97,7 +97,7 @@ func (s *store) rename(from, to phase, ids ...recordID) error {
 			return nil
 		}
 		for _, id := range ids {
-			_ = os.Rename(s.path(id, to), s.path(id, from)) // The cause is the better error.
+			_ = os.Rename(s.path(id, to), s.path(id, from)) // The first error is the one to report.
 		}
 		return stateError(err)
 	})
@@ -112,7 +112,7 @@ func (s *store) removeDiskState(name string) error {
 	return s.write(func() error { return stateError(diskstate.Remove(s.stateDir, name)) })
 }
 
-// stateError accepts nil.
+// stateError adds a remedy to an error from the state directory. It returns nil for nil.
 func stateError(err error) error {
 	if err == nil {
 		return nil
@@ -138,8 +138,9 @@ func loadAll[R any, P interface {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("cannot read the state directory (%w); give this user access to it", err)
 	}
-	// The last server may have been killed before it had flushed a change, which a repeated request is now
-	// told has been made. A folder that is absent or read-only has no such change.
+	// The previous server may have been killed before it flushed a change. Flush it now, because a client that
+	// repeats its request will be told that the change is made. An error means that the folder is absent or
+	// read-only, and then it has no such change.
 	_ = statefile.SyncDir(s.dir(f))
 	for _, entry := range entries {
 		p := phase(filepath.Ext(entry.Name()))

@@ -8,13 +8,16 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// mostWitnesses is how many of a pool's disks are looked for before it counts as not mounted.
-const mostWitnesses = 8
+// maxSampledDisks is how many of a pool's disks checkMounted looks for before it decides that the pool is not
+// mounted.
+const maxSampledDisks = 8
 
-// checkMounted keeps a new disk out of a bare mount point, where mounting the pool would hide it. That is
-// a folder on another filesystem than the one its disks were made on, with none of those disks in it.
-// Either sign alone is normal: a filesystem's ID can change at a reboot, and a file can be lost.
-// It returns the ID of the folder's filesystem.
+// checkMounted refuses to create a disk in a pool whose filesystem is not mounted, because mounting it later would
+// hide the disk. It returns the ID of the folder's filesystem.
+//
+// A pool counts as not mounted if its folder is on another filesystem than the one its disks were made on, and
+// none of those disks is in it. Either sign alone is normal: a filesystem's ID can change at a reboot, and a file
+// can be lost.
 func (inv *Inventory) checkMounted(ctx context.Context, name string) (filesystem string, err error) {
 	inv.mu.Lock()
 	p := inv.poolNamed(name)
@@ -29,17 +32,17 @@ func (inv *Inventory) checkMounted(ctx context.Context, name string) (filesystem
 			return err
 		}
 		filesystem = space.Filesystem
-		witnesses := inv.madeElsewhere(p, filesystem)
-		if len(witnesses) == 0 {
+		samples := inv.madeElsewhere(p, filesystem)
+		if len(samples) == 0 {
 			return nil
 		}
-		for _, id := range witnesses {
+		for _, id := range samples {
 			if exists, err := storage.Exists(id); exists || err != nil {
 				return err
 			}
 		}
 		return api.Unavailable.Errorf("the pool %q seems not to be mounted, since its folder lacks the %s; "+
-			"mount it, or delete its disks if they are lost", name, describe(witnesses[0]))
+			"mount it, or delete its disks if they are lost", name, describe(samples[0]))
 	})
 	return filesystem, err
 }
@@ -53,7 +56,7 @@ func (inv *Inventory) madeElsewhere(p *poolState, filesystem string) (disks []po
 		case img == nil || img.pool != p || img.phase != live:
 		case img.record.Filesystem == filesystem:
 			return nil
-		case len(disks) == mostWitnesses:
+		case len(disks) == maxSampledDisks:
 			return disks
 		default:
 			disks = append(disks, img.id)

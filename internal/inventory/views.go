@@ -12,7 +12,7 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// healthIdle is that of a disk which is closed because it has no exports.
+// healthIdle is the health of a disk that is closed because it has no exports.
 const healthIdle = "idle"
 
 // Disks lists the pools' disks and the configuration's. It makes no call into storage.
@@ -65,9 +65,10 @@ func (inv *Inventory) Disk(ctx context.Context, name string) (api.Disk, error) {
 	return view, nil
 }
 
-// allocated makes one call at a time for an image, so that asking for a stalled one does not use up its pool's.
+// allocated returns the space that an image takes. It allows one call at a time for each image, so that repeated
+// requests for a stalled image cannot use up callsPerPool.
 func (inv *Inventory) allocated(ctx context.Context, img *image) (int64, error) {
-	ctx, cancel := context.WithTimeout(ctx, lookPatience)
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
 	unlock, err := inv.locks.lock(ctx, lockName{"size of the disk", img.id.String()})
 	if err != nil {

@@ -12,19 +12,19 @@ type Slot int
 // NoSlot comes with the PDUs that an initiator receives.
 const NoSlot Slot = -1
 
-// An initiator's task tag, and a target's transfer tag, is a slot and a count of its uses, so that a
-// late PDU cannot pass for a later task's.
+// An initiator's task tag, and a target's transfer tag, holds a slot in its low slotBits and a count of uses above
+// them. A late PDU for an earlier task in the same slot therefore has another tag.
 const slotBits = 12
 
 // Tag returns the tag for one use of the slot.
 func (s Slot) Tag(use uint32) uint32 { return use<<slotBits | uint32(s) }
 
-// SlotOf returns the slot in a tag, which may be any number if the tag is a peer's invention.
+// SlotOf returns the slot in a tag. A peer can send any tag, so check the result before using it as an index.
 func SlotOf(tag uint32) Slot { return Slot(tag & (1<<slotBits - 1)) }
 
 const (
-	// MaxCommands is the most commands that a session may have in flight. With its spare slots it
-	// stays short of the slot in NoTag.
+	// MaxCommands is the most commands that a session may have in flight. Even with the spare slots, no slot's
+	// number reaches the one in NoTag.
 	MaxCommands = 1024
 	// SpareSlots is how many slots a session has beyond its commands, for immediate PDUs.
 	SpareSlots = 8
@@ -38,11 +38,14 @@ type Capacity struct {
 	Transfer int
 }
 
-// Mover carries one connection's PDUs and data (RFC 5047). One goroutine at a time may use it, and
-// only Close may block. Events happen inside Poll and Flush only.
+// Mover carries one connection's PDUs and data (RFC 5047). One goroutine at a time may use it, and only Close may
+// block. It calls its Events only from inside Poll and Flush.
+//
+// To end a slot is to say that nothing more will be sent for it. The mover calls Released once it has also
+// finished with the slot's buffer.
 type Mover interface {
 	Capacity() Capacity
-	// Wish narrows wishes to what the transport allows.
+	// Wish adjusts the values that we offer at login to what the transport allows.
 	Wish(*Wishes)
 	// Enable starts the full feature phase. A target calls it before its last login response, and
 	// an initiator after. The mover keeps params, and may lower its MaxSend.
@@ -59,7 +62,7 @@ type Mover interface {
 	Poll() (bool, error)
 	// Flush starts sending what is queued, and reports whether that caused any event.
 	Flush() (bool, error)
-	// Arm returns what to sleep on. Poll once more before sleeping.
+	// Arm returns the descriptor and events to wait for. Call Poll once more before waiting.
 	Arm() (reactor.Interest, error)
 	// Trim frees what an idle connection does not need.
 	Trim()
@@ -69,8 +72,8 @@ type Mover interface {
 
 // Events is the layer above a Mover.
 type Events interface {
-	// Received delivers a PDU. A target gets a slot with each, which it must end. An error ends the
-	// connection.
+	// Received delivers a PDU. On a target each PDU comes with a slot, which the receiver must end. An error ends
+	// the connection.
 	Received(slot Slot, pdu PDU) error
 	// Released says that an ended slot is free, and that neither the mover nor the peer can reach
 	// its data buffer any more.
@@ -84,8 +87,8 @@ type TargetMover interface {
 	Attach(TargetEvents, *Sequence)
 	// Buffers returns the arena that data must come from, once a normal session is enabled.
 	Buffers() *arena.Arena
-	// GetData fetches data[have:] for a write command that has sent the bytes before them unasked.
-	// Once that has finished, another call fetches the bytes that follow.
+	// GetData fetches data[have:] for a write command, whose first have bytes came as unsolicited data. Once that
+	// has finished, another call fetches the bytes that follow.
 	GetData(slot Slot, data []byte, have int)
 	// PutData sends a command's data, if any, then its response with a copy of the sense segment,
 	// and ends its slot.
@@ -105,10 +108,10 @@ type PieceEvents interface {
 	PieceSent(Slot)
 }
 
-// Recaller is a [TargetMover] whose peer may still reach the buffer of GetData after DataReceived, until
-// the slot is released. Other movers have let go of the buffer by then.
+// Recaller is a [TargetMover] whose peer can still access the buffer of GetData after DataReceived, until the slot
+// is released. With other movers, the buffer is free as soon as DataReceived is called.
 type Recaller interface {
-	// Recall takes that access away early, and keeps the slot. The mover's events must be [RecallEvents].
+	// Recall revokes the peer's access before the slot is ended. The mover's events must be [RecallEvents].
 	Recall(Slot)
 }
 
@@ -120,8 +123,8 @@ type RecallEvents interface {
 
 // Relocator is a [TargetMover] whose PutData takes data from outside its arena too.
 type Relocator interface {
-	// Relocate copies what is unsent of such data to buffer, and sends it from there. Only one
-	// command's data may be outside the arena at a time.
+	// Relocate copies the unsent part of such data to buffer, and sends it from there. Only one command's data may
+	// be outside the arena at a time.
 	Relocate(data, buffer []byte)
 }
 
@@ -130,22 +133,22 @@ type TargetEvents interface {
 	Events
 	// DataReceived says that GetData has finished.
 	DataReceived(Slot)
-	// DataLost says that it has ended early, at a gap in the numbers of the Data-Outs.
+	// DataLost says that GetData has failed, because a DataSN was missing from the Data-Out PDUs.
 	DataLost(Slot)
 }
 
 // Lender is a [TargetEvents] that can give a command its buffer before it has the whole PDU, so that long
 // immediate data goes from the socket straight to its place.
 type Lender interface {
-	// LendEarly returns a place for the command's immediate data, or nil. The next PDU that is received
-	// is this one, with its data in that place.
+	// LendEarly returns a buffer for the command's immediate data, or nil. If it returns one, the next call of
+	// Received is for this command, with its data in that buffer.
 	LendEarly(command *Header) []byte
 }
 
 // Backlogger is an [Events] that answers some requests only after Poll has returned.
 type Backlogger interface {
-	// Backlog returns how many bytes of data those answers will carry. A Poll ends early when they
-	// and the queued replies are enough for the peer to work on.
+	// Backlog returns how many bytes of data those answers will carry. Poll returns early once they and the queued
+	// replies add up to a batch, so that the peer can start to work on it.
 	Backlog() int
 }
 

@@ -10,7 +10,7 @@ const HeaderSize = 48
 // Header is a basic header segment in wire form. Its methods read and write fields in place.
 type Header [HeaderSize]byte
 
-// PDU is a received PDU. Its bytes belong to the datamover, and last until the event returns.
+// PDU is a received PDU. Its bytes belong to the datamover, and are valid only until Received returns.
 type PDU struct {
 	*Header
 	AHS, Data []byte

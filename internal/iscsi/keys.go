@@ -127,8 +127,8 @@ func (s keySpec) parse(text string) (int, bool) {
 	return int(value), err == nil && s.least <= int(value) && int(value) <= s.most
 }
 
-// settle returns the outcome of an offer, given the responder's own value. For a choice, that is the
-// highest that it accepts.
+// settle returns the result of negotiating the peer's offer against own, the responder's value. For a choice, own
+// is the highest value that the responder accepts.
 func (s keySpec) settle(offer string, own int) (int, bool) {
 	if s.rule == choice {
 		for word := range strings.SplitSeq(offer, ",") {

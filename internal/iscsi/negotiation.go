@@ -1,6 +1,7 @@
 package iscsi
 
-// Wishes is one side's value for each key: what it offers, or the bound on what it answers.
+// Wishes holds one side's preferred value for each key. That side offers it, or uses it as the bound when it
+// answers the peer's offer.
 type Wishes [keyCount]int
 
 // BaseWishes returns what both of our ends want on any transport: error recovery level 0, one
@@ -48,7 +49,7 @@ func NewNegotiation(wishes Wishes) *Negotiation {
 	return n
 }
 
-// Offer adds our wishes for those of keys that are still open.
+// Offer adds our values for those of the keys that have not been negotiated yet.
 func (n *Negotiation) Offer(to *Text, keys ...Key) {
 	for _, key := range keys {
 		spec := specOf(key)
@@ -60,7 +61,8 @@ func (n *Negotiation) Offer(to *Text, keys ...Key) {
 	}
 }
 
-// Receive takes the peer's answers to our offers, and adds our answers to its own.
+// Receive processes the peer's text. It records the peer's answers to our offers, and adds our answers to the
+// peer's offers.
 func (n *Negotiation) Receive(from Text, answers *Text) error {
 	n.limitFirstBurst(from)
 	for _, pair := range from {
@@ -112,7 +114,7 @@ func (n *Negotiation) settle(key Key, text string, answers *Text) error {
 	}
 	value, ok := spec.parse(text)
 	if ok && spec.rule != declared {
-		// Some targets answer with their own value, and leave the rule to us.
+		// Some targets answer with their own value instead of the result, so apply the key's rule here.
 		value, ok = spec.settle(text, n.Wishes[key])
 	}
 	if !ok {
@@ -179,8 +181,8 @@ func (p *Params) Renegotiate(from Text, answers *Text) {
 	}
 }
 
-// Unsolicited returns how many bytes of a write may be sent without being asked for: in the command's
-// own data segment, and in all.
+// Unsolicited returns how many bytes of a write may be sent without an R2T: immediate in the command's own data
+// segment, and total with unsolicited Data-Out PDUs included.
 func (p *Params) Unsolicited(length int) (immediate, total int) {
 	if p.ImmediateData {
 		immediate = min(length, p.FirstBurst, p.MaxSend)

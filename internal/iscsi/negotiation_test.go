@@ -75,7 +75,7 @@ func TestNames(t *testing.T) {
 	}
 }
 
-// FuzzKeys checks that no text, as an offer or as an answer, gets more than this side wished for.
+// FuzzKeys checks that no text, as an offer or as an answer, negotiates a value beyond this side's bounds.
 func FuzzKeys(f *testing.F) {
 	f.Add(text(f, "HeaderDigest=CRC32C,None MaxBurstLength=0xffffff FirstBurstLength=512 X-a=b").Bytes(), false)
 	f.Add(text(f, "RDMAExtensions=Yes TargetRecvDataSegmentLength=262144 InitialR2T=No MaxRecvDataSegmentLength=512").Bytes(), true)

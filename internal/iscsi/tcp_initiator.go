@@ -69,7 +69,8 @@ func (t *tcpInitiator) sendBurst(task *initiatorTransfer, transferTag uint32, en
 		h := NewDataOut(task.lun, task.taskTag, transferTag, t.expStatSN)
 		h.Set(DataSN, dataSN)
 		h.Set(BufferOffset, uint32(task.moved))
-		if task.moved += len(segment); task.moved == end {
+		task.moved += len(segment)
+		if task.moved == end {
 			h.Raise(Final)
 		}
 		t.send(&h, segment, true)

@@ -13,18 +13,18 @@ const (
 	// tcpSegment is the largest data segment that we take on TCP.
 	tcpSegment = 256 << 10
 	digestSize = 4
-	// A Poll ends after turnPDUs, or once turnBytes wait to be sent: the peer then works on those
-	// while we work on the rest.
+	// Poll returns after turnPDUs, or once turnBytes are waiting to be sent, so that the peer can work on those
+	// replies while we handle the remaining requests.
 	turnPDUs  = 64
 	turnBytes = 64 << 10
 )
 
 // tcpRole is the part of the TCP datamover that differs between the ends.
 type tcpRole interface {
-	// place returns where the payload of a PDU goes: nil drops it. It returns false for a PDU that is
-	// to be delivered whole instead.
+	// place returns the buffer into which a PDU's payload is read, or nil to discard the payload. It returns false
+	// for a PDU that is to be passed whole to deliver instead.
 	place(h *Header) (payload []byte, isData bool, err error)
-	// placed follows place, once the payload is whole and checked.
+	// placed is called after place, once the whole payload has arrived and its digest has been checked.
 	placed(h *Header, payload []byte) error
 	// deliver hands over any other PDU, or returns false to be asked again when a slot is free.
 	deliver(pdu PDU) (bool, error)
@@ -44,7 +44,7 @@ type tcpStream struct {
 	made     Slot // Slots from here on have never been used.
 	ending   fifo.Queue[markedSlot]
 	stalled  bool // Whether input waits for a slot.
-	armed    bool // Whether the next Poll may leave the socket unread, since its descriptor will show input.
+	armed    bool // Whether the next Poll may skip reading the socket, because epoll will report any input.
 
 	incoming incomingData
 }
@@ -149,11 +149,12 @@ func (s *tcpStream) Poll() (progress bool, err error) {
 	mayRead := !s.armed
 	s.armed = false
 	for range turnPDUs {
-		// What is already here is answered before more is read.
+		// Read from the socket only until there is progress, so that replies go out before more is read.
 		stepped, err := s.step(mayRead && !progress)
 		if err == nil && !stepped && mayRead && !progress && !s.stalled && !s.awaitsPayload() {
 			mayRead = false
-			if progress, err = s.socket.Fill(); progress {
+			progress, err = s.socket.Fill()
+			if progress {
 				continue
 			}
 		}
@@ -181,7 +182,8 @@ func (s *tcpStream) step(mayRead bool) (bool, error) {
 	headerEnd := HeaderSize + h.AHSLength()
 	dataStart := headerEnd
 	if s.params.HeaderDigest {
-		if dataStart += digestSize; len(input) < dataStart {
+		dataStart += digestSize
+		if len(input) < dataStart {
 			return false, nil
 		}
 		if binary.LittleEndian.Uint32(input[headerEnd:]) != crc32.Checksum(input[:headerEnd], s.crc) {
@@ -217,7 +219,8 @@ func (s *tcpStream) step(mayRead bool) (bool, error) {
 		return false, err
 	}
 	delivered, err := s.role.deliver(PDU{Header: h, AHS: input[HeaderSize:headerEnd], Data: input[dataStart:dataEnd]})
-	if s.stalled = !delivered; delivered {
+	s.stalled = !delivered
+	if delivered {
 		s.socket.Consume(end)
 	}
 	return delivered, err
@@ -235,7 +238,8 @@ func (s *tcpStream) continueData(mayRead bool) (progress bool, err error) {
 			n, err = s.socket.ReadInto(in.payload[in.have:])
 		}
 		in.have += n
-		if progress = n > 0; err != nil || in.have < length {
+		progress = n > 0
+		if err != nil || in.have < length {
 			return progress, err
 		}
 	}

@@ -6,22 +6,22 @@ import (
 	"github.com/goiser/goiser/internal/socket"
 )
 
-// bulkyReply is the size from which a copied reply must be sent before another request is taken, so
-// that an initiator which does not read cannot fill the heap with them.
-const bulkyReply = 512
+// largeReply is the size of a large reply. Such a reply is copied to the heap, so it must be sent before another
+// request is taken. Otherwise an initiator that does not read could fill the heap.
+const largeReply = 512
 
 // tcpTarget is the target's datamover on TCP: it sends Data-In, and fetches writes with R2T.
 type tcpTarget struct {
 	tcpStream
-	target       TargetEvents
-	lender       Lender // The same, if it is one.
-	sequence     *Sequence
-	buffers      *arena.Arena
-	tasks        []targetTransfer
-	pieces       fifo.Queue[markedSlot]
-	r2ts         uint64
-	incomingSlot Slot        // That of a command whose immediate data is being placed.
-	bulkyEnd     socket.Mark // Of the last bulky reply.
+	target        TargetEvents
+	lender        Lender // The same, if it is one.
+	sequence      *Sequence
+	buffers       *arena.Arena
+	tasks         []targetTransfer
+	pieces        fifo.Queue[markedSlot]
+	r2ts          uint64
+	incomingSlot  Slot        // That of a command whose immediate data is being placed.
+	largeReplyEnd socket.Mark // Of the last bulky reply.
 }
 
 // targetTransfer is a command's data phase.
@@ -70,7 +70,7 @@ func (t *tcpTarget) deliver(pdu PDU) (bool, error) {
 
 // admit takes a slot for a request, unless it must wait.
 func (t *tcpTarget) admit(h *Header) (Slot, bool) {
-	if t.socket.Sent() < t.bulkyEnd {
+	if t.socket.Sent() < t.largeReplyEnd {
 		return NoSlot, false
 	}
 	slot, ok := t.Reserve(h.Opcode())
@@ -99,8 +99,9 @@ func (t *tcpTarget) placeImmediate(h *Header) []byte {
 
 func (t *tcpTarget) SendControl(slot Slot, h *Header, data []byte) {
 	t.sequence.Stamp(h)
-	if t.send(h, data, false); len(data) >= bulkyReply {
-		t.bulkyEnd = t.socket.Queued()
+	t.send(h, data, false)
+	if len(data) >= largeReply {
+		t.largeReplyEnd = t.socket.Queued()
 	}
 	t.end(slot)
 }
@@ -128,7 +129,7 @@ func (t *tcpTarget) PutPiece(slot Slot, data []byte) {
 func (t *tcpTarget) PutData(slot Slot, data []byte, response *Header, sense []byte) {
 	t.cancelTransfer(slot)
 	task := &t.tasks[slot]
-	// Only a status without an exception may ride on the last Data-In.
+	// RFC 7143 allows status in the last Data-In only if the command has no exception.
 	if len(data) > 0 && response.Status() == 0 {
 		t.sendDataIn(task, data, response)
 		t.end(slot)
@@ -221,7 +222,8 @@ func (t *tcpTarget) place(h *Header) ([]byte, bool, error) {
 		return nil, false, Violation("Data-Out with another task's transfer tag")
 	case task.gap || h.Get(DataSN) != task.dataSN:
 		// Only the task fails, once its burst is over (RFC 7143 sections 7.8 and 7.9).
-		if task.gap = true; h.Has(Final) {
+		task.gap = true
+		if h.Has(Final) {
 			task.data = nil
 			t.target.DataLost(slot)
 		}

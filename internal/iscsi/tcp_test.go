@@ -42,7 +42,7 @@ func TestTCPNoAllocation(t *testing.T) {
 	join(t, map[iscsi.Key]int{iscsi.HeaderDigest: iscsi.Yes, iscsi.DataDigest: iscsi.Yes, iscsi.FirstBurstLength: 8192}).NoAllocation()
 }
 
-// recorder is the layer above either datamover. It has one transfer under way, which must stay
+// recorder is the layer above either datamover. It has one transfer in progress, which must stay
 // within its buffer, and notes all events.
 type recorder struct {
 	iscsi.Mover
@@ -95,7 +95,8 @@ func feed(t *testing.T, mode byte, stream []byte, piece int) []string {
 	}
 	for err == nil {
 		n := min(piece, len(stream))
-		if peer.Lend(stream[:n]); n == 0 {
+		peer.Lend(stream[:n])
+		if n == 0 {
 			_ = unix.Shutdown(peer.FD(), unix.SHUT_WR)
 		}
 		stream, err = stream[n:], peer.Flush()

@@ -1,4 +1,4 @@
-// Package logqueue keeps a log that nobody reads from blocking those who write to it.
+// Package logqueue keeps a log that nobody reads from blocking the program. Pass a logger through [Wrap].
 package logqueue
 
 import (
@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// patience is how long a caller waits for its entry to be written. While the log keeps up, an
-	// entry is therefore out before its caller goes on, and none is lost at exit.
-	patience = 100 * time.Millisecond
+	// timeout is how long a caller waits for its entry to be written. As long as the log is being read, each
+	// entry is written before its caller continues, so none is lost at exit.
+	timeout = 100 * time.Millisecond
 	// capacity is how many entries may wait. Later ones are dropped, and counted.
 	capacity = 4096
 )
@@ -78,7 +78,7 @@ func (q *queue) do(write func()) {
 	}
 	select {
 	case <-j.done:
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		q.mu.Lock()
 		defer q.mu.Unlock()
 		q.behind = q.running

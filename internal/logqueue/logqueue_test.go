@@ -35,7 +35,7 @@ func TestUnreadLogCostsOneWaitAndReportsItsLosses(t *testing.T) {
 		for range 1 + capacity + surplus {
 			log.Info("entry")
 		}
-		if waited := time.Since(began); waited != patience {
+		if waited := time.Since(began); waited != timeout {
 			t.Errorf("the callers waited for %v", waited)
 		}
 		close(read)

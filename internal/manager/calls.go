@@ -10,7 +10,8 @@ import (
 	"github.com/goiser/goiser/internal/config"
 )
 
-// callsPerFilesystem bounds the threads that a stalled filesystem costs the manager.
+// callsPerFilesystem bounds the concurrent calls into one filesystem, and so the threads that a stalled one can
+// block.
 const callsPerFilesystem = 16
 
 // call is a piece of work on one store.
@@ -30,7 +31,7 @@ func (c *call) ended() bool {
 	}
 }
 
-// calls runs work on stores in the background. That on one store runs in order, so a file is closed
+// calls runs work on stores in the background. The calls for one store run in order, so that a file is closed
 // before it is opened again.
 type calls struct {
 	mu     sync.Mutex
@@ -50,7 +51,7 @@ func (cs *calls) refreshMounts() {
 	cs.mounts = mounts
 }
 
-// start runs work after the store's earlier calls, and after a channel is closed unless that is nil.
+// start runs work once the store's earlier calls have ended and, unless it is nil, after has been closed.
 func (cs *calls) start(store config.Store, after <-chan struct{}, work func() error) *call {
 	cs.mu.Lock()
 	defer cs.mu.Unlock()
@@ -96,9 +97,9 @@ func (cs *calls) slotsOf(store config.Store) chan struct{} {
 	return cs.slots[mount]
 }
 
-// await waits for calls until none has ended for patience, or ctx ends. It returns those that it has
-// given up on, and does not wait for them again.
-func await(ctx context.Context, patience time.Duration, all []*call) (overdue []*call) {
+// await waits for the calls. It gives up when ctx ends, or when the timeout passes without any call ending. It
+// returns the calls that it gave up on, and marks them so that a later await skips them.
+func await(ctx context.Context, timeout time.Duration, all []*call) (overdue []*call) {
 	var pending []*call
 	for _, c := range all {
 		if !c.overdue && !c.ended() {
@@ -117,11 +118,11 @@ func await(ctx context.Context, patience time.Duration, all []*call) (overdue []
 			progress <- struct{}{}
 		}()
 	}
-	timer := time.AfterFunc(patience, cancel)
+	timer := time.AfterFunc(timeout, cancel)
 	defer timer.Stop()
 	for range pending {
 		<-progress
-		timer.Reset(patience)
+		timer.Reset(timeout)
 	}
 	for _, c := range pending {
 		if !c.ended() {

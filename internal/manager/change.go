@@ -17,52 +17,55 @@ import (
 
 const readdRemedy = "remove the disk and reload, then add it again"
 
-// drainings has a channel, by name, for each store that the server has yet to let go of.
+// drainings has a channel for each store that the server is still using, by name. The server closes the channel
+// when it has finished with the store.
 type drainings = map[string]<-chan struct{}
 
-// change leads from the stores that are open to those of a plan. All that it does before the server
-// has accepted the plan can be undone.
+// change takes the manager from the stores that are open to those that a plan needs. Everything that it does
+// before the server has accepted the plan can be undone.
 type change struct {
 	*Manager
 	wanted   *config.Plan
 	only     map[string]bool // If not nil, the only stores to open, create or resize.
 	closing  string          // The name of a store to close although the plan has it, or empty.
 	options  ReloadOptions
-	patience time.Duration
+	timeout  time.Duration
 	next     stores
-	ready    stores           // Those of next that are open. The server gets the others without a backend.
-	faults   map[string]error // Why the others are not, by name.
-	seen     map[string]bool  // Which of those have something at their path.
+	ready    stores           // The stores of next that are open. The others are served without a backend.
+	faults   map[string]error // Why each of the others is not open, by name.
+	seen     map[string]bool  // Which of the faulty stores have something at their path.
 	undo     []func(drainings) *call
-	overdue  []*call // Those whose success would change what is served.
+	overdue  []*call // Calls that timed out, and would change what is served if they succeed.
 	warnings []error
 }
 
-func (m *Manager) newChange(plan *config.Plan, patience time.Duration) *change {
-	if plan.FilesAsFound && m.plan == nil { // A command line means its disks, or nothing.
-		patience = math.MaxInt64
+func (m *Manager) newChange(plan *config.Plan, timeout time.Duration) *change {
+	// A server started from a command line waits for its disks without a timeout.
+	if plan.FilesAsFound && m.plan == nil {
+		timeout = math.MaxInt64
 	}
 	m.calls.refreshMounts()
 	maps.DeleteFunc(m.stores, func(_ string, s *store) bool { return s.opening.ended() && s.backend == nil })
 	return &change{
-		Manager: m, wanted: plan, patience: patience, next: stores{}, ready: stores{},
+		Manager: m, wanted: plan, timeout: timeout, next: stores{}, ready: stores{},
 		faults: map[string]error{}, seen: map[string]bool{}, warnings: slices.Clone(plan.Warnings),
 	}
 }
 
 func (c *change) mayTouch(wanted config.Store) bool { return c.only == nil || c.only[wanted.Name] }
 
-// awaitsLinks reports whether a store's name may be wrong. A retry has read its links since.
+// awaitsLinks reports whether a store's name may be wrong, because the symbolic links in its path could not be
+// read. It is false during a retry, which has read them since.
 func (c *change) awaitsLinks(wanted config.Store) bool { return wanted.Unresolved && c.only == nil }
 
 func (c *change) warn(err error) { c.warnings = append(c.warnings, c.wanted.Explain(err)) }
 
 func (c *change) await(ctx context.Context, calls []*call) {
-	c.overdue = append(c.overdue, await(ctx, c.patience, calls)...)
+	c.overdue = append(c.overdue, await(ctx, c.timeout, calls)...)
 }
 
-// prepare opens, creates and grows what the plan needs. What exists comes first, so that most
-// refusals precede any writing.
+// prepare opens, creates and grows the stores that the plan needs. It opens existing stores first, so that it
+// usually finds a reason to refuse the plan before it has written anything.
 func (c *change) prepare(ctx context.Context) error {
 	for _, step := range []func(context.Context) error{c.open, c.create, c.grow} {
 		if err := cmp.Or(step(ctx), context.Cause(ctx)); err != nil {
@@ -98,7 +101,7 @@ func (c *change) open(ctx context.Context) (refusal error) {
 	c.await(ctx, openings)
 	for _, wanted := range c.wanted.Stores {
 		if c.next[wanted.Name] != nil {
-			refusal = cmp.Or(refusal, c.judge(wanted, c.take(wanted)))
+			refusal = cmp.Or(refusal, c.handleOpenError(wanted, c.take(wanted)))
 		}
 	}
 	return refusal
@@ -137,8 +140,9 @@ func (c *change) take(wanted config.Store) error {
 // notADiskError is the error of a path that leads to neither a file nor a block device.
 type notADiskError struct{ error }
 
-// judge returns the error of an opening if that refuses the whole plan.
-func (c *change) judge(wanted config.Store, err error) error {
+// handleOpenError decides what a failure to open a store means. It returns an error if the whole plan must be refused, and
+// otherwise records why the disk is left out.
+func (c *change) handleOpenError(wanted config.Store, err error) error {
 	missing := wanted.Kind != config.RBD && errors.Is(err, fs.ErrNotExist)
 	switch {
 	case err == nil, missing && wanted.Create:
@@ -154,8 +158,8 @@ func (c *change) judge(wanted config.Store, err error) error {
 	return nil
 }
 
-// tolerates reports whether a store's fault costs only its own disk. That is so at the start, and for
-// as long as a disk stays down and its settings stay the same. Any other fault refuses a reload.
+// tolerates reports whether the plan may be applied without a faulty store. That is so at the start, and for a
+// disk that is already down and whose settings have not changed. Any other fault makes a reload fail.
 func (c *change) tolerates(wanted config.Store) bool {
 	down := c.outages[wanted.Name]
 	return c.plan == nil || down != nil && down.store.Source == wanted.Source && down.store.Settings == wanted.Settings
@@ -163,9 +167,9 @@ func (c *change) tolerates(wanted config.Store) bool {
 
 // fail leaves a store out if its fault is tolerated, and otherwise returns the plan's refusal.
 func (c *change) fail(wanted config.Store, fault error) error {
-	mistyped := c.wanted.FilesAsFound && c.plan == nil &&
+	pathIsWrong := c.wanted.FilesAsFound && c.plan == nil &&
 		(errors.Is(fault, fs.ErrNotExist) || errors.Is(fault, rbd.ErrNoImage) || errors.As(fault, new(notADiskError)))
-	if mistyped || !c.tolerates(wanted) {
+	if pathIsWrong || !c.tolerates(wanted) {
 		return wanted.Errorf("path", "%w", fault)
 	}
 	c.leaveOut(wanted, fault)
@@ -200,7 +204,7 @@ func (c *change) create(ctx context.Context) (refusal error) {
 		}
 		s := c.openStore(wanted, true)
 		c.next[wanted.Name], creations = s, append(creations, s.opening)
-		c.undo = append(c.undo, func(draining drainings) *call { return c.calls.start(wanted, draining[wanted.Name], s.uncreate) })
+		c.undo = append(c.undo, func(draining drainings) *call { return c.calls.start(wanted, draining[wanted.Name], s.undoCreate) })
 	}
 	c.await(ctx, creations)
 	for _, creation := range creations {

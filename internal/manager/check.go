@@ -20,15 +20,15 @@ import (
 
 // The functions in this file look at storage, and so may block. None writes to it or takes a lock.
 
-// vet refuses a store whose state cannot be read, and a new disk whose file is an image of another
+// checkBeforeOpening refuses a store whose state cannot be read, and a new disk whose file is an image of another
 // format. found is what its path leads to, or nil.
-func vet(wanted config.Store, found fs.FileInfo, stateDir string) error {
+func checkBeforeOpening(wanted config.Store, found fs.FileInfo, stateDir string) error {
 	if wanted.HasPath() && found == nil { // Opening it says why, and creating it replaces its state.
 		return nil
 	}
 	isNew, err := target.IsNew(stateDir, wanted.Disk)
-	// An initiator can write any header to a disk that it has had, so only a new one is probed. A device
-	// is not, since it may be a volume that still holds what an earlier user wrote.
+	// Probe only a new disk, because an initiator may have written any header to one that has been served. Never
+	// probe a device, which may be a volume that still holds an earlier user's data.
 	if err != nil || !isNew || wanted.Raw || found == nil || !found.Mode().IsRegular() {
 		return err
 	}
@@ -81,11 +81,11 @@ func checkFolder(wanted config.Store) error {
 	return nil
 }
 
-// look returns what a store's path leads to, if anything, and why the store could not be served now,
-// as far as that shows without taking it. It does not ask Ceph.
-func look(wanted config.Store, stateDir string) (found fs.FileInfo, err error) {
+// checkStore checks a store without locking it. It returns what the path leads to, if anything, and any reason it can
+// find why the store could not be served now. It does not contact Ceph.
+func checkStore(wanted config.Store, stateDir string) (found fs.FileInfo, err error) {
 	if !wanted.HasPath() {
-		return nil, vet(wanted, nil, stateDir)
+		return nil, checkBeforeOpening(wanted, nil, stateDir)
 	}
 	found, err = os.Stat(wanted.Path)
 	switch {
@@ -98,13 +98,13 @@ func look(wanted config.Store, stateDir string) (found fs.FileInfo, err error) {
 	case !isDisk(found):
 		return found, fmt.Errorf("%q cannot be served; name a file or a block device", wanted.Path)
 	}
-	if err := vet(wanted, found, stateDir); err != nil {
+	if err := checkBeforeOpening(wanted, found, stateDir); err != nil {
 		return found, err
 	}
-	return found, lookInside(wanted, found.Mode().IsRegular())
+	return found, checkContents(wanted, found.Mode().IsRegular())
 }
 
-func lookInside(wanted config.Store, regular bool) error {
+func checkContents(wanted config.Store, regular bool) error {
 	flags := os.O_RDONLY
 	if wanted.Direct {
 		flags |= unix.O_DIRECT

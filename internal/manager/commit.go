@@ -30,21 +30,21 @@ func (c *change) serverConfig() target.Config {
 	return server
 }
 
-// submit has the server apply the plan. A store that has opened, and stalls before the server has
-// taken it up, is left out until it answers.
+// submit has the server apply the plan. If a store has opened, but stalls while the server is adding it, submit
+// leaves it out and tries again. The store is served once it answers.
 func (c *change) submit(ctx context.Context) (target.Change, error) {
 	draining := drainings{}
-	for patience := applyPatience; ; {
-		bounded, cancel := context.WithTimeoutCause(ctx, patience, errNotTakenUp)
+	for timeout := applyTimeout; ; {
+		bounded, cancel := context.WithTimeoutCause(ctx, timeout, errApplyTimedOut)
 		applied, err := c.server.Apply(bounded, c.serverConfig())
 		cancel()
 		maps.Copy(draining, applied.Draining)
-		if !errors.Is(err, errNotTakenUp) {
+		if !errors.Is(err, errApplyTimedOut) {
 			applied.Draining = draining
 			return applied, err
 		}
-		if s := c.blamed(err); s == nil {
-			patience *= 2
+		if s := c.storeAtFault(err); s == nil {
+			timeout *= 2
 		} else {
 			delete(c.ready, s.opened.Name)
 			s.opening = &call{store: s.opened, done: draining[s.opened.Name], overdue: true}
@@ -54,8 +54,8 @@ func (c *change) submit(ctx context.Context) (target.Change, error) {
 	}
 }
 
-// blamed returns the open store that an error of the server's is about, or nil.
-func (c *change) blamed(err error) *store {
+// storeAtFault returns the open store that an error of the server's is about, or nil.
+func (c *change) storeAtFault(err error) *store {
 	if fault, ok := errors.AsType[*target.ConfigError](err); ok && len(fault.Path) == 4 {
 		t, d := fault.Path[1].(int), fault.Path[3].(int)
 		return c.ready[c.wanted.Server.Targets[t].Disks[d].Name]
@@ -74,14 +74,15 @@ func (c *change) warnOfSwaps(applied target.Change) {
 	}
 }
 
-// abandon undoes the change, and returns its cause. The server may still have some of the backends.
+// abandon undoes the change, and returns cause. It waits for the server to finish with a backend before closing
+// it.
 func (c *change) abandon(cause error, draining drainings) error {
 	var calls []*call
 	for _, undo := range c.undo {
 		calls = append(calls, undo(draining))
 	}
 	calls = append(calls, c.closeExcept(c.next, c.stores, draining)...)
-	await(context.Background(), reloadPatience, calls)
+	await(context.Background(), reloadTimeout, calls)
 	if errors.Is(cause, target.ErrLUNInUse) {
 		cause = fmt.Errorf("%w. Give the new disk another LUN, or log the host out first, or run `iser-target reload --force`", cause)
 	}
@@ -134,7 +135,7 @@ func (c *change) adopt() {
 	c.catchUp(c.overdue)
 }
 
-// dropRejected closes the stores that the server has gone on without, though it was given them.
+// dropRejected closes the stores that the server was given but could not serve.
 func (c *change) dropRejected(draining drainings) {
 	var closings []*call
 	for _, disk := range c.server.Status().Disks {
@@ -147,7 +148,7 @@ func (c *change) dropRejected(draining drainings) {
 			closings = append(closings, c.calls.start(s.opened, draining[disk.Name], s.close))
 		}
 	}
-	await(c.ctx, reloadPatience, closings)
+	await(c.ctx, reloadTimeout, closings)
 }
 
 // awaitDropped closes the stores that the plan has dropped, and waits for the commands that were
@@ -159,7 +160,7 @@ func (c *change) awaitDropped(ctx context.Context, draining drainings) {
 			calls = append(calls, &call{store: s.opened, done: drained})
 		}
 	}
-	await(ctx, reloadPatience, calls)
+	await(ctx, reloadTimeout, calls)
 	for _, call := range calls {
 		switch {
 		case !call.ended():

@@ -16,8 +16,8 @@ import (
 	"github.com/goiser/goiser/target"
 )
 
-// Inspect returns a plan's own warnings, and one for each fault of a disk or an address that shows
-// without taking it. running is the status of the server that has the plan's state directory, or nil.
+// Inspect returns a plan's own warnings, and one for each fault that it can find in a disk or an address without
+// locking the disk or listening. running is the status of the server that has the plan's state directory, or nil.
 func (m *Manager) Inspect(ctx context.Context, plan *config.Plan, running *target.Status) []error {
 	var faults []error
 	if running == nil {
@@ -29,7 +29,7 @@ func (m *Manager) Inspect(ctx context.Context, plan *config.Plan, running *targe
 			}
 		}
 	}
-	// A server from before portals were in the status does not say which ports it has.
+	// An older server does not list its portals in its status, so its own ports would be reported as busy.
 	if len(running.Portals) > 0 || running.Disks == nil {
 		faults = append(faults, plan.Server.ProbePortals(ctx, running.Portals)...)
 	}
@@ -54,21 +54,21 @@ func (m *Manager) inspectStores(ctx context.Context, plan *config.Plan, running 
 		held[disk.Name] = disk.Health != target.HealthMissing
 	}
 	m.calls.refreshMounts()
-	looks, found := make([]*call, len(plan.Stores)), make([]fs.FileInfo, len(plan.Stores))
+	checks, found := make([]*call, len(plan.Stores)), make([]fs.FileInfo, len(plan.Stores))
 	for i, wanted := range plan.Stores {
-		// Without the state, nothing says that a disk is new, and so nothing may be probed.
+		// Without the state directory we cannot tell which disks are new, and only new disks may be probed.
 		wanted.Raw = wanted.Raw || stateDir == ""
-		looks[i] = m.calls.start(wanted, nil, func() (err error) {
-			found[i], err = look(wanted, stateDir)
+		checks[i] = m.calls.start(wanted, nil, func() (err error) {
+			found[i], err = checkStore(wanted, stateDir)
 			return err
 		})
 	}
-	await(ctx, reloadPatience, looks)
+	await(ctx, reloadTimeout, checks)
 	first := map[fileID]config.Store{}
 	for i, wanted := range plan.Stores {
 		fault := fmt.Errorf("the storage of %q has not answered; check it", wanted.Name)
-		if looks[i].ended() {
-			fault = looks[i].err
+		if checks[i].ended() {
+			fault = checks[i].err
 			if errors.Is(fault, imagelock.ErrInUse) && held[wanted.Name] {
 				fault = nil
 			}
@@ -85,20 +85,20 @@ func (m *Manager) inspectStores(ctx context.Context, plan *config.Plan, running 
 
 // inspectPools looks at the pools that are folders. It does not ask Ceph.
 func (m *Manager) inspectPools(ctx context.Context, plan *config.Plan) (faults []error) {
-	var looks []*call
+	var checks []*call
 	for i, p := range plan.Pools {
 		if p.Kind == config.File {
 			folder := config.Store{Name: "pool " + p.Name, Key: config.Key{"pool", i}, Source: config.Source{Kind: p.Kind, Path: p.Path}}
-			looks = append(looks, m.calls.start(folder, nil, func() error { return unix.Access(p.Path+"/.", unix.R_OK|unix.W_OK|unix.X_OK) }))
+			checks = append(checks, m.calls.start(folder, nil, func() error { return unix.Access(p.Path+"/.", unix.R_OK|unix.W_OK|unix.X_OK) }))
 		}
 	}
-	await(ctx, reloadPatience, looks)
-	for _, look := range looks {
-		switch folder := look.store; {
-		case !look.ended():
+	await(ctx, reloadTimeout, checks)
+	for _, check := range checks {
+		switch folder := check.store; {
+		case !check.ended():
 			faults = append(faults, folder.Errorf("path", "the filesystem of %q does not answer; check it", folder.Path))
-		case look.err != nil:
-			faults = append(faults, folder.Errorf("path", "cannot keep disks in %q: %w; make it a folder that the server's user may write to", folder.Path, look.err))
+		case check.err != nil:
+			faults = append(faults, folder.Errorf("path", "cannot keep disks in %q: %w; make it a folder that the server's user may write to", folder.Path, check.err))
 		}
 	}
 	return faults

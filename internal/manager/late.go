@@ -42,8 +42,8 @@ func (m *Manager) catchUp(overdue []*call) {
 	})
 }
 
-// reapply leaves the storage of other stores alone, since nobody has asked for a reload, and an
-// administrator may be at work on it.
+// reapply applies the current plan again, for the stores that have answered. It does not touch any other storage,
+// because nobody has asked for a reload and an administrator may be working on it.
 func (m *Manager) reapply(answered map[string]bool) error {
 	ctx, release, err := m.takeTurn(m.ctx, nil)
 	if err != nil {

@@ -11,12 +11,12 @@ import (
 
 // How long a reload waits for a link that has been read before, and for one that has not.
 const (
-	knownLinkPatience = time.Second
-	newLinkPatience   = 5 * time.Second
+	knownLinkTimeout = time.Second
+	newLinkTimeout   = 5 * time.Second
 )
 
-// links reads the links in the disks' paths. Where a filesystem does not answer, it repeats what
-// that said last, so a stalled disk keeps its name and holds up no reload.
+// links reads the symbolic links in the disks' paths. If a filesystem does not answer, it returns the last result
+// for that path, so that a stalled disk keeps its name and does not delay a reload.
 type links struct {
 	started atomic.Bool
 
@@ -34,23 +34,23 @@ func newLinks() *links { return &links{known: map[string]link{}, stalled: map[st
 
 // reader returns the function for one reading of the configuration.
 func (l *links) reader() config.Readlink {
-	mounts, patience := readMounts(), newLinkPatience
+	mounts, timeout := readMounts(), newLinkTimeout
 	if !l.started.Swap(true) {
-		patience = startPatience
+		timeout = startTimeout
 	}
 	return func(path string) (string, error) {
-		found := l.read(path, mounts.pointOf(path), patience)
+		found := l.read(path, mounts.pointOf(path), timeout)
 		return found.target, found.err
 	}
 }
 
-func (l *links) read(path, mount string, patience time.Duration) link {
+func (l *links) read(path, mount string, timeout time.Duration) link {
 	l.mu.Lock()
 	last, known := l.known[path]
 	stalled := l.stalled[mount] > 0
 	l.mu.Unlock()
 	if known {
-		patience = knownLinkPatience
+		timeout = knownLinkTimeout
 	} else {
 		last = link{err: config.ErrNoAnswer}
 	}
@@ -68,7 +68,7 @@ func (l *links) read(path, mount string, patience time.Duration) link {
 		defer l.mu.Unlock()
 		l.known[path] = found
 		return found
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		l.countStalled(mount, 1)
 		go func() {
 			<-answer

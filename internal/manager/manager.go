@@ -1,11 +1,12 @@
-// Package manager decides what a server serves. It opens, resizes and closes the storage that a plan
-// names, and applies each new plan as a difference from the last.
+// Package manager runs a server from a [config.Plan]. It opens, resizes and closes the storage that the plan
+// names. Call [Manager.Start] once, [Manager.Reload] to apply a new plan as a difference from the last, and
+// [Manager.Stop] at the end.
 //
-// Any call into storage can block for ever, so each is made in the background (calls.go). A change
-// waits only for the storage that it touches, and goes on without any that does not answer. A disk that
-// is down is looked at again and again, and served when it comes right (outage.go).
+// Any call into storage can block for ever, so each is made in the background (calls.go). A change waits only for
+// the storage that it touches, and goes on without any that does not answer. The manager keeps checking a disk
+// that is down, and serves it when it recovers (outage.go).
 //
-// The objects of the management API are the inventory's, which the manager starts, reloads and stops.
+// The objects of the management API belong to the inventory, which the manager starts, reloads and stops.
 package manager
 
 import (
@@ -27,20 +28,20 @@ import (
 )
 
 const (
-	// A change stops waiting when no storage has answered for reloadPatience. A start waits longer,
-	// since a host that logs in and finds its disk not ready may not look again.
-	reloadPatience = 3 * time.Second
-	startPatience  = 20 * time.Second
-	// applyPatience is how long the server gets to take up the stores that have been opened for it.
-	applyPatience = 5 * time.Second
+	// A change stops waiting when no storage has answered for reloadTimeout. A start waits longer,
+	// since a host that logs in and finds its disk not ready may not check it again.
+	reloadTimeout = 3 * time.Second
+	startTimeout  = 20 * time.Second
+	// applyTimeout is how long the server gets to add the stores that have been opened for it.
+	applyTimeout = 5 * time.Second
 	// supersedeAfter is how long a reload waits for an earlier one before it cancels that.
 	supersedeAfter = 10 * time.Second
 )
 
 var (
-	errStopping   = errors.New("the server is stopping; start it again")
-	errNotTakenUp = errors.New("the server could not take it up in time")
-	errSuperseded = errors.New("a later reload took this one's place")
+	errStopping      = errors.New("the server is stopping; start it again")
+	errApplyTimedOut = errors.New("the server could not take it up in time")
+	errSuperseded    = errors.New("a later reload took this one's place")
 )
 
 // Loader reads the configuration as it is now, and follows links with the given function.
@@ -77,12 +78,13 @@ type Manager struct {
 	retries sync.WaitGroup
 
 	mu            sync.Mutex
-	cancelCurrent context.CancelCauseFunc // That of the change which has the turn.
+	cancelCurrent context.CancelCauseFunc // It cancels the change that has the turn.
 	// outages has the plan's stores that are not open, by name. It is replaced, never changed, and
 	// only by whoever has the turn, who may therefore read it without the lock.
 	outages map[string]*outage
 
-	// turn holds a token during a change, and guards what follows.
+	// turn is a lock that can be waited for with a context. A change has the turn while its token is in the
+	// channel, and may then use the fields below.
 	turn   chan struct{}
 	plan   *config.Plan
 	stores stores
@@ -114,12 +116,12 @@ func (m *Manager) Load(ctx context.Context) (*config.Plan, error) {
 }
 
 // Start serves a plan. Once the portals listen it calls confirm, whose error stops the server again.
-// A disk or a portal with a fault is left out until it comes right. If Start fails, no disk has been
+// A disk or a portal with a fault is left out until it recovers. If Start fails, no disk has been
 // created or resized.
 func (m *Manager) Start(ctx context.Context, plan *config.Plan, confirm func() error) error {
 	m.turn <- struct{}{}
 	defer func() { <-m.turn }()
-	c := m.newChange(plan, startPatience)
+	c := m.newChange(plan, startTimeout)
 	err := c.prepareStart(ctx)
 	if err == nil {
 		m.server, err = c.startServer(ctx)
@@ -154,7 +156,7 @@ func (c *change) startServer(ctx context.Context) (*target.Server, error) {
 	}
 	server, err := target.Start(settings)
 	if err != nil {
-		_ = c.inventory.Close() // It has served nothing, and the cause is the better error.
+		_ = c.inventory.Close() // It has served nothing, and the first error is the one to report.
 		return nil, err
 	}
 	return server, nil
@@ -184,11 +186,11 @@ func (m *Manager) Inventory() *inventory.Inventory { return m.inventory }
 
 // Reload applies the configuration as it is now: all of it or, with an error, nothing.
 func (m *Manager) Reload(ctx context.Context, options ReloadOptions) (Report, error) {
-	var impatient <-chan time.Time
+	var supersede <-chan time.Time
 	if !options.DryRun { // A dry run never cancels a real one.
-		impatient = time.After(supersedeAfter)
+		supersede = time.After(supersedeAfter)
 	}
-	ctx, release, err := m.takeTurn(ctx, impatient)
+	ctx, release, err := m.takeTurn(ctx, supersede)
 	if err != nil {
 		return Report{}, err
 	}
@@ -233,9 +235,9 @@ func needsRestart(running, next *config.Plan) (key string) {
 	return ""
 }
 
-// takeTurn waits until no other change is under way, and cancels the one that is if impatient fires.
-// The context that it returns ends at Stop too.
-func (m *Manager) takeTurn(ctx context.Context, impatient <-chan time.Time) (_ context.Context, release func(), err error) {
+// takeTurn waits until no other change is in progress. If supersede fires first, it cancels that change and keeps
+// waiting. The context that it returns also ends at Stop.
+func (m *Manager) takeTurn(ctx context.Context, supersede <-chan time.Time) (_ context.Context, release func(), err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	unlink := context.AfterFunc(m.ctx, func() { cancel(errStopping) })
 	for m.ctx.Err() == nil && ctx.Err() == nil {
@@ -249,13 +251,13 @@ func (m *Manager) takeTurn(ctx context.Context, impatient <-chan time.Time) (_ c
 				cancel(nil)
 				<-m.turn
 			}, nil
-		case <-impatient:
+		case <-supersede:
 			m.mu.Lock()
 			if m.cancelCurrent != nil {
 				m.cancelCurrent(errSuperseded)
 			}
 			m.mu.Unlock()
-			impatient = time.After(supersedeAfter)
+			supersede = time.After(supersedeAfter)
 		case <-ctx.Done():
 		}
 	}
@@ -266,7 +268,7 @@ func (m *Manager) takeTurn(ctx context.Context, impatient <-chan time.Time) (_ c
 
 // apply touches only the storage of the named stores, or with nil that of all.
 func (m *Manager) apply(ctx context.Context, plan *config.Plan, only map[string]bool, options ReloadOptions) (Report, error) {
-	c := m.newChange(plan, reloadPatience)
+	c := m.newChange(plan, reloadTimeout)
 	c.only, c.options = only, options
 	if options.DryRun {
 		return c.preview(ctx)
@@ -274,7 +276,7 @@ func (m *Manager) apply(ctx context.Context, plan *config.Plan, only map[string]
 	if err := c.prepare(ctx); err != nil {
 		return Report{}, c.abandon(err, nil)
 	}
-	if c.isFruitlessRetry() {
+	if c.retryOpenedNothing() {
 		c.adopt()
 		return Report{}, nil
 	}
@@ -283,15 +285,15 @@ func (m *Manager) apply(ctx context.Context, plan *config.Plan, only map[string]
 		return Report{}, c.abandon(err, applied.Draining)
 	}
 	c.dropRejected(applied.Draining)
-	if c.isFruitlessRetry() {
+	if c.retryOpenedNothing() {
 		c.adopt()
 		return Report{}, nil
 	}
 	return c.finish(applied), nil
 }
 
-// isFruitlessRetry reports whether the change was for certain stores only, and none of them is open.
-func (c *change) isFruitlessRetry() bool {
+// retryOpenedNothing reports whether the change was for certain stores only, and none of them is open.
+func (c *change) retryOpenedNothing() bool {
 	for name := range c.only {
 		if c.ready[name] != nil {
 			return false
@@ -304,7 +306,7 @@ func (c *change) isFruitlessRetry() bool {
 // the disks, however long their storage takes.
 func (m *Manager) Stop(ctx context.Context) error {
 	m.stop(errStopping)
-	m.turn <- struct{}{} // For good.
+	m.turn <- struct{}{} // It is never released.
 	m.retries.Wait()
 	m.inventory.Stop()
 	errs := []error{m.server.Shutdown(ctx), m.inventory.Close()}
@@ -318,6 +320,6 @@ func (m *Manager) Stop(ctx context.Context) error {
 		<-c.done
 		errs = append(errs, c.err)
 	}
-	await(context.Background(), reloadPatience, m.calls.unfinished()) // Such as the closing of a dropped store.
+	await(context.Background(), reloadTimeout, m.calls.unfinished()) // Such as the closing of a dropped store.
 	return errors.Join(errs...)
 }

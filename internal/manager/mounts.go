@@ -9,7 +9,8 @@ import (
 // mountTable is the set of mount points. It tells which filesystem a path is on without touching that.
 type mountTable map[string]bool
 
-// readMounts returns an empty table without /proc, and all paths then count as one filesystem.
+// readMounts reads the mount table. Without /proc it returns an empty one, and all paths then count as one
+// filesystem.
 func readMounts() mountTable {
 	text, _ := os.ReadFile("/proc/self/mounts")
 	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
@@ -22,7 +23,7 @@ func readMounts() mountTable {
 	return table
 }
 
-// pointOf takes an absolute path that has no links in it.
+// pointOf returns the mount point of an absolute path that has no symbolic links in it.
 func (t mountTable) pointOf(path string) string {
 	for !t[path] && path != filepath.Dir(path) {
 		path = filepath.Dir(path)

@@ -16,14 +16,14 @@ import (
 )
 
 const (
-	// The disks that are down are looked at every lookInterval, and lookCost later for each of them,
-	// so that a server with thousands still uses little CPU.
-	lookInterval = 2 * time.Second
-	lookCost     = time.Millisecond
-	// A store that looks right and still does not open is tried again after retryInterval.
+	// The manager checks the disks that are down every checkInterval. It waits checkCost longer for each of them, so
+	// that a server with thousands still uses little CPU.
+	checkInterval = 2 * time.Second
+	checkCost     = time.Millisecond
+	// A store that passes the check and still does not open is tried again after retryInterval.
 	retryInterval = 10 * time.Second
-	// writerPatience is how long a file that another program has open for writing must stay unchanged.
-	writerPatience = time.Minute
+	// quietPeriod is how long a file that another program has open for writing must stay unchanged.
+	quietPeriod = time.Minute
 )
 
 // outage is a store of the plan that is not open.
@@ -32,16 +32,16 @@ type outage struct {
 	stateDir string
 
 	mu      sync.Mutex
-	opening *call // Nil unless one was under way when the outage was noted.
+	opening *call // Nil unless one was in progress when the outage was noted.
 	cause   error
-	// existed says that the file has been seen. If it goes, somebody is at work on it, and only a
-	// reload may create it.
+	// existed says that the file has been seen. If it disappears after that, an administrator is probably working
+	// on it, so only a reload may create it.
 	existed bool
 
-	// Only watchOutages and its looks use these.
-	looking *call
-	found   fs.FileInfo // By the last look.
-	tried   time.Time
+	// Only watchOutages, and the checks that it starts, use these.
+	checking *call
+	found    fs.FileInfo // What the last check found at the path.
+	tried    time.Time
 }
 
 // noteOutages records the stores that the server lacks. One that a retry has left alone keeps its record.
@@ -104,27 +104,27 @@ func (o *outage) latestCause() error {
 	return o.cause
 }
 
-// watchOutages serves each disk that is down as soon as it has come right, until Stop.
+// watchOutages serves each disk that is down as soon as it has recovered, until Stop.
 func (m *Manager) watchOutages() {
 	for {
 		select {
 		case <-m.ctx.Done():
 			return
-		case <-time.After(lookInterval + time.Duration(len(m.currentOutages()))*lookCost):
+		case <-time.After(checkInterval + time.Duration(len(m.currentOutages()))*checkCost):
 		}
 		outages := m.currentOutages()
-		var looks []*call
+		var checks []*call
 		for _, o := range outages {
 			if o.isDue() {
-				o.looking = m.calls.start(o.store, nil, o.look)
-				looks = append(looks, o.looking)
+				o.checking = m.calls.start(o.store, nil, o.checkStore)
+				checks = append(checks, o.checking)
 			}
 		}
-		await(m.ctx, lookInterval, looks)
+		await(m.ctx, checkInterval, checks)
 		right := map[string]bool{}
-		for _, look := range looks {
-			if look.ended() && look.err == nil {
-				right[look.store.Name], outages[look.store.Name].tried = true, time.Now()
+		for _, check := range checks {
+			if check.ended() && check.err == nil {
+				right[check.store.Name], outages[check.store.Name].tried = true, time.Now()
 			}
 		}
 		if len(right) > 0 {
@@ -140,13 +140,13 @@ func (o *outage) isDue() bool {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return (o.opening == nil || o.opening.ended()) && (o.looking == nil || o.looking.ended()) && time.Since(o.tried) >= retryInterval
+	return (o.opening == nil || o.opening.ended()) && (o.checking == nil || o.checking.ended()) && time.Since(o.tried) >= retryInterval
 }
 
-// look returns nil if the store is worth opening now.
-func (o *outage) look() error {
+// checkStore checks the store without opening it as a disk, and returns nil if opening it is likely to succeed.
+func (o *outage) checkStore() error {
 	before := o.found
-	found, err := look(o.store, o.stateDir)
+	found, err := checkStore(o.store, o.stateDir)
 	o.found = found
 	if !o.store.KeepsName(os.Readlink) {
 		err = fmt.Errorf("%q leads through a link now, which makes it another disk; reload to serve that", o.store.Path)
@@ -162,20 +162,20 @@ func (o *outage) look() error {
 	if unsettled {
 		err = fmt.Errorf("%q may still be being written; it is served once it stays unchanged, or at a reload", o.store.Path)
 	}
-	// A first look cannot tell whether a file is changing, so the known cause stands.
+	// The first check cannot tell whether a file is changing, so keep the known cause.
 	if err != nil && (!unsettled || before != nil) {
 		o.cause, o.opening = err, nil
 	}
 	return err
 }
 
-// isBeingWritten reports whether a file may still be on its way, as from cp or a download. Served now,
-// it would be too short, and its rest would land on top of the initiators' writes.
+// isBeingWritten reports whether another program, such as cp or a download, may still be writing a file. Served
+// now, the disk would be too short, and that program would overwrite what the initiators write.
 func isBeingWritten(path string, before, now fs.FileInfo) bool {
 	if before == nil || !os.SameFile(before, now) || before.Size() != now.Size() || !before.ModTime().Equal(now.ModTime()) {
 		return true
 	}
-	if time.Since(now.ModTime()).Abs() >= writerPatience {
+	if time.Since(now.ModTime()).Abs() >= quietPeriod {
 		return false
 	}
 	file, err := os.Open(path)

@@ -18,7 +18,7 @@ func (c *change) preview(ctx context.Context) (Report, error) {
 	if err != nil {
 		return Report{}, c.abandon(err, nil)
 	}
-	await(ctx, reloadPatience, c.closeExcept(c.next, c.stores, nil))
+	await(ctx, reloadTimeout, c.closeExcept(c.next, c.stores, nil))
 	return report, nil
 }
 
@@ -67,7 +67,7 @@ func (c *change) pretendToCreate(ctx context.Context) error {
 			checks = append(checks, c.calls.start(wanted, nil, func() error { return checkFolder(wanted) }))
 		}
 	}
-	await(ctx, c.patience, checks)
+	await(ctx, c.timeout, checks)
 	for _, check := range checks {
 		if !check.ended() || check.err == nil {
 			continue

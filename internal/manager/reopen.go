@@ -59,23 +59,23 @@ func (m fileDisks) Reopen(ctx context.Context, name string) error {
 func (m *Manager) checkReopenable(ctx context.Context, wanted config.Store) error {
 	wanted.Create = false
 	stateDir := m.plan.Server.StateDir
-	looking := m.calls.start(wanted, nil, func() error {
-		_, err := look(wanted, stateDir)
+	checking := m.calls.start(wanted, nil, func() error {
+		_, err := checkStore(wanted, stateDir)
 		return err
 	})
-	await(ctx, reloadPatience, []*call{looking})
+	await(ctx, reloadTimeout, []*call{checking})
 	switch {
-	case !looking.ended():
+	case !checking.ended():
 		return api.Unavailable.Errorf("the storage of %q has not answered; check it, and ask again", wanted.Name)
-	case errors.Is(looking.err, imagelock.ErrInUse) && m.outages[wanted.Name] == nil: // The locks may be the server's own.
+	case errors.Is(checking.err, imagelock.ErrInUse) && m.outages[wanted.Name] == nil: // The locks may be the server's own.
 		return nil
 	}
-	return looking.err
+	return checking.err
 }
 
 // closeStore has the server go on without a store, and closes that.
 func (m *Manager) closeStore(ctx context.Context, name string) error {
-	c := m.newChange(m.plan, reloadPatience)
+	c := m.newChange(m.plan, reloadTimeout)
 	c.only, c.closing, c.warnings = map[string]bool{}, name, nil
 	if err := c.prepare(ctx); err != nil {
 		return c.abandon(err, nil)

@@ -9,7 +9,7 @@ import (
 	"github.com/goiser/goiser/target"
 )
 
-// Sizes are compared with what was last seen, so a file that has its size is not touched.
+// Configured sizes are compared with the size last seen, so a file that already has its size is not touched.
 
 // resizable returns a store if the plan may set its size, and otherwise nil.
 func (c *change) resizable(wanted config.Store) *store {
@@ -38,7 +38,7 @@ func (c *change) grow(ctx context.Context) (refusal error) {
 			refusal = cmp.Or(refusal, wanted.Errorf("size", "%q is being cut to %v, which cannot be called off; keep that size until its storage has answered",
 				wanted.Name, cli.Size(s.resizing.store.Size)))
 		case s.size < wanted.Size && !c.options.DryRun:
-			growths = append(growths, c.startGrowth(s, wanted))
+			growths = append(growths, c.startGrow(s, wanted))
 		case s.size > wanted.Size && !wanted.AllowShrink && c.stores[wanted.Name] == s && asked[wanted.Name] != wanted.Size:
 			refusal = cmp.Or(refusal, wanted.Errorf("size", "cutting %q from %v to %v would lose the data at its end; correct the size, or add allow_shrink = true",
 				wanted.Name, cli.Size(s.size), cli.Size(wanted.Size)))
@@ -50,8 +50,8 @@ func (c *change) grow(ctx context.Context) (refusal error) {
 			continue
 		}
 		s, wanted := c.ready[growth.store.Name], growth.store
-		if err := wanted.Errorf("size", "%w", growth.err); c.tolerates(wanted) || s.ungrown == wanted.Size {
-			s.ungrown = wanted.Size
+		if err := wanted.Errorf("size", "%w", growth.err); c.tolerates(wanted) || s.failedSize == wanted.Size {
+			s.failedSize = wanted.Size
 			c.warn(err)
 		} else {
 			refusal = cmp.Or(refusal, err)
@@ -60,7 +60,7 @@ func (c *change) grow(ctx context.Context) (refusal error) {
 	return refusal
 }
 
-func (c *change) startGrowth(s *store, wanted config.Store) *call {
+func (c *change) startGrow(s *store, wanted config.Store) *call {
 	var had int64
 	growth := c.calls.start(wanted, nil, func() error {
 		had = s.file().Size()
@@ -103,8 +103,8 @@ func (c *change) cut(ctx context.Context) bool {
 	return len(cuts) > 0
 }
 
-// noteSizes takes the stores' sizes from the server, and returns its disks by name. The server
-// leaves out a last partial block, so a size within a block of the known one is no news.
+// noteSizes takes the stores' sizes from the server, and returns its disks by name. The server rounds a size down
+// to whole blocks, so a known size that rounds to the server's is kept.
 func (c *change) noteSizes() map[string]target.DiskStatus {
 	served := map[string]target.DiskStatus{}
 	for _, disk := range c.server.Status().Disks {

@@ -26,8 +26,9 @@ type store struct {
 	resizing *call // The latest, if there has been one.
 	cutting  bool  // Whether that makes it smaller.
 
-	// ungrown is a size that the file could not be given when it was opened, which refuses no reload.
-	ungrown int64
+	// failedSize is a size to which the file could not be grown when it was opened. Failing to reach that size again
+	// is only a warning.
+	failedSize int64
 
 	// The opening sets these. Read them only once it has ended.
 	backend backend.Backend   // Nil if it has failed.
@@ -50,7 +51,7 @@ func (c *change) openStore(wanted config.Store, create bool) *store {
 			err = s.open(stateDir)
 		}
 		if err != nil {
-			return errors.Join(err, s.uncreate())
+			return errors.Join(err, s.undoCreate())
 		}
 		return nil
 	})
@@ -61,14 +62,14 @@ func (s *store) open(stateDir string) error {
 	if s.opened.HasPath() {
 		s.found, _ = os.Stat(s.opened.Path) // Opening it gives the better error.
 	}
-	if err := cmp.Or(checkDescriptorsLeft(s.opened), vet(s.opened, s.found, stateDir)); err != nil {
+	if err := cmp.Or(checkDescriptorsLeft(s.opened), checkBeforeOpening(s.opened, s.found, stateDir)); err != nil {
 		return err
 	}
 	b, err := openBackend(s.opened)
 	if err != nil {
 		return err
 	}
-	if s.opened.HasPath() && s.found == nil { // It has not been vetted.
+	if s.opened.HasPath() && s.found == nil { // It has not been checked.
 		return errors.Join(fmt.Errorf("cannot serve %q: it appeared while being opened: try again", s.opened.Path), b.Close())
 	}
 	s.backend, s.size = b, b.Size()
@@ -108,8 +109,8 @@ func creationError(wanted config.Store, err error) error {
 	return fmt.Errorf("cannot create %q: %w; %s", wanted.Path, withoutPath(err), remedy)
 }
 
-// uncreate undoes create, if that has made a file.
-func (s *store) uncreate() error {
+// undoCreate undoes create, if that has made a file.
+func (s *store) undoCreate() error {
 	former := s.former
 	if former == nil {
 		return nil
@@ -142,7 +143,7 @@ func openBackend(store config.Store) (backend.Backend, error) {
 	return backend.OpenFile(store.Path, backend.FileOptions{ReadOnly: store.ReadOnly, Direct: store.Direct})
 }
 
-// close is the work of a call, which therefore follows the opening.
+// close closes the backend. Run it through calls.start, so that it waits for the opening.
 func (s *store) close() error {
 	if s.backend == nil {
 		return nil

@@ -1,4 +1,5 @@
-// Package monotonic reads CLOCK_MONOTONIC without a system call, through the time package's view of it.
+// Package monotonic reads CLOCK_MONOTONIC without a system call, by adding an offset to the time package's
+// monotonic reading. Make a [Clock] with [New].
 package monotonic
 
 import (
@@ -8,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Clock converts between the two.
+// Clock converts between readings of CLOCK_MONOTONIC and values of time.Time.
 type Clock struct {
 	epoch time.Time
 	base  time.Duration
@@ -16,7 +17,7 @@ type Clock struct {
 
 // New returns a Clock.
 func New() (c Clock) {
-	// The closest of a few pairs of readings, since the thread may be preempted between two.
+	// Keep the closest of a few pairs of readings, because the thread may be preempted between two.
 	closest := time.Duration(math.MaxInt64)
 	for range 4 {
 		var reading unix.Timespec

@@ -9,9 +9,9 @@ import (
 // A reactor's load is the percentage of a period that it has spent in rounds that found work.
 const (
 	period = 100 * time.Millisecond
-	// From fullLoad, a reactor gives some of its members to one that has less.
+	// At fullLoad or more, a reactor moves some of its members to a less busy one.
 	fullLoad = 85
-	// Under spareLoad, it has room for more.
+	// Below spareLoad, a reactor has room for more members.
 	spareLoad = 50
 )
 
@@ -22,10 +22,12 @@ type meter struct {
 	busy             time.Duration
 
 	percent atomic.Int32
-	stale   atomic.Int64 // When percent stops counting, in Unix nanoseconds. A reactor that sleeps measures nothing.
+	// stale is when percent expires, in Unix nanoseconds. It must expire, because a sleeping reactor does not
+	// update it.
+	stale atomic.Int64
 }
 
-// count takes the start of a round, and reports whether that ends a period.
+// count records the start of a round, and reports whether a period has ended.
 func (m *meter) count(now time.Time, worked bool) (ended bool) {
 	if m.working {
 		m.busy += now.Sub(m.lastRound)
@@ -57,7 +59,7 @@ func (r *reactor) balance() {
 	p, now := r.pool, r.loop.now
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	defer func() { clear(r.loop.selected) }() // Or it would keep sessions alive.
+	defer func() { clear(r.loop.selected) }() // Otherwise the scratch slice would keep ended sessions in memory.
 	switch load := r.meter.load(now); {
 	case r.retired.Load():
 		for _, m := range r.loop.membersSince(time.Time{}) {
@@ -65,7 +67,7 @@ func (r *reactor) balance() {
 				move(m, to)
 			}
 		}
-	case len(p.seats) == 1:
+	case len(p.placements) == 1:
 	case load >= fullLoad:
 		r.spread(load, now)
 	case load < spareLoad:
@@ -81,7 +83,7 @@ func (r *reactor) spread(load int, now time.Time) {
 	}
 	node := busy[0].node
 	to, err := r.pool.choose(node, now)
-	if err == nil && to == r { // A core on another node is better than none.
+	if err == nil && to == r { // A core on another node is better than staying on this busy one.
 		to, err = r.pool.choose(AnyNode, now)
 	}
 	if err != nil || to.meter.load(now) >= fullLoad {
@@ -99,7 +101,7 @@ func (r *reactor) spread(load int, now time.Time) {
 func (r *reactor) consolidate(load int, now time.Time) {
 	reactors := r.pool.reactors
 	for _, to := range reactors[:slices.Index(reactors, r)] {
-		if to.seat.node == r.seat.node && to.meter.load(now)+load < spareLoad {
+		if to.placement.node == r.placement.node && to.meter.load(now)+load < spareLoad {
 			for _, m := range r.loop.membersSince(now.Add(-period)) {
 				move(m, to)
 			}

@@ -8,14 +8,14 @@ import (
 // maxBlock bounds a sleep that has no deadline.
 const maxBlock = time.Hour
 
-// Pace follows each round of a driver that has nothing else to wait for. After an Idle round it may
-// sleep, until a member has a reason for a turn.
+// Pace decides how to wait after a round. Call it after each Round, unless the driver has something else to wait
+// for. After an Idle round it may sleep until a member needs a turn.
 func (l *Loop) Pace(outcome Outcome) {
 	switch {
 	case outcome != Idle:
 		l.arming = false
 		l.pacer.worked(l.now, outcome == Worked)
-		if outcome == Served && l.pacer.crowded() {
+		if outcome == Served && l.pacer.allProcessorsBusy() {
 			runtime.Gosched() // The goroutine that the member waits for has no other processor.
 		}
 	case !l.arming && l.pacer.polls(l.now):
@@ -45,28 +45,28 @@ func (l *Loop) sleep() {
 		}
 	}
 	if l.pacer.keepsThread() {
-		if l.pacer.crowded() {
+		if l.pacer.allProcessorsBusy() {
 			runtime.Gosched() // Goroutines that are ready would otherwise wait until Go takes the processor back.
 		}
-		l.pacer.lively = l.poller.block(Interest{FD: -1}, min(limit, keepThreadTime))
+		l.pacer.expectsWork = l.poller.block(Interest{FD: -1}, min(limit, keepThreadTime))
 		return
 	}
 	l.pacer.leave()
 	l.poller.park(deadline)
 }
 
-// prepareToSleep reports whether no member has been woken. From then on, Wake shows in the epoll set.
+// prepareToSleep returns false if a member has been woken. After the call, Wake makes the epoll set readable.
 func (l *Loop) prepareToSleep() bool {
-	l.arming, l.nextLook = false, time.Time{}
+	l.arming, l.nextEpoll = false, time.Time{}
 	l.restSince(l.now)
 	l.poller.asleep.Store(true)
 	return !l.woken.Load()
 }
 
-// Export takes a round for a driver that sleeps by its own means. If idle, the driver may sleep until
-// fd is readable or the deadline passes, which the zero one never does. The descriptor is always the same.
+// Export runs one round for a driver that does its own waiting. If idle is true, the driver may sleep until fd is
+// readable or the deadline passes. A zero deadline means none. fd is the same in every call.
 func (l *Loop) Export() (fd int, deadline time.Time, idle bool) {
-	l.arming, l.nextLook = true, time.Time{}
+	l.arming, l.nextEpoll = true, time.Time{}
 	idle = l.Round() == Idle && l.ready.Len() == 0 && l.prepareToSleep()
 	l.arming = false
 	return l.poller.set, l.deadlines.next(), idle

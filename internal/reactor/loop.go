@@ -13,15 +13,16 @@ const (
 	// lingerTime is how long after its last work a member counts as busy. Until then it is not told to
 	// rest, and if its interest is Polled it gets a turn in every round.
 	lingerTime = 2 * time.Millisecond
-	// lookInterval is the least time between two looks at the epoll set while members are ready anyway.
-	lookInterval = 20 * time.Microsecond
+	// epollInterval is the least time between two calls to epoll while some members are ready anyway.
+	epollInterval = 20 * time.Microsecond
 )
 
 // Companion is work that belongs to a loop's thread and not to one member, such as an io_uring.
 type Companion interface {
-	// Turn ends each round.
+	// Turn is called at the end of each round.
 	Turn() Outcome
-	// Interest returns what the loop must wake for, if there is anything. It then sleeps on its own thread.
+	// Interest returns what the loop must wake up for, if there is anything. In that case the loop blocks its own
+	// thread, instead of parking its goroutine.
 	Interest() (_ Interest, exists bool)
 	// Close is the last call, and may block.
 	Close()
@@ -38,9 +39,9 @@ type Loop struct {
 	current   *Member // The one that has its turn, unless it has left.
 	deadlines deadlines
 	watched   []*Member // By descriptor.
-	watching  int       // How many there are,
-	polling   int       // and how many of them are Polled and in the ready queue. Only the others need epoll.
-	nextLook  time.Time
+	watching  int       // The number of members in watched.
+	polling   int       // How many of those are Polled and in the ready queue. Only the others need epoll.
+	nextEpoll time.Time
 	arming    bool // Whether this round arms every member, because sleep is to follow.
 
 	recent    []*Member // Those that have not rested since they worked.
@@ -48,23 +49,25 @@ type Loop struct {
 
 	selected []*Member // Scratch for membersSince, so that a steady load allocates nothing.
 
-	woken      atomic.Bool  // Whether the loop must take another round before it sleeps.
-	population atomic.Int32 // The length of members.
-	mu         sync.Mutex
-	inbox      []*Member // Those that have been woken.
-	members    []*Member
+	woken       atomic.Bool  // Whether the loop must run another round before it sleeps.
+	memberCount atomic.Int32 // The length of members.
+	mu          sync.Mutex
+	inbox       []*Member // Those that have been woken.
+	members     []*Member
 }
 
-// NewLoop returns a loop with no members. Without a crowd it never polls or keeps its thread while it waits.
-func NewLoop(crowd *Crowd) (*Loop, error) {
+// NewLoop returns a loop with no members. With a nil CPUBudget, the loop never busy-polls or keeps its thread while it
+// waits.
+func NewLoop(budget *CPUBudget) (*Loop, error) {
 	p, err := newPoller()
 	if err != nil {
 		return nil, err
 	}
-	return &Loop{poller: p, pacer: pacer{crowd: crowd}}, nil
+	return &Loop{poller: p, pacer: pacer{budget: budget}}, nil
 }
 
-// RunAlone drives a loop for one member, and returns when that has left. It suits a login, which may block.
+// RunAlone drives a loop with one member on the calling goroutine, and returns when the member has left. Use it
+// for a login, which may block.
 func RunAlone(m *Member, h Handler) error {
 	l, err := NewLoop(nil)
 	if err != nil {
@@ -89,13 +92,13 @@ func (l *Loop) Add(m *Member, h Handler) {
 	l.mu.Lock()
 	m.handler, m.index = h, len(l.members)
 	l.members = append(l.members, m)
-	l.population.Add(1)
+	l.memberCount.Add(1)
 	m.loop.Store(l)
 	l.mu.Unlock()
 	l.post(m)
 }
 
-// post reports whether the member is still the loop's.
+// post queues a wake-up for a member. It returns false if the member has left this loop.
 func (l *Loop) post(m *Member) bool {
 	l.mu.Lock()
 	ours := m.loop.Load() == l
@@ -140,7 +143,7 @@ func (l *Loop) remove(m *Member) {
 	l.members[m.index], l.members[last].index = l.members[last], m.index
 	l.members = slices.Delete(l.members, last, last+1)
 	l.inbox = slices.DeleteFunc(l.inbox, isM)
-	l.population.Add(-1)
+	l.memberCount.Add(-1)
 	m.loop.Store(nil)
 }
 
@@ -186,14 +189,14 @@ func (l *Loop) Round() (outcome Outcome) {
 	// A turn may take other members out of the queue, and those that it adds wait for the next round.
 	for left := l.ready.Len(); left > 0 && l.ready.Len() > 0; left-- {
 		outcome = max(outcome, l.serveNext())
-		if outcome == Relieved {
+		if outcome == TakenOver {
 			return outcome
 		}
 	}
 	if l.companion != nil {
 		outcome = max(outcome, l.companion.Turn())
 	}
-	if outcome != Relieved && len(l.recent) > 0 && l.now.After(l.nextRests) {
+	if outcome != TakenOver && len(l.recent) > 0 && l.now.After(l.nextRests) {
 		l.restSince(l.now.Add(-lingerTime))
 	}
 	return outcome
@@ -201,7 +204,7 @@ func (l *Loop) Round() (outcome Outcome) {
 
 // gather queues the members that have been woken, have reached their deadlines or have input.
 func (l *Loop) gather() {
-	if l.current != nil { // Its turn was cut short by a takeover.
+	if l.current != nil { // Another goroutine took the loop over during this member's turn.
 		l.enqueue(l.current)
 	}
 	if l.woken.Load() {
@@ -218,10 +221,10 @@ func (l *Loop) gather() {
 	for m := l.deadlines.popDue(l.now); m != nil; m = l.deadlines.popDue(l.now) {
 		l.enqueue(m)
 	}
-	if l.nextLook.IsZero() || l.watching > l.polling && (l.ready.Len() == 0 || l.now.After(l.nextLook)) {
-		l.nextLook = l.now.Add(lookInterval)
+	if l.nextEpoll.IsZero() || l.watching > l.polling && (l.ready.Len() == 0 || l.now.After(l.nextEpoll)) {
+		l.nextEpoll = l.now.Add(epollInterval)
 		for _, event := range l.poller.ready() {
-			if event.Fd != bellTag {
+			if event.Fd != eventFDTag {
 				m := l.watched[event.Fd]
 				m.signaled = true
 				l.enqueue(m)
@@ -238,7 +241,7 @@ func (l *Loop) serveNext() (outcome Outcome) {
 	if m.signaled || m.interest.Polled {
 		m.signaled = false
 		outcome = l.turn(m)
-		if outcome == Relieved || l.current == nil {
+		if outcome == TakenOver || l.current == nil {
 			return outcome
 		}
 		if l.lingers(m) {
@@ -249,7 +252,7 @@ func (l *Loop) serveNext() (outcome Outcome) {
 	}
 	m.handler.Arm()
 	last := l.turn(m)
-	if last != Relieved && l.current != nil {
+	if last != TakenOver && l.current != nil {
 		l.current = nil
 		if last != Idle {
 			l.enqueue(m)
@@ -260,7 +263,7 @@ func (l *Loop) serveNext() (outcome Outcome) {
 
 func (l *Loop) turn(m *Member) Outcome {
 	outcome := m.handler.Turn(l.now)
-	if outcome == Idle || outcome == Relieved || l.current == nil {
+	if outcome == Idle || outcome == TakenOver || l.current == nil {
 		return outcome
 	}
 	m.lastWork = l.now
@@ -270,7 +273,8 @@ func (l *Loop) turn(m *Member) Outcome {
 	return outcome
 }
 
-// lingers reports whether a member gets a turn in every round, in place of being armed.
+// lingers reports whether a member has worked so recently that it is polled in every round, instead of being
+// armed.
 func (l *Loop) lingers(m *Member) bool {
 	return m.interest.Polled && !l.arming && l.now.Sub(m.lastWork) < lingerTime
 }

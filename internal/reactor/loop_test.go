@@ -11,7 +11,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-const patience = time.Minute
+const timeout = time.Minute
 
 // probe is a member whose input is the bytes of a pipe.
 type probe struct {
@@ -70,8 +70,8 @@ func (p *probe) Arm() {
 func (p *probe) Rest() { p.rests++ }
 
 // newLoop returns a loop in which the probes have had their first turns.
-func newLoop(t *testing.T, crowd *Crowd, probes ...*probe) *Loop {
-	l, err := NewLoop(crowd)
+func newLoop(t *testing.T, budget *CPUBudget, probes ...*probe) *Loop {
+	l, err := NewLoop(budget)
 	check(t, err)
 	for _, p := range probes {
 		l.Add(p.Member, p)
@@ -89,9 +89,10 @@ func newLoop(t *testing.T, crowd *Crowd, probes ...*probe) *Loop {
 // driveUntil fails the test if only a deadline ends a sleep.
 func driveUntil(t *testing.T, l *Loop, done func() bool) {
 	t.Helper()
-	alarm := time.AfterFunc(patience, l.Interrupt)
+	alarm := time.AfterFunc(timeout, l.Interrupt)
 	for outcome := l.Round(); !done(); outcome = l.Round() {
-		if l.Pace(outcome); !alarm.Reset(patience) {
+		l.Pace(outcome)
+		if !alarm.Reset(timeout) {
 			t.Fatal("a wake-up was lost")
 		}
 	}
@@ -115,10 +116,10 @@ func TestOnlyMembersWithInputGetTurns(t *testing.T) {
 }
 
 func TestNoWakeIsLost(t *testing.T) {
-	for name, crowd := range map[string]*Crowd{"parked": nil, "on its thread": {processors: 2}} {
+	for name, budget := range map[string]*CPUBudget{"parked": nil, "on its thread": {processors: 2}} {
 		t.Run(name, func(t *testing.T) {
 			p, asks := newProbe(t), make(chan struct{})
-			l := newLoop(t, crowd, p)
+			l := newLoop(t, budget, p)
 			defer close(asks)
 			go func() {
 				for range asks {
@@ -144,7 +145,8 @@ func TestDeadlinesComeInOrder(t *testing.T) {
 		p.SetDeadline(start.Add(time.Hour))
 		p.SetDeadline(deadline)
 		p.onTurn = func(now time.Time) Outcome {
-			if order = append(order, i); now.Before(deadline) {
+			order = append(order, i)
+			if now.Before(deadline) {
 				t.Errorf("member %d had its turn early", i)
 			}
 			return Idle
@@ -191,7 +193,8 @@ func TestExportedDescriptorFollowsInputAndWake(t *testing.T) {
 		if !idle || readable() {
 			t.Fatal("there is work before any was made")
 		}
-		if rouse(); !readable() {
+		rouse()
+		if !readable() {
 			t.Fatal("the descriptor does not show the work")
 		}
 	}
@@ -203,8 +206,9 @@ func TestWakeReachesAMemberThatHasLeft(t *testing.T) {
 	p.Wake()
 	p.Leave()
 	for range 100 {
-		deadline := time.Now().Add(patience)
-		if p.Await(deadline); time.Now().After(deadline) {
+		deadline := time.Now().Add(timeout)
+		p.Await(deadline)
+		if time.Now().After(deadline) {
 			t.Fatal("a wake-up was lost")
 		}
 		go p.Wake()
@@ -220,7 +224,7 @@ func TestRoundsAllocateNothing(t *testing.T) {
 		}
 		return Idle
 	}
-	l := newLoop(t, NewCrowd(), p)
+	l := newLoop(t, NewCPUBudget(), p)
 	if n := testing.AllocsPerRun(1000, func() {
 		p.send(one)
 		p.Wake()
@@ -232,11 +236,13 @@ func TestRoundsAllocateNothing(t *testing.T) {
 
 func TestPollingBacksOff(t *testing.T) {
 	const sleeps = 10 * maxSkips
-	p, now, polls := pacer{crowd: &Crowd{processors: 2}}, time.Now(), 0
+	p, now, polls := pacer{budget: &CPUBudget{processors: 2}}, time.Now(), 0
 	defer p.leave()
 	for range sleeps {
-		if p.worked(now, true); p.polls(now) {
-			if polls++; p.polls(now.Add(pollTime)) {
+		p.worked(now, true)
+		if p.polls(now) {
+			polls++
+			if p.polls(now.Add(pollTime)) {
 				t.Fatal("a poll outlasts its time")
 			}
 		}
@@ -247,29 +253,34 @@ func TestPollingBacksOff(t *testing.T) {
 	for !p.polls(now) {
 		continue
 	}
-	if p.worked(now, true); !p.polls(now) || p.misses != 0 {
+	p.worked(now, true)
+	if !p.polls(now) || p.misses != 0 {
 		t.Error("finding work does not bring polling back")
 	}
 }
 
 func TestLoopsLeaveAProcessorForOthers(t *testing.T) {
-	crowd, now := &Crowd{processors: 2}, time.Now()
-	a, b := pacer{crowd: crowd}, pacer{crowd: crowd}
+	budget, now := &CPUBudget{processors: 2}, time.Now()
+	a, b := pacer{budget: budget}, pacer{budget: budget}
 	a.worked(now, true)
-	if b.worked(now, true); a.keepsThread() || a.polls(now) {
+	b.worked(now, true)
+	if a.keepsThread() || a.polls(now) {
 		t.Error("it keeps the last free processor")
 	}
-	if b.leave(); !a.keepsThread() {
+	b.leave()
+	if !a.keepsThread() {
 		t.Error("it gives up a processor that nobody needs")
 	}
-	crowd.processors = 1
+	budget.processors = 1
 	if a.keepsThread() || !a.polls(now) {
 		t.Error("on the only processor it must poll, and then park")
 	}
-	if a.serves = true; !a.keepsThread() {
+	a.serves = true
+	if !a.keepsThread() {
 		t.Error("a reactor parks though more work is likely")
 	}
-	if a.worked(now, false); a.polls(now) || a.keepsThread() {
+	a.worked(now, false)
+	if a.polls(now) || a.keepsThread() {
 		t.Error("it polls while a member waits for another goroutine")
 	}
 }

@@ -1,8 +1,10 @@
 // Package reactor serves many connections from one thread.
 //
-// A [Loop] gives a turn to each of its members that has input, has been woken or has reached its
-// deadline, and sleeps only when none has. An initiator's owner drives a loop itself. A target's
-// [Pool] has goroutines that do so, the reactors, and moves members between them as the load asks.
+// Give each connection a [Member] and a [Handler], and add it to a [Loop] or a [Pool]. A Loop gives a turn to each
+// of its members that has input, has been woken or has reached its deadline, and sleeps only when none has. The
+// goroutine that calls [Loop.Round] and [Loop.Pace] is the loop's driver. An initiator's owner drives its loop
+// itself. A target's Pool has goroutines that do so, the reactors, and moves members between them to balance the
+// load.
 package reactor
 
 import (
@@ -14,14 +16,14 @@ import (
 type Handler interface {
 	// Turn does a bounded amount of what can be done without waiting.
 	Turn(now time.Time) Outcome
-	// Arm asks for wake-ups with [Member.Watch]. A Turn follows at once, which need not look for
-	// input that the descriptor will show. If that is Idle, the member waits.
+	// Arm asks for wake-ups with [Member.Watch]. The loop then calls Turn once more, which need not look for input
+	// that the descriptor will report. If that turn is Idle, the member waits.
 	Arm()
-	// Rest says that the member has stopped working for now, and should give back what others may need.
+	// Rest tells a member that has gone idle to give back what others may need, such as cached buffers.
 	Rest()
 }
 
-// Outcome is what came of a turn. That of a round is the greatest among its turns.
+// Outcome is the result of a turn. The outcome of a round is the greatest among its turns.
 type Outcome uint8
 
 const (
@@ -32,22 +34,22 @@ const (
 	Served
 	// Worked says that there was work, and that more is likely.
 	Worked
-	// Relieved says that another goroutine has taken the loop over during the turn. The caller must
+	// TakenOver says that another goroutine has taken the loop over during the turn. The caller must
 	// leave the loop and all of its members alone.
-	Relieved
+	TakenOver
 )
 
 // Interest is a descriptor and what to wake for. A hang-up or an error always wakes.
 type Interest struct {
 	FD                 int
 	Readable, Writable bool
-	// Polled says that a turn finds input without a system call, while arming costs some, as on an
-	// RDMA device. The loop then keeps giving turns for a while before it arms.
+	// Polled says that a turn can find input without a system call, whereas arming takes some, as on an RDMA
+	// device. The loop then keeps polling the member for a while before it arms it.
 	Polled bool
 }
 
-// Member is a connection's place in a loop. Any goroutine may call Wake. The other methods belong to
-// the loop's driver, or to whoever has the member while it is in no loop.
+// Member is a connection's entry in a loop. Any goroutine may call Wake. Only the loop's driver may call the other
+// methods, or, while the member is in no loop, the goroutine that owns it.
 type Member struct {
 	handler Handler
 	loop    atomic.Pointer[Loop] // It changes under that loop's lock.
@@ -59,12 +61,12 @@ type Member struct {
 	interest Interest
 	watched  bool // Whether the epoll set has the interest.
 	signaled bool // Whether the descriptor has been ready since the last turn.
-	queued   bool // Whether it is in the loop's ready queue,
-	recent   bool // and among those that have not rested since they worked.
+	queued   bool // Whether it is in the loop's ready queue.
+	recent   bool // Whether it has worked since the last call of Rest.
 	lastWork time.Time
 
-	deadline time.Time // Zero unless it is in the loop's heap,
-	place    int       // at this index.
+	deadline time.Time // Zero unless it is in the loop's heap of deadlines.
+	place    int       // Its index in that heap.
 }
 
 // NewMember returns a member that is in no loop.
@@ -86,8 +88,8 @@ func (m *Member) Wake() {
 	}
 }
 
-// Await is for a member that is in no loop. It waits until Wake has been called since the last Await,
-// or until the deadline passes. The zero deadline never does. Await may return early.
+// Await blocks the owner of a member that is in no loop. It waits until Wake has been called since the last Await,
+// or until the deadline passes. A zero deadline means none. Await may return early.
 func (m *Member) Await(deadline time.Time) {
 	if m.woken.Swap(false) {
 		return
@@ -105,17 +107,17 @@ func (m *Member) Await(deadline time.Time) {
 // Schedule is Wake for the loop's own driver, and costs no lock.
 func (m *Member) Schedule() { m.loop.Load().enqueue(m) }
 
-// SetDeadline asks for a turn at the given time, in place of the last deadline. A member has none
-// after it has joined a loop, and it may move to another between any two turns. So each turn sets
-// the deadline, which costs nothing if it is unchanged.
+// SetDeadline asks for a turn at the given time, and replaces any earlier request. A member loses its deadline
+// when it moves to another loop, which can happen between any two turns. So call SetDeadline in every turn; it
+// costs nothing if the deadline is unchanged.
 func (m *Member) SetDeadline(deadline time.Time) {
 	if !deadline.Equal(m.deadline) {
 		m.loop.Load().deadlines.set(m, deadline)
 	}
 }
 
-// Watch asks for a turn whenever the descriptor is ready. That must be the same for as long as the
-// member is in the loop.
+// Watch asks for a turn whenever the descriptor is ready. The descriptor must not change while the member is in
+// the loop.
 func (m *Member) Watch(interest Interest) error {
 	if m.watched && interest == m.interest {
 		return nil
@@ -123,11 +125,11 @@ func (m *Member) Watch(interest Interest) error {
 	return m.loop.Load().watch(m, interest)
 }
 
-// Companion returns that of the member's loop.
+// Companion returns the companion of the member's loop.
 func (m *Member) Companion() Companion { return m.loop.Load().companion }
 
-// Leave takes the member out of its loop, if it is in one, and must come before its descriptor is
-// closed. Another goroutine may then have the member at once, even during the member's own turn.
+// Leave takes the member out of its loop, if it is in one. Call it before closing the member's descriptor. Another
+// goroutine may take over the member at once, even if Leave is called from the member's own turn.
 func (m *Member) Leave() {
 	if l := m.loop.Load(); l != nil {
 		l.remove(m)

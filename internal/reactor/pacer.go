@@ -7,39 +7,40 @@ import (
 )
 
 const (
-	// pollTime covers a peer's turn-around on the same machine or a fast fabric. Sleeping and waking
-	// cost about a third of it.
+	// pollTime is how long a loop busy-polls before it sleeps. It is enough for a peer on the same machine or a
+	// fast fabric to answer. Sleeping and waking cost about a third of it.
 	pollTime = 60 * time.Microsecond
-	// A loop that has polled in vain freeMisses times in a row leaves out one poll, then two, and so on
-	// up to maxSkips. That covers a slow peer, and one that needs this very core.
+	// After freeMisses busy-polls in a row that found nothing, a loop skips one, then two, and so on up to
+	// maxSkips. This saves CPU when the peer is slow, or needs this same core in order to answer.
 	freeMisses = 4
 	maxSkips   = 128
-	// keepThreadTime is as long as Go lets a system call keep its processor.
+	// keepThreadTime is how long the Go runtime lets a system call keep its processor.
 	keepThreadTime = 10 * time.Millisecond
 	// yieldEvery is less than Go's time slice. Going over that costs a signal, and has the runtime's
 	// monitor thread wake dozens of times.
 	yieldEvery = 7 * time.Millisecond
-	// yieldAfterServed is the longest that a loop runs on once a member waits for another goroutine.
-	// That may be queued behind the loop, while the other processors are busy too.
+	// yieldAfterServed is how soon a loop yields once a member waits for another goroutine. That goroutine may be
+	// queued behind the loop on the same processor, while the other processors are busy too.
 	yieldAfterServed = time.Millisecond
 )
 
-// Crowd counts the loops in a process that hold on to one of Go's processors.
-type Crowd struct {
+// CPUBudget counts the loops that are occupying one of Go's processors, so that they can leave one for other
+// goroutines. Loops that run side by side share one.
+type CPUBudget struct {
 	awake      atomic.Int32
 	processors int32
 }
 
-// NewCrowd returns a Crowd for the processors that the process has now.
-func NewCrowd() *Crowd { return &Crowd{processors: int32(usableCores())} }
+// NewCPUBudget returns a CPUBudget for the processors that the process has now.
+func NewCPUBudget() *CPUBudget { return &CPUBudget{processors: int32(usableCores())} }
 
 func usableCores() int { return min(runtime.GOMAXPROCS(0), runtime.NumCPU()) }
 
-// Slice keeps a goroutine that never parks within Go's time slice. Its zero value is a fresh one.
-type Slice struct{ end time.Time }
+// TimeSlice makes a goroutine that never parks yield before Go's time slice ends. The zero value is ready for use.
+type TimeSlice struct{ end time.Time }
 
 // Renew yields if the slice is nearly over.
-func (s *Slice) Renew(now time.Time) {
+func (s *TimeSlice) Renew(now time.Time) {
 	if !now.Before(s.end) {
 		if !s.end.IsZero() {
 			runtime.Gosched()
@@ -48,7 +49,7 @@ func (s *Slice) Renew(now time.Time) {
 	}
 }
 
-func (s *Slice) endBy(limit time.Time) {
+func (s *TimeSlice) endBy(limit time.Time) {
 	if limit.Before(s.end) {
 		s.end = limit
 	}
@@ -56,11 +57,11 @@ func (s *Slice) endBy(limit time.Time) {
 
 // pacer decides how a loop that has found no work waits for more.
 type pacer struct {
-	crowd   *Crowd // Nil for a loop that always parks.
-	serves  bool   // Whether the loop is a reactor's.
-	counted bool   // Whether the crowd counts it as awake.
-	slice   Slice
-	lively  bool // Whether more work is likely soon.
+	budget      *CPUBudget // Nil for a loop that always parks.
+	serves      bool       // Whether the loop is a reactor's.
+	counted     bool       // Whether the budget counts it as occupying a processor.
+	slice       TimeSlice
+	expectsWork bool // Whether more work is likely soon.
 
 	until         time.Time // Zero unless it is polling.
 	misses, skips int
@@ -68,15 +69,15 @@ type pacer struct {
 
 // worked records a round that has found work.
 func (p *pacer) worked(now time.Time, moreIsLikely bool) {
-	if p.crowd == nil {
+	if p.budget == nil {
 		return
 	}
 	if !p.counted {
 		p.counted = true
-		p.crowd.awake.Add(1)
+		p.budget.awake.Add(1)
 	}
 	p.slice.Renew(now)
-	p.lively = moreIsLikely
+	p.expectsWork = moreIsLikely
 	if !moreIsLikely {
 		p.slice.endBy(now.Add(yieldAfterServed))
 	}
@@ -85,26 +86,28 @@ func (p *pacer) worked(now time.Time, moreIsLikely bool) {
 	}
 }
 
-// leave gives the loop's place in the crowd to others, until it next works.
+// leave stops counting the loop as occupying a processor, until it next finds work.
 func (p *pacer) leave() {
 	if p.counted {
-		p.counted, p.lively, p.slice = false, false, Slice{}
-		p.crowd.awake.Add(-1)
+		p.counted, p.expectsWork, p.slice = false, false, TimeSlice{}
+		p.budget.awake.Add(-1)
 	}
 }
 
-// crowded reports whether loops have all of the processors.
-func (p *pacer) crowded() bool { return p.counted && p.crowd.awake.Load() >= p.crowd.processors }
+// allProcessorsBusy reports whether loops occupy all of the processors.
+func (p *pacer) allProcessorsBusy() bool {
+	return p.counted && p.budget.awake.Load() >= p.budget.processors
+}
 
-// polls reports whether to take another round at once. Loops poll only while that leaves a processor
-// for everything else, unless the process has just one.
+// polls reports whether to busy-poll, by running another round at once. Loops do so only while that leaves a
+// processor for other goroutines, unless the process has just one.
 func (p *pacer) polls(now time.Time) bool {
 	switch {
 	case !p.until.IsZero():
 		if !now.Before(p.until) {
 			p.endPoll(false)
 		}
-	case !p.lively || p.crowded() && p.crowd.processors > 1:
+	case !p.expectsWork || p.allProcessorsBusy() && p.budget.processors > 1:
 	case p.skips > 0:
 		p.skips--
 	default:
@@ -128,10 +131,10 @@ func (p *pacer) endPoll(hit bool) {
 	}
 }
 
-// keepsThread reports whether to sleep in a system call. The kernel alone ends that sleep, where the
-// netpoller would wake two or three of Go's threads, but it keeps a processor from other goroutines.
-// Only a reactor does so on a process's one processor, since an initiator's next work comes from other
-// goroutines as often as from the kernel.
+// keepsThread reports whether to sleep in a system call instead of parking on Go's netpoller. The kernel then
+// wakes only this thread, where the netpoller would wake two or three, but no other goroutine can use the
+// processor meanwhile. In a process with one processor only a reactor does so, because an initiator's next work
+// comes from other goroutines as often as from the kernel.
 func (p *pacer) keepsThread() bool {
-	return p.lively && (!p.crowded() || p.serves && p.crowd.processors == 1)
+	return p.expectsWork && (!p.allProcessorsBusy() || p.serves && p.budget.processors == 1)
 }

@@ -12,16 +12,19 @@ import (
 // AnyNode is for a member that has no NUMA node to prefer.
 const AnyNode = -1
 
-// seat is where one reactor may run.
-type seat struct {
+// placement is where one reactor may run.
+type placement struct {
 	cpus []int // Empty if its thread is not pinned.
 	node int
 }
 
-func (s *seat) suits(node int) bool { return node == AnyNode || s.node == AnyNode || s.node == node }
+func (s *placement) suits(node int) bool {
+	return node == AnyNode || s.node == AnyNode || s.node == node
+}
 
-// take pins the calling goroutine's thread. That stays locked, and so ends with the goroutine.
-func (s *seat) take() error {
+// pinThread pins the calling goroutine's thread to the CPUs. The thread stays locked, so it ends with the goroutine and
+// no other goroutine inherits its affinity.
+func (s *placement) pinThread() error {
 	if len(s.cpus) == 0 {
 		return nil
 	}
@@ -33,40 +36,40 @@ func (s *seat) take() error {
 	return unix.SchedSetaffinity(0, &set)
 }
 
-// seatsFor returns a seat on each of the CPUs, or one for each usable core if there are none.
-func seatsFor(cpus []int) (seats []*seat) {
+// placementsFor returns a placement on each of the CPUs, or one for each usable core if there are none.
+func placementsFor(cpus []int) (placements []*placement) {
 	if len(cpus) == 0 {
-		return seatsByNode(allowedCPUs(), usableCores(), nodeOf)
+		return placementsByNode(allowedCPUs(), usableCores(), nodeOf)
 	}
 	for _, cpu := range slices.Compact(slices.Sorted(slices.Values(cpus))) {
-		seats = append(seats, &seat{cpus: []int{cpu}, node: nodeOf(cpu)})
+		placements = append(placements, &placement{cpus: []int{cpu}, node: nodeOf(cpu)})
 	}
-	return seats
+	return placements
 }
 
-// seatsByNode deals seats out to the NUMA nodes in turn, and keeps each to its node's CPUs. Where there
-// is one node it pins nothing, since a locked thread is slower to wake.
-func seatsByNode(cpus []int, count int, nodeOf func(cpu int) int) (seats []*seat) {
-	var nodes []seat
+// placementsByNode assigns placements to the NUMA nodes in turn, and restricts each to its node's CPUs. With only one node
+// it pins nothing, because a locked thread is slower to wake.
+func placementsByNode(cpus []int, count int, nodeOf func(cpu int) int) (placements []*placement) {
+	var nodes []placement
 	for _, cpu := range cpus {
 		node := nodeOf(cpu)
-		i := slices.IndexFunc(nodes, func(s seat) bool { return s.node == node })
+		i := slices.IndexFunc(nodes, func(s placement) bool { return s.node == node })
 		if i < 0 {
-			i, nodes = len(nodes), append(nodes, seat{node: node})
+			i, nodes = len(nodes), append(nodes, placement{node: node})
 		}
 		nodes[i].cpus = append(nodes[i].cpus, cpu)
 	}
 	if len(nodes) < 2 {
-		nodes = []seat{{node: AnyNode}}
+		nodes = []placement{{node: AnyNode}}
 	}
 	for rank := range count {
 		for _, s := range nodes {
-			if len(seats) < count && (rank < len(s.cpus) || len(nodes) == 1) {
-				seats = append(seats, &s)
+			if len(placements) < count && (rank < len(s.cpus) || len(nodes) == 1) {
+				placements = append(placements, &s)
 			}
 		}
 	}
-	return seats
+	return placements
 }
 
 // allowedCPUs returns none if the kernel does not say.

@@ -16,8 +16,8 @@ import (
 const (
 	// maxEvents bounds a round. The kernel reports the other ready descriptors in the next.
 	maxEvents = 128
-	// bellTag stands for the bell among the descriptors of events.
-	bellTag = -1
+	// eventFDTag takes the place of a descriptor in the events of the eventfd.
+	eventFDTag = -1
 )
 
 // poller is an epoll set, and the ways to sleep until it has an event. Only wake is safe for any goroutine.
@@ -25,25 +25,25 @@ type poller struct {
 	set    int
 	events [maxEvents]unix.EpollEvent
 
-	// Go's netpoller cannot watch the set itself, or every packet would wake a thread while the loop is
-	// busy. It watches the gate, a second set that passes on one event of the first for each park.
-	gate     *os.File
-	gateFD   int
-	gateConn syscall.RawConn
-	opened   func(uintptr) bool // Bound once, since a closure allocates.
-	deadline time.Time
+	// Go's netpoller must not watch the set itself, or every packet would wake a thread while the loop is busy. It
+	// watches outer instead: a second epoll set, which contains the first and which park arms for one event.
+	outer     *os.File
+	outerFD   int
+	outerConn syscall.RawConn
+	hasEvent  func(uintptr) bool // Bound once, since a closure allocates.
+	deadline  time.Time
 
 	polled [2]unix.PollFd
 	limit  unix.Timespec
 
-	asleep atomic.Bool  // Whether wake must ring the bell.
-	bellMu sync.RWMutex // Keeps wake off a closed descriptor.
-	bell   int
-	ring   [8]byte // What wake writes. A local would escape under the race detector.
+	asleep    atomic.Bool  // Whether wake must write to the eventfd.
+	eventFDMu sync.RWMutex // It keeps wake from writing to a closed descriptor.
+	eventFD   int
+	increment [8]byte // What wake writes. A local would escape under the race detector.
 }
 
 func newPoller() (*poller, error) {
-	p := &poller{set: -1, bell: -1, ring: [8]byte{1}}
+	p := &poller{set: -1, eventFD: -1, increment: [8]byte{1}}
 	if err := p.open(); err != nil {
 		p.close()
 		return nil, fmt.Errorf("set up an epoll set: %w", err)
@@ -55,23 +55,23 @@ func (p *poller) open() (err error) {
 	if p.set, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
-	if p.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+	if p.eventFD, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
 		return err
 	}
-	if p.gateFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	if p.outerFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
-	err = unix.SetNonblock(p.gateFD, true) // os.NewFile hands only such descriptors to the netpoller.
-	p.gate = os.NewFile(uintptr(p.gateFD), "epoll")
+	err = unix.SetNonblock(p.outerFD, true) // os.NewFile hands only such descriptors to the netpoller.
+	p.outer = os.NewFile(uintptr(p.outerFD), "epoll")
 	if err != nil {
 		return err
 	}
-	p.opened = func(uintptr) bool { return len(p.take(p.gateFD)) > 0 }
-	p.gateConn, err = p.gate.SyscallConn()
+	p.hasEvent = func(uintptr) bool { return len(p.take(p.outerFD)) > 0 }
+	p.outerConn, err = p.outer.SyscallConn()
 	return errors.Join(err,
-		// The bell is edge-triggered, so every ring is an event and its counter need never be read.
-		unix.EpollCtl(p.set, unix.EPOLL_CTL_ADD, p.bell, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET, Fd: bellTag}),
-		unix.EpollCtl(p.gateFD, unix.EPOLL_CTL_ADD, p.set, &unix.EpollEvent{Events: unix.EPOLLONESHOT}))
+		// The eventfd is edge-triggered, so every write is an event and its counter need never be read.
+		unix.EpollCtl(p.set, unix.EPOLL_CTL_ADD, p.eventFD, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET, Fd: eventFDTag}),
+		unix.EpollCtl(p.outerFD, unix.EPOLL_CTL_ADD, p.set, &unix.EpollEvent{Events: unix.EPOLLONESHOT}))
 }
 
 // events returns the bits that poll and epoll share.
@@ -96,7 +96,7 @@ func (p *poller) watch(in Interest, known bool) error {
 	return nil
 }
 
-// forget cannot fail for a descriptor that is open and watched.
+// forget removes a descriptor from the set. That cannot fail for one that is open and watched.
 func (p *poller) forget(fd int) { _ = unix.EpollCtl(p.set, unix.EPOLL_CTL_DEL, fd, nil) }
 
 // ready returns the set's events without waiting, in a slice that is valid until the next call.
@@ -119,16 +119,15 @@ func (p *poller) block(other Interest, limit time.Duration) (woke bool) {
 	return n > 0 || errors.Is(err, unix.EINTR)
 }
 
-// park sleeps on Go's netpoller until the set has an event or the deadline passes. The zero deadline
-// never does.
+// park sleeps on Go's netpoller until the set has an event or the deadline passes. A zero deadline means none.
 func (p *poller) park(deadline time.Time) {
 	if !deadline.Equal(p.deadline) {
 		p.deadline = deadline
-		_ = p.gate.SetReadDeadline(deadline) // It fails only after close.
+		_ = p.outer.SetReadDeadline(deadline) // It fails only after close.
 	}
 	// Changing an entry that exists allocates nothing in the kernel, and so cannot fail.
-	_ = unix.EpollCtl(p.gateFD, unix.EPOLL_CTL_MOD, p.set, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT})
-	_ = p.gateConn.Read(p.opened) // The error is the deadline, which the next round finds.
+	_ = unix.EpollCtl(p.outerFD, unix.EPOLL_CTL_MOD, p.set, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT})
+	_ = p.outerConn.Read(p.hasEvent) // The error is the deadline, which the next round finds.
 }
 
 // wake ends a sleep that began after asleep was set. It is harmless after close.
@@ -136,16 +135,16 @@ func (p *poller) wake() {
 	if !p.asleep.Load() || !p.asleep.Swap(false) {
 		return
 	}
-	p.bellMu.RLock()
-	defer p.bellMu.RUnlock()
-	if p.bell >= 0 {
-		_, _ = unix.Write(p.bell, p.ring[:]) // It fails only when the counter is full, and so has rung.
+	p.eventFDMu.RLock()
+	defer p.eventFDMu.RUnlock()
+	if p.eventFD >= 0 {
+		_, _ = unix.Write(p.eventFD, p.increment[:]) // It fails only if the counter is full, and then it is readable.
 	}
 }
 
 func (p *poller) close() {
-	p.bellMu.Lock()
-	defer p.bellMu.Unlock()
-	_, _, _ = p.gate.Close(), unix.Close(p.set), unix.Close(p.bell) // What was never opened fails harmlessly.
-	p.bell = -1
+	p.eventFDMu.Lock()
+	defer p.eventFDMu.Unlock()
+	_, _, _ = p.outer.Close(), unix.Close(p.set), unix.Close(p.eventFD) // What was never opened fails harmlessly.
+	p.eventFD = -1
 }

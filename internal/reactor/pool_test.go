@@ -11,14 +11,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// companion does nothing but keep its reactor's way of being relieved.
-type companion struct{ relieve func() }
+// companion only stores its reactor's takeOver function.
+type companion struct{ takeOver func() }
 
 func (*companion) Turn() Outcome              { return Idle }
 func (*companion) Interest() (Interest, bool) { return Interest{}, false }
 func (*companion) Close()                     {}
 
-// guest is a member of a pool. It shows where it last had a turn.
+// guest is a member of a pool. It records which reactor gave it its last turn.
 type guest struct {
 	*Member
 	busy, leaving atomic.Bool
@@ -35,9 +35,9 @@ func (g *guest) Turn(time.Time) Outcome {
 	_ = unix.SchedGetaffinity(0, &set)
 	g.cpus.Store(int32(set.Count()))
 	if thawed := g.block.Swap(nil); thawed != nil {
-		g.Companion().(*companion).relieve()
+		g.Companion().(*companion).takeOver()
 		<-*thawed
-		return Relieved
+		return TakenOver
 	}
 	if g.leaving.Load() {
 		g.Leave()
@@ -51,9 +51,9 @@ func (g *guest) Turn(time.Time) Outcome {
 func (*guest) Arm()  {}
 func (*guest) Rest() {}
 
-func newPool(t *testing.T, seats ...*seat) *Pool {
-	p := NewPool(zap.NewNop(), func(relieve func()) Companion { return &companion{relieve} })
-	p.seats = seats
+func newPool(t *testing.T, placements ...*placement) *Pool {
+	p := NewPool(zap.NewNop(), func(takeOver func()) Companion { return &companion{takeOver} })
+	p.placements = placements
 	t.Cleanup(p.Wait)
 	return p
 }
@@ -71,7 +71,7 @@ func join(t *testing.T, p *Pool, node int) *guest {
 
 func eventually(t *testing.T, what string, condition func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !condition(); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(timeout); !condition(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("waited in vain: %s", what)
 		}
@@ -85,7 +85,7 @@ func (p *Pool) size() int {
 }
 
 func TestReactorsFollowTheLoad(t *testing.T) {
-	p := newPool(t, &seat{node: AnyNode}, &seat{node: AnyNode})
+	p := newPool(t, &placement{node: AnyNode}, &placement{node: AnyNode})
 	guests := []*guest{join(t, p, AnyNode), join(t, p, AnyNode), join(t, p, AnyNode), join(t, p, AnyNode)}
 	together := func() bool {
 		return !slices.ContainsFunc(guests, func(g *guest) bool { return g.loop.Load() != guests[0].loop.Load() })
@@ -115,7 +115,7 @@ func TestReactorsFollowTheLoad(t *testing.T) {
 }
 
 func TestMembersOutlastABlockedTurn(t *testing.T) {
-	p := newPool(t, &seat{node: AnyNode})
+	p := newPool(t, &placement{node: AnyNode})
 	blocked, other, thawed := join(t, p, AnyNode), join(t, p, AnyNode), make(chan struct{})
 	defer close(thawed)
 	other.busy.Store(true)
@@ -131,7 +131,7 @@ func TestMembersOutlastABlockedTurn(t *testing.T) {
 }
 
 func TestMembersPreferTheirNode(t *testing.T) {
-	p := newPool(t, &seat{node: 0}, &seat{node: 1})
+	p := newPool(t, &placement{node: 0}, &placement{node: 1})
 	first, second, again, nowhere := join(t, p, 0), join(t, p, 1), join(t, p, 1), join(t, p, 7)
 	if first.loop.Load() == second.loop.Load() || again.loop.Load() != second.loop.Load() || nowhere.loop.Load() != first.loop.Load() {
 		t.Error("members are not with the others of their node")
@@ -139,7 +139,7 @@ func TestMembersPreferTheirNode(t *testing.T) {
 }
 
 func TestPlaceMovesIdleMembers(t *testing.T) {
-	p := newPool(t, seatsFor(nil)...)
+	p := newPool(t, placementsFor(nil)...)
 	g := join(t, p, AnyNode)
 	for _, cpus := range [][]int{allowedCPUs()[:1], nil} {
 		before := g.loop.Load()
@@ -160,7 +160,7 @@ func TestSeatsAreDealtToNodes(t *testing.T) {
 		{[]int{0, 1, 4, 5}, 2, "{[0 1] 0}{[4 5] 1}"},
 	} {
 		got := ""
-		for _, s := range seatsByNode(c.cpus, c.count, func(cpu int) int { return cpu / 4 }) {
+		for _, s := range placementsByNode(c.cpus, c.count, func(cpu int) int { return cpu / 4 }) {
 			got += fmt.Sprint(*s)
 		}
 		if got != c.want {

@@ -21,8 +21,8 @@ func (c *CDB) Opcode() Opcode { return Opcode(c[0]) }
 // ServiceAction returns the service action, for an operation code that has them.
 func (c *CDB) ServiceAction() ServiceAction { return ServiceAction(c[1] & 0x1f) }
 
-// Extent returns the address and count of a block command, from where the
-// commands of its length keep them.
+// Extent returns the logical block address and the number of blocks of a block command. Their positions depend on
+// the length of the CDB.
 func (c *CDB) Extent() (lba uint64, blocks uint32) {
 	switch c.Opcode().CDBLength() {
 	case 6:

@@ -56,7 +56,7 @@ const (
 	OpReadDefectData12     Opcode = 0xb7
 )
 
-// The operation codes that hosts try, and a disk does not have.
+// The operation codes that hosts may send, and our target does not implement.
 const (
 	OpFormatUnit               Opcode = 0x04
 	OpReceiveDiagnosticResults Opcode = 0x1c

@@ -168,7 +168,8 @@ func parseFixed(b []byte) Sense {
 
 func parseDescriptors(b []byte) Sense {
 	s := Sense{Key: SenseKey(b[1] & 0x0f), Code: Code(binary.BigEndian.Uint16(b[2:]))}
-	for b = b[min(len(b), senseHeaderLength):]; len(b) >= 2 && len(b) >= 2+int(b[1]); b = b[2+int(b[1]):] {
+	b = b[min(len(b), senseHeaderLength):]
+	for ; len(b) >= 2 && len(b) >= 2+int(b[1]); b = b[2+int(b[1]):] {
 		switch kind, length := b[0], b[1]; {
 		case kind == informationDescriptor && length >= 10 && b[2]&informationValid != 0:
 			s.Information, s.HasInformation = binary.BigEndian.Uint64(b[4:]), true

@@ -12,7 +12,7 @@ import (
 
 const (
 	maxVectors = 1024 // IOV_MAX
-	// copyBelow is the size under which copying bytes beats giving them a vector of their own.
+	// copyBelow is the size under which copying bytes is cheaper than giving them an iovec of their own.
 	copyBelow = 256
 	// keptScratch is how much room for headers an idle connection holds on to.
 	keptScratch = 4 << 10
@@ -53,7 +53,8 @@ func (o *output) Append(n int) []byte {
 	return added
 }
 
-// Lend queues data, which must stay unchanged until Sent has reached the Queued that follows.
+// Lend queues data without copying it. Call Queued afterwards, and leave data unchanged until Sent has reached
+// that mark.
 func (o *output) Lend(data []byte) {
 	if len(data) < copyBelow {
 		copy(o.Append(len(data)), data)
@@ -64,7 +65,7 @@ func (o *output) Lend(data []byte) {
 	o.queued += Mark(len(data))
 }
 
-// ReturnLoans replaces what is unsent with a copy, so that nothing lent is read again.
+// ReturnLoans copies all unsent bytes, so that no slice passed to Lend is read again.
 func (o *output) ReturnLoans() {
 	if o.Unsent() > 0 {
 		unsent := bytes.Join(o.pieces[o.next:], nil)
@@ -72,8 +73,8 @@ func (o *output) ReturnLoans() {
 	}
 }
 
-// MoveLoan copies what is unsent of lent to the same place in spare, and sends it from there. The
-// lender may then change its bytes. No other unsent loan may overlap them.
+// MoveLoan copies the unsent part of lent to the same offset in spare, and sends it from there. The caller may
+// then change lent. No other unsent slice passed to Lend may overlap it.
 func (o *output) MoveLoan(lent, spare []byte) {
 	for i := o.next; i < len(o.pieces); i++ {
 		if offset, inside := arena.Offset(lent, o.pieces[i]); inside {

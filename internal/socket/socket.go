@@ -1,5 +1,6 @@
-// Package socket drives a TCP connection without blocking, for an owner that polls: input arrives
-// in batches or straight into its final place, and output is gathered into one system call.
+// Package socket drives a TCP connection without blocking, for an owner that polls. Get a [Conn] from [Adopt].
+// Read headers in batches with Fill and Peek, and payloads straight into their buffers with ReadInto. Queue output
+// with Append and Lend, and send it in one system call with Flush.
 package socket
 
 import (
@@ -16,10 +17,10 @@ import (
 const (
 	// MaxPeek is the most input that can be held for parsing at once.
 	MaxPeek = 320 << 10
-	// lookahead is how much to read past a payload that goes straight to its place. It is enough for
-	// the next header, and small so that the next payload can go straight to its own.
+	// lookahead is how much to read past a long payload. It is enough for the next header, and small enough that
+	// most of the next payload can also be read straight into its buffer.
 	lookahead = 512
-	// readsAfterLong is how many reads in a row must find no long payload before they are whole again.
+	// readsAfterLong is how many reads stay limited to lookahead after a long payload.
 	readsAfterLong = 3
 	// unpacedControl is the congestion control that every kernel has and lets any user choose.
 	unpacedControl = "reno"
@@ -33,7 +34,7 @@ type Conn struct {
 	input      []byte // Mapped, so that pages an idle connection never touched cost nothing.
 	start, end int    // The unread part of input.
 	touched    int    // How much of input may be resident.
-	shortReads int    // How many more reads stop early, because a long payload has come of late.
+	shortReads int    // How many more reads are limited to lookahead.
 
 	output
 }
@@ -88,8 +89,8 @@ func (c *Conn) Peek() []byte { return c.input[c.start:c.end] }
 // Consume drops the first n bytes of what Peek returns.
 func (c *Conn) Consume(n int) { c.start += n }
 
-// Expect says that the owner has found the header of a payload, which it will take with ReadInto. After a
-// long one the next few reads stop early, since more are likely, and they too can go straight to their places.
+// Expect announces a payload that the owner will take with ReadInto. After a long payload, the next few reads stop
+// early, because more long ones are likely and should not be copied through the input buffer.
 func (c *Conn) Expect(length int) {
 	if length >= LongPayload {
 		c.shortReads = readsAfterLong

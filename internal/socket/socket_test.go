@@ -68,7 +68,8 @@ func TestBytesArriveInOrder(t *testing.T) {
 	for err == nil {
 		_, err = in.Fill()
 	}
-	if out.Append(1); !errors.Is(err, io.EOF) || !errors.Is(out.Flush(), unix.EPIPE) {
+	out.Append(1)
+	if !errors.Is(err, io.EOF) || !errors.Is(out.Flush(), unix.EPIPE) {
 		t.Errorf("at the end of input got %v, or a write succeeded", err)
 	}
 }

@@ -97,7 +97,7 @@ func save(path string, version int, state any) error {
 	return SyncDir(dir)
 }
 
-// Remove durably removes those of some records in one directory that exist.
+// Remove durably removes records, which must all be in one directory. It ignores those that do not exist.
 func Remove(paths ...string) error {
 	removed := false
 	for _, path := range paths {
@@ -113,11 +113,11 @@ func Remove(paths ...string) error {
 	return SyncDir(filepath.Dir(paths[0]))
 }
 
-// unfinishedName is that of the file which Save renames: a dot, the record's name, and a random number.
+// unfinishedName matches the temporary file that Save renames: a dot, the record's name, and a random number.
 var unfinishedName = regexp.MustCompile(`^\..+\.[a-z]+\d+$`)
 
-// RemoveUnfinished removes what crashes during Save have left in a directory, if that exists. Nobody may be
-// saving there meanwhile.
+// RemoveUnfinished removes the temporary files that crashes during Save have left in a directory. A missing
+// directory is no error. No Save may run in the directory during the call.
 func RemoveUnfinished(dir string) error {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -131,7 +131,7 @@ func RemoveUnfinished(dir string) error {
 	return err
 }
 
-// makeDir is os.MkdirAll, but for making each new directory durable.
+// makeDir is like os.MkdirAll, and also makes each new directory durable.
 func makeDir(dir string) error {
 	parent := filepath.Dir(dir)
 	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) || parent == dir {

@@ -1,4 +1,5 @@
-// Package uring is as much of io_uring as ublk and the file backend need. It takes Linux 5.19.
+// Package uring is the part of io_uring that ublk and the file backend need. Queue requests on a [Ring], submit
+// them with [Ring.Enter], and collect completions with [Ring.Pop]. It needs Linux 5.19 or later.
 package uring
 
 import (
@@ -134,12 +135,12 @@ func Command[T any](r *Ring, fd int, command uint32, tag uint64) *T {
 // Poll queues a wait for a descriptor to be readable.
 func (r *Ring) Poll(fd int, tag uint64) { r.push(opPollAdd, fd, tag).pollEvents = unix.POLLIN }
 
-// Read queues a pread. Until it completes, the caller keeps p alive; p is not on a stack.
+// Read queues a pread. p must not be on a stack, and the caller must keep it alive until the request completes.
 func (r *Ring) Read(fd int, p []byte, offset int64, tag uint64) {
 	r.push(opRead, fd, tag).transfer(p, offset)
 }
 
-// Write queues a pwrite, on the terms of Read.
+// Write queues a pwrite. The rules for p are those of Read.
 func (r *Ring) Write(fd int, p []byte, offset int64, tag uint64) {
 	r.push(opWrite, fd, tag).transfer(p, offset)
 }
@@ -170,12 +171,12 @@ func (r *Ring) LimitWorkers(n int) {
 	_, _, _ = unix.Syscall6(unix.SYS_IO_URING_REGISTER, uintptr(r.fd), registerMaxWorkers, uintptr(unsafe.Pointer(&limits)), uintptr(len(limits)), 0, 0)
 }
 
-// Enter submits what was pushed and waits up to patience for a completion. It may return early.
-func (r *Ring) Enter(patience time.Duration) error {
+// Enter submits what was pushed and waits up to timeout for a completion. It may return early.
+func (r *Ring) Enter(timeout time.Duration) error {
 	var wanted uintptr
-	if patience > 0 {
+	if timeout > 0 {
 		wanted = 1
-		r.timeout.seconds, r.timeout.nanoseconds = int64(patience/time.Second), int64(patience%time.Second)
+		r.timeout.seconds, r.timeout.nanoseconds = int64(timeout/time.Second), int64(timeout%time.Second)
 	}
 	_, _, errno := unix.Syscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(r.Queued()), wanted,
 		enterGetEvents|enterExtArg, uintptr(unsafe.Pointer(&r.waitArg)), unsafe.Sizeof(r.waitArg))

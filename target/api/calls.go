@@ -104,7 +104,7 @@ func (c *Client) SetHost(ctx context.Context, host HostSettings) (Host, error) {
 	return call[Host](ctx, c, http.MethodPut, host, "/v1/hosts/%s", host.Name)
 }
 
-// checkEncoding refuses text that encoding/json would change without a word.
+// checkEncoding refuses invalid UTF-8, which encoding/json would silently replace.
 func checkEncoding(host HostSettings) error {
 	texts := append([]string{}, host.Initiators...)
 	for _, c := range []Credentials{host.CHAP, host.MutualCHAP, host.PreviousCHAP, host.PreviousMutualCHAP} {
@@ -155,8 +155,8 @@ func (c *Client) EndSession(ctx context.Context, id uint64) error {
 	return c.remove(ctx, "/v1/sessions/%s", strconv.FormatUint(id, 10))
 }
 
-// Status decodes the server's status into status, as [encoding/json.Unmarshal] does. A pointer to a
-// target.Status fits. The caller brings the type, so that this package needs nothing of the server.
+// Status decodes the server's status into status, as [encoding/json.Unmarshal] does. Pass a pointer to a
+// target.Status. This package does not name that type, so that a client need not import the server.
 func (c *Client) Status(ctx context.Context, status any) error {
 	return c.do(ctx, http.MethodGet, "/v1/status", nil, status)
 }

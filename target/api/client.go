@@ -168,8 +168,8 @@ func (c *Client) newRequest(ctx context.Context, method, path string, body any) 
 	if c.token != "" {
 		request.Header.Set("Authorization", "Bearer "+c.token)
 	}
-	// Every request can be repeated. This header, which is not sent, lets net/http do so when a kept
-	// connection turns out to be closed, as after a restart of the server.
+	// Every request is safe to repeat. This header, which is not sent, lets net/http retry when an idle connection
+	// turns out to be closed, as after a restart of the server.
 	request.Header["Idempotency-Key"] = nil
 	return request, nil
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// Calls to a real server are tested beside that. These are answers that it never gives.
+// Calls to a real server are tested in internal/apiserver. These are answers that our server never gives.
 func TestOnlyOurServerCanRefuseOrConfirm(t *testing.T) {
 	for what, c := range map[string]struct {
 		answer http.HandlerFunc

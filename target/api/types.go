@@ -1,4 +1,6 @@
-// Package api has the types of a server's management API, and a client for it.
+// Package api is a client for the management API of iser-target, with the types that the API exchanges. Get a
+// [Client] from [Local] or [Remote]. To give a machine a disk, call [Client.CreateDisk], [Client.AddHost] and
+// [Client.AddExport], and connect to one of the export's URLs.
 package api
 
 import (

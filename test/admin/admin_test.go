@@ -77,8 +77,8 @@ func (s *site) dial(scheme string, options initiator.Options) (*initiator.Disk, 
 	return disk, err
 }
 
-// load keeps verified I/O running on the start of a disk. What it returns waits for more of it,
-// stops it, and checks that nothing failed or reconnected.
+// load keeps verified I/O running on the start of a disk. The returned function waits for some more I/O, stops the
+// load, and checks that nothing failed or reconnected.
 func load(t *testing.T, disk *initiator.Disk) (finish func()) {
 	io := rig.StartLoad(t, disk, 4, 16<<10)
 	return func() {

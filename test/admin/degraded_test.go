@@ -68,7 +68,8 @@ type badDisk struct {
 	mend               func()
 }
 
-// expectOnlyTheirOwnCost starts a server with a good disk and the bad ones, and mends those.
+// expectOnlyTheirOwnCost starts a server with one good disk and the bad ones, checks that only the bad ones are
+// down, and then repairs them.
 func expectOnlyTheirOwnCost(t *testing.T, s *site, bad []badDisk) {
 	body := diskTable(0, "memory:1M")
 	for i, b := range bad {
@@ -203,7 +204,7 @@ func TestADiskWithDamagedStateClaimsNothing(t *testing.T) {
 	}
 }
 
-// Each of these looks right for a moment, while an administrator is still at work on it.
+// Each of these files looks usable for a moment, while an administrator is still working on it.
 func TestADiskIsNotTakenUpTooEarly(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, diskTable(0, "copied")+diskTable(1, "moved", "size = '1M'", "create = true")+diskTable(2, "linked"))

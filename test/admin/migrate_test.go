@@ -112,7 +112,8 @@ func TestADiskFromTGTLooksTheSame(t *testing.T) {
 	tgt.Kill()
 	serveImported(t, file, "0.0.0.0:3260", tgt.Address)
 	for i, after := range lookAtAll(tgt.Address) {
-		if t.Log(after); after != before[i] {
+		t.Log(after)
+		if after != before[i] {
 			t.Errorf("tgt had %s", before[i])
 		}
 	}
@@ -162,7 +163,8 @@ func TestADiskFromLIOLooksTheSame(t *testing.T) {
 	portal := addr.String() + ":" + port
 	serveImported(t, file, portal, portal)
 	after := look()
-	if t.Log(after); after != before || !strings.Contains(after, " naa.60014055f0c") || !strings.HasSuffix(after, " hello") {
+	t.Log(after)
+	if after != before || !strings.Contains(after, " naa.60014055f0c") || !strings.HasSuffix(after, " hello") {
 		t.Errorf("LIO had %s", before)
 	}
 }

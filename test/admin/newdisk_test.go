@@ -84,7 +84,8 @@ func TestAnImageIsRefusedWithTheCommandThatConvertsIt(t *testing.T) {
 		rig.Check(t, err)
 		var refusal rig.Result
 		for _, path := range []string{"gotgt:file:" + image, image} {
-			if refusal = s.run("serve", "--listen", s.address, path); refusal.Status != 1 || !strings.Contains(refusal.Stderr, "--format raw") {
+			refusal = s.run("serve", "--listen", s.address, path)
+			if refusal.Status != 1 || !strings.Contains(refusal.Stderr, "--format raw") {
 				t.Fatalf("%q gives %+v", kind, refusal)
 			}
 		}
@@ -112,7 +113,7 @@ func TestOnlyANewDiskIsProbed(t *testing.T) {
 	rig.Check(t, err)
 	rig.Check(t, disk.Close())
 
-	// Having been listed as not ready does not make a disk a known one.
+	// A disk that has only been listed as not ready still counts as new.
 	body := diskTable(0, written) + diskTable(1, insisted) + others
 	s.write(body)
 	s.Restart()

@@ -99,7 +99,7 @@ func TestItTellsSystemdAndStopsGracefully(t *testing.T) {
 	expectNotice := func(want string) {
 		t.Helper()
 		notice := make([]byte, 64)
-		rig.Check(t, systemd.SetDeadline(time.Now().Add(rig.Patience)))
+		rig.Check(t, systemd.SetDeadline(time.Now().Add(rig.Timeout)))
 		if n, _, err := systemd.ReadFrom(notice); string(notice[:n]) != want {
 			t.Fatalf("systemd got %q, %v; want %s", notice[:n], err, want)
 		}
@@ -126,7 +126,8 @@ func TestAnInitiatorThatStaysDoesNotFailTheStop(t *testing.T) {
 	address := rig.FreeAddress(t)
 	server := rig.ServeProcess(t, "--listen", address, "--iqn", rig.TargetName, "--stop-timeout", "50ms", "null:1M")
 	rig.Connect(t, address).Login(rig.InitiatorName, rig.TargetName)
-	if server.Signal(syscall.SIGTERM); server.Wait() != 0 {
+	server.Signal(syscall.SIGTERM)
+	if server.Wait() != 0 {
 		t.Errorf("exit status %d", server.Wait())
 	}
 }

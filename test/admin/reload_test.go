@@ -121,7 +121,8 @@ func TestAMissingFileAndABadReloadHarmNothingElse(t *testing.T) {
 	if after := s.status().Disks; !reflect.DeepEqual(after, before) {
 		t.Errorf("after the bad reload: %+v, want %+v", after, before)
 	}
-	if s.Restart(); !reflect.DeepEqual(s.status().Disks, before) {
+	s.Restart()
+	if !reflect.DeepEqual(s.status().Disks, before) {
 		t.Errorf("after a crash: %+v, want %+v", s.status().Disks, before)
 	}
 }

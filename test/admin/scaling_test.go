@@ -13,8 +13,8 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// turnstile holds reads until it is opened, on the connections' own goroutines or, once the watchdog
-// has seen one of those block, on workers.
+// turnstile blocks reads until it is opened. They block on the connections' own goroutines at first, and on
+// workers once the watchdog has seen one block.
 type turnstile struct {
 	*backend.Null
 	inside atomic.Int32

@@ -93,7 +93,7 @@ func TestEveryKindOfSwapIsRefusedUnlessForced(t *testing.T) {
 			expectLetter(t, host, 0, "b")
 			s.reload()
 			s.write(c.before)
-			s.expectSwapRefused() // The force was for one reload.
+			s.expectSwapRefused() // --force applied to that one reload only.
 			logOut(host)
 			s.awaitNoSession()
 			s.reload()

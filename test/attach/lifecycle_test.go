@@ -107,7 +107,7 @@ func TestForeground(t *testing.T) {
 	cmd.Env = append(cmd.Env, "NOTIFY_SOCKET="+socket)
 	process := rig.Start(t, cmd)
 	message := make([]byte, 100)
-	rig.Check(t, systemd.SetDeadline(time.Now().Add(rig.Patience)))
+	rig.Check(t, systemd.SetDeadline(time.Now().Add(rig.Timeout)))
 	if n, _, err := systemd.ReadFrom(message); string(message[:n]) != "READY=1" {
 		t.Fatalf("systemd heard %q (%v)", message[:n], err)
 	}

@@ -25,8 +25,8 @@ const (
 	floorBatch = floorDepth / 2
 )
 
-// floor measures the system calls that no target can do without: 4k random reads at depth 32, with
-// no protocol. Each end has a thread that never sleeps.
+// floor measures the least that any target must spend on system calls: 4k random reads at depth 32, with no
+// protocol. Each end has a thread that never sleeps.
 func floor(b *testing.B, path string) result {
 	b.Helper()
 	file, err := os.Open(path)

@@ -59,7 +59,7 @@ func ourReads(scheme string) client {
 	}
 }
 
-// load is one row of the comparison. The peers get theirs where it differs from ours.
+// load is one row of the comparison. It has separate settings for the peers where theirs differ from ours.
 type load struct {
 	name, title  string
 	ours, theirs client

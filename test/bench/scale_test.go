@@ -21,26 +21,26 @@ func BenchmarkSessions(b *testing.B) {
 	counts := []int{10, 100, 1000}
 	for _, scheme := range schemes() {
 		b.Run(scheme, func(b *testing.B) {
-			type crowd struct {
+			type sessionGroup struct {
 				*sessions
 				iops, shares []float64
 			}
-			crowds := make([]crowd, len(counts))
+			groups := make([]sessionGroup, len(counts))
 			for i, count := range counts {
-				crowds[i].sessions = openSessions(b, serve(b, image(b)).URL(scheme), count, sessionDepth, block)
+				groups[i].sessions = openSessions(b, serve(b, image(b)).URL(scheme), count, sessionDepth, block)
 			}
 			for range *rounds {
-				for i := range crowds {
-					c := &crowds[i]
+				for i := range groups {
+					c := &groups[i]
 					iops, share := c.read(b, *runTime)
 					c.iops, c.shares = append(c.iops, iops), append(c.shares, share)
 				}
 			}
 			b.ReportMetric(0, "ns/op")
-			for _, c := range crowds {
+			for _, c := range groups {
 				unit := func(name string) string { return fmt.Sprintf("%s@%d", name, len(c.queues)) }
 				b.ReportMetric(median(func(i int) float64 { return c.iops[i] }), unit("IOPS"))
-				b.ReportMetric(median(func(i int) float64 { return c.iops[i] / crowds[0].iops[i] }), unit("x-fewest"))
+				b.ReportMetric(median(func(i int) float64 { return c.iops[i] / groups[0].iops[i] }), unit("x-fewest"))
 				b.ReportMetric(slices.Min(c.shares), unit("least-share"))
 			}
 		})

@@ -51,7 +51,7 @@ func TestGuestBondFailsOver(t *testing.T) {
 			}
 
 			// No ping or timeout comes within the test's patience, so it is the provider that ends the session.
-			disk := rig.Dial(t, server.URL("iser", 0), initiator.Options{PingInterval: 10 * rig.Patience, CommandTimeout: 10 * rig.Patience})
+			disk := rig.Dial(t, server.URL("iser", 0), initiator.Options{PingInterval: 10 * rig.Timeout, CommandTimeout: 10 * rig.Timeout})
 			load := rig.StartLoad(t, disk, 4, 4<<10, 64<<10)
 			for range 2 {
 				load.Advance(t, 8)
@@ -71,7 +71,7 @@ func TestGuestBondFailsOver(t *testing.T) {
 			bond.FailOver()
 			select {
 			case <-idle.(verbs.EndNotifier).Ended():
-			case <-time.After(rig.Patience):
+			case <-time.After(rig.Timeout):
 				t.Error("an idle endpoint did not hear of the failover")
 			}
 			rig.Eventually(t, "the buffers have moved with the address", func() bool { return devicesWithBuffers(t) == bond.Device() })
@@ -112,7 +112,7 @@ func TestGuestAddressOnTwoDevicesStaysOnBoth(t *testing.T) {
 	guest.Peers(t, `ip link set two nomaster`)
 	select {
 	case <-ended:
-	case <-time.After(rig.Patience):
+	case <-time.After(rig.Timeout):
 		t.Error("the endpoint did not end when its device lost the address")
 	}
 }

@@ -128,10 +128,10 @@ func withCluster(use func()) error {
 }
 
 func script(text string) error {
-	ctx, cancel := context.WithTimeout(context.Background(), 3*rig.Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), 3*rig.Timeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "bash", "-euc", text)
-	cmd.Env, cmd.WaitDelay = append(cmd.Environ(), "DIR="+cluster.dir), rig.Patience
+	cmd.Env, cmd.WaitDelay = append(cmd.Environ(), "DIR="+cluster.dir), rig.Timeout
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("cannot set up Ceph (%w); `make test-ceph` installs what is needed\n%s", err, output)
 	}

@@ -72,7 +72,7 @@ func (f *faulty) Sync() error {
 // neither session may be lost.
 func besideHealthy(t *testing.T, scheme string, b backend.Backend, test func(q *initiator.Queue, data []byte)) {
 	s := rig.Serve(t, rig.Disks(b, rig.Memory(t, loadSize)))
-	patient := initiator.Options{PingInterval: rig.Patience}
+	patient := initiator.Options{PingInterval: rig.Timeout}
 	q, other := open(t, s.URL(scheme, 0), patient), open(t, s.URL(scheme, 1), patient)
 	load := start(t, other, verified.New(1, 0, depth))
 	test(q, q.Memory()[:256<<10])

@@ -42,7 +42,7 @@ func open(t *testing.T, url string, options initiator.Options) *initiator.Queue 
 // do runs one request.
 func do(t *testing.T, q *initiator.Queue, r initiator.Request) error {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), rig.Timeout)
 	defer cancel()
 	for q.Submit(&r); ; {
 		finished, err := q.Wait(ctx)

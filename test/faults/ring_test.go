@@ -51,7 +51,7 @@ func TestSessionsEndWithTransfersInTheKernel(t *testing.T) {
 // With no descriptor to spare there is no ring, as where io_uring is forbidden.
 func TestDirectFileWithoutARing(t *testing.T) {
 	file := openFile(t, rig.File(t, loadSize), backend.FileOptions{Direct: true})
-	q := open(t, rig.Serve(t, rig.Disks(file)).URL("iscsi", 0), initiator.Options{PingInterval: rig.Patience})
+	q := open(t, rig.Serve(t, rig.Disks(file)).URL("iscsi", 0), initiator.Options{PingInterval: rig.Timeout})
 	var limit unix.Rlimit
 	rig.Check(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
 	rig.Check(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 3, Max: limit.Max}))

@@ -98,7 +98,7 @@ func run(ctx context.Context, q *initiator.Queue, request initiator.Request) err
 // roundTrip writes and reads back, and checks that the secrets are neither changed nor on the disk.
 func (v *victim) roundTrip(seed uint64) {
 	v.t.Helper()
-	ctx, cancel := context.WithTimeout(v.t.Context(), rig.Patience)
+	ctx, cancel := context.WithTimeout(v.t.Context(), rig.Timeout)
 	defer cancel()
 	want := rig.Random(seed, transfer)
 	copy(v.buffer, want)
@@ -270,7 +270,7 @@ func FuzzAnswers(f *testing.F) {
 		}).URL("iscsi", 0)
 
 		const brief = 10 * time.Millisecond
-		ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
+		ctx, cancel := context.WithTimeout(t.Context(), rig.Timeout)
 		defer cancel()
 		q, err := initiator.OpenQueue(ctx, url, 2*transfer, initiator.Options{
 			InitiatorName: rig.InitiatorName, FailAfter: brief, FenceAfter: brief, PingInterval: brief, CommandTimeout: brief, LoginTimeout: 4 * brief,

@@ -27,7 +27,8 @@ func TestTheDocsShowTheShippedEntry(t *testing.T) {
 		text, err := os.ReadFile(filepath.Join(guest.Root(t), path))
 		rig.Check(t, err)
 		for line := range strings.Lines(string(text)) {
-			if line = strings.TrimSpace(line); line != "" && !strings.HasPrefix(line, "#") {
+			line = strings.TrimSpace(line)
+			if line != "" && !strings.HasPrefix(line, "#") {
 				lines = append(lines, line)
 			}
 		}
@@ -124,8 +125,8 @@ func (d *device) ask(what, format string) string {
 	return rig.Try(d.t, rig.Command(d.t, "multipathd", "show", what, "raw", "format", format)).Stdout
 }
 
-// awaitPaths waits until the paths' states, in sorted order, start as given. A state is the kernel's
-// word, and then the checker's, to which a standby is a ghost.
+// awaitPaths waits until the paths' states, in sorted order, start as given. Each state is the kernel's followed
+// by the path checker's, which calls a standby path "ghost".
 func (d *device) awaitPaths(want ...string) {
 	d.t.Helper()
 	var last string

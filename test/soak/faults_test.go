@@ -10,7 +10,7 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// Each fault returns once it has struck, and leaves the recovery to run on.
+// Each fault returns once it has been injected, without waiting for the recovery.
 var faults = map[string]func(*world){
 	"cut towards the target":    func(w *world) { w.cut(rig.ToTarget) },
 	"cut towards the initiator": func(w *world) { w.cut(rig.ToInitiator) },
@@ -43,7 +43,7 @@ func (w *world) cut(direction rig.Direction) {
 	w.await(c.url+" connects again", func() bool { return c.proxy.Connections() > before })
 }
 
-// silence delivers a connection's last writes after its successor's.
+// silence delivers a connection's last writes after those of the connection that replaced it.
 func (w *world) silence() {
 	c := w.pick(w.proxied)
 	w.awaitProgress(c)
@@ -83,7 +83,7 @@ func (w *world) reset(scope initiator.ResetScope) {
 	disk, err := initiator.Dial(ctx, url("iscsi", w.server.Address, w.random.IntN(spareLUN)), initiator.Options{InitiatorName: rig.InitiatorName})
 	rig.Check(w.t, err)
 	defer disk.Close()
-	// A login that is under way may finish after the reset, so only these are sure to end.
+	// A login that is in progress may finish after the reset, so only these are sure to end.
 	before := w.server.Status().Sessions
 	wasThere := func(s target.SessionStatus) bool {
 		return slices.ContainsFunc(before, func(old target.SessionStatus) bool { return old.Remote == s.Remote && old.Since.Equal(s.Since) })

@@ -46,7 +46,8 @@ func checkFlat(t *testing.T, samples []sample) {
 			return slices.SortedFunc(slices.Values(part), func(a, b sample) int { return a[i] - b[i] })[quarter/2][i]
 		}
 		early, late := median(samples[quarter:2*quarter]), median(samples[len(samples)-quarter:])
-		if t.Logf("%s: %d, then %d", name, early, late); late > early+early/10 {
+		t.Logf("%s: %d, then %d", name, early, late)
+		if late > early+early/10 {
 			t.Errorf("%s grew by more than a tenth", name)
 		}
 	}

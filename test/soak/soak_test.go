@@ -50,7 +50,7 @@ func soak(t *testing.T, card *iwarp.Options) {
 	for struck == 0 || struck < *leastFaults || time.Since(began) < *duration {
 		w.random.Shuffle(len(kinds), func(i, j int) { kinds[i], kinds[j] = kinds[j], kinds[i] })
 		for _, kind := range kinds {
-			// No pause lets one fault fall into the recovery from the last.
+			// With no pause, a fault can hit during the recovery from the last.
 			time.Sleep(time.Duration(w.random.IntN(3)*w.random.IntN(100)) * time.Millisecond)
 			w.doing = kind
 			faults[kind](w)

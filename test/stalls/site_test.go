@@ -70,7 +70,7 @@ func (s *site) status() (status target.Status) {
 // get returns the status line and the body of a page on the metrics address.
 func (s *site) get(path string) string {
 	s.t.Helper()
-	response, err := (&http.Client{Timeout: rig.Patience, Transport: &http.Transport{DisableKeepAlives: true}}).Get("http://" + s.metrics + path)
+	response, err := (&http.Client{Timeout: rig.Timeout, Transport: &http.Transport{DisableKeepAlives: true}}).Get("http://" + s.metrics + path)
 	rig.Check(s.t, err)
 	defer response.Body.Close()
 	body, err := io.ReadAll(response.Body)

@@ -43,8 +43,8 @@ func newAddressWatch(d *device) *addressWatch {
 	return &addressWatch{device: d, changed: make(chan struct{}, 1), stopped: make(chan struct{}), followers: make(map[*follower]struct{})}
 }
 
-// follow has lost called whenever the local address of an identifier is found to have left its port.
-// A last call may come just after unfollow.
+// follow calls lost whenever it finds that the identifier's local address has left its port. One last call may
+// come just after unfollow.
 func (w *addressWatch) follow(id *C.struct_rdma_cm_id, lost func()) (unfollow func()) {
 	f := &follower{portAddress{fromSockaddr(C.rdma_get_local_addr(id)).Addr(), id.port_num}, lost}
 	w.mu.Lock()
@@ -58,7 +58,7 @@ func (w *addressWatch) follow(id *C.struct_rdma_cm_id, lost func()) (unfollow fu
 	}
 }
 
-// check has every address looked up again. It never blocks.
+// check asks run to look up every address again. It never blocks.
 func (w *addressWatch) check() {
 	select {
 	case w.changed <- struct{}{}:
@@ -68,26 +68,26 @@ func (w *addressWatch) check() {
 
 func (w *addressWatch) stop() { close(w.stopped) }
 
-// run answers check until stop.
+// run does the look-ups that check asks for, until stop is called.
 func (w *addressWatch) run() {
 	for {
 		select {
 		case <-w.stopped:
 			return
 		case <-w.changed:
-			w.tellLosses()
+			w.reportLostAddresses()
 		}
 	}
 }
 
-func (w *addressWatch) tellLosses() {
+func (w *addressWatch) reportLostAddresses() {
 	w.mu.Lock()
 	followers := slices.Collect(maps.Keys(w.followers))
 	w.mu.Unlock()
 	isLost := make(map[portAddress]bool)
 	for _, f := range followers {
 		if _, known := isLost[f.portAddress]; !known {
-			// Both must agree, since a mistake here would end every connection as soon as it is made.
+			// Require both signs, because a false alarm would end every connection as soon as it is made.
 			isLost[f.portAddress] = w.device.lacksGID(f.portAddress) && !w.device.bindsTo(f.portAddress)
 		}
 		if isLost[f.portAddress] {

@@ -19,7 +19,7 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-// cmID is an identifier of the connection manager, with an event channel to itself.
+// cmID is an rdma_cm_id with its own event channel.
 type cmID struct {
 	channel *C.struct_rdma_event_channel
 	events  *readable
@@ -122,9 +122,9 @@ func (c *cmID) take() (cmEvent, error) {
 	}
 	defer C.rdma_ack_cm_event(native)
 	if native.event == C.RDMA_CM_EVENT_DEVICE_REMOVAL && native.id.verbs != nil {
-		sever(native.id.verbs)
+		detachContext(native.id.verbs)
 	}
-	// The depths arrive as advice for our side: what we may initiate is what the peer serves.
+	// librdmacm reports the depths from our side's point of view, so swap them to get the peer's offer.
 	param := (*C.struct_rdma_conn_param)(unsafe.Pointer(&native.param))
 	return cmEvent{kind: native.event, status: int(native.status), id: native.id, peer: verbs.Offer{
 		PrivateData: C.GoBytes(param.private_data, C.int(param.private_data_len)),
@@ -133,10 +133,10 @@ func (c *cmID) take() (cmEvent, error) {
 	}}, nil
 }
 
-// sever cuts librdmacm's context off from a device that is being removed. The removal of a software
-// device waits for every context, and librdmacm never closes that of the last device. It still owns
-// the descriptors' numbers, so they are pointed elsewhere instead of being closed.
-func sever(context *C.struct_ibv_context) {
+// detachContext detaches librdmacm's verbs context from a device that is being removed. The removal of a software device
+// waits for every context to close, and librdmacm never closes that of the last device. librdmacm still owns the
+// descriptors' numbers, so detachContext points them at /dev/null instead of closing them.
+func detachContext(context *C.struct_ibv_context) {
 	null, err := os.Open(os.DevNull)
 	if err != nil {
 		return // The removal waits for the process to end.
@@ -155,7 +155,8 @@ func (c *cmID) notifyEstablished() {
 	})
 }
 
-// disconnect ends the connection, or answers the peer's wish to. It does nothing if there is none.
+// disconnect ends the connection, or answers the peer's disconnect request. It does nothing if there is no
+// connection.
 func (c *cmID) disconnect() {
 	_ = c.use(func(id *C.struct_rdma_cm_id) error {
 		C.rdma_disconnect(id)
@@ -168,7 +169,7 @@ func (c *cmID) close() {
 	c.events.close()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// One of the events that are left may be the device's removal.
+	// Take the remaining events, because one of them may be the device's removal.
 	for event, err := c.take(); err == nil; event, err = c.take() {
 		if event.kind == C.RDMA_CM_EVENT_CONNECT_REQUEST {
 			refuse(event.id)
@@ -184,7 +185,7 @@ func refuse(request *C.struct_rdma_cm_id) {
 	C.rdma_destroy_id(request)
 }
 
-// cause says why an event is not the one that was hoped for.
+// cause turns an unexpected event into an error.
 func (e cmEvent) cause() error {
 	switch {
 	case e.status < 0:

@@ -87,7 +87,8 @@ func (d *device) route(q *C.struct_shim_queue, owner *endpoint) {
 	}
 }
 
-// takeEvents handles the asynchronous events that are waiting, and reports whether the last has come.
+// takeEvents handles the asynchronous events that are waiting. It returns true if the device is closed or has
+// failed, so that no more will come.
 func (d *device) takeEvents() (ended bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -31,7 +31,7 @@ func (e *endpoint) Establish(ctx context.Context, offer verbs.Offer) error {
 	if e.requested {
 		step, run = "accept", e.accept
 	}
-	err := e.vet(offer)
+	err := e.checkOffer(offer)
 	if err == nil {
 		err = ctx.Err()
 	}
@@ -45,7 +45,7 @@ func (e *endpoint) Establish(ctx context.Context, offer verbs.Offer) error {
 	return nil
 }
 
-func (e *endpoint) vet(offer verbs.Offer) error {
+func (e *endpoint) checkOffer(offer verbs.Offer) error {
 	switch limits := e.device.limits; {
 	case e.queue == nil || e.queue.native == nil:
 		return errors.New("create the queue pair first")
@@ -94,7 +94,7 @@ func (e *endpoint) connect(ctx context.Context, offer verbs.Offer) error {
 		return err
 	case event.kind == C.RDMA_CM_EVENT_ESTABLISHED: // An iWARP driver readies the queue pair itself.
 		e.peer = event.peer
-		if e.device.siw { // It alone gives a reply's depths from the peer's side.
+		if e.device.siw { // Only siw reports a reply's depths from the peer's point of view.
 			e.peer.ReadsIn, e.peer.ReadsOut = e.peer.ReadsOut, e.peer.ReadsIn
 		}
 		return nil
@@ -116,7 +116,7 @@ func refused(why error) error {
 	return fmt.Errorf("%w (%w); %s", verbs.ErrRefused, why, refusedRemedy)
 }
 
-// present hands the offer to send, in the connection manager's form.
+// present converts the offer to an rdma_conn_param, and calls send with it.
 func (e *endpoint) present(offer verbs.Offer, send func(*C.struct_rdma_cm_id, *C.struct_rdma_conn_param) error) error {
 	param := C.struct_rdma_conn_param{
 		private_data_len:    C.uint8_t(len(offer.PrivateData)),

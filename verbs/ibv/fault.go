@@ -9,14 +9,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// fault carries the end of a connection from the goroutines that take events to its owner.
+// fault passes the error that ends a connection from the goroutines that take events to the connection's owner.
 type fault struct {
 	first  atomic.Pointer[error]
 	device atomic.Pointer[device] // Nil until the address is resolved.
 
-	mu     sync.Mutex // Keeps raise off a closed descriptor.
-	bell   int        // An eventfd, rung once and never read.
-	belled bool
+	mu         sync.Mutex // It keeps raise from writing to a closed descriptor.
+	eventFD    int        // It becomes readable when there is a cause, and is never read.
+	hasEventFD bool
 }
 
 // cause returns the first error that was raised, or nil.
@@ -29,12 +29,12 @@ func (f *fault) cause() error {
 
 func (f *fault) raise(err error) {
 	if f.first.CompareAndSwap(nil, &err) {
-		f.ring()
+		f.notify()
 	}
 }
 
-// raiseLast raises an error that may be a mere consequence. The device's events, which another
-// goroutine may not have taken yet, go first.
+// raiseLast raises an error that may only be the consequence of another. It first takes the device's pending
+// events, which may have the real cause.
 func (f *fault) raiseLast(err error) {
 	if d := f.device.Load(); d != nil {
 		d.takeEvents()
@@ -42,33 +42,33 @@ func (f *fault) raiseLast(err error) {
 	f.raise(err)
 }
 
-func (f *fault) ring() {
+func (f *fault) notify() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.belled && f.cause() != nil {
+	if f.hasEventFD && f.cause() != nil {
 		one := [8]byte{1}
-		_, _ = unix.Write(f.bell, one[:]) // Fails only when the counter is full, and so has rung.
+		_, _ = unix.Write(f.eventFD, one[:]) // It fails only if the counter is full, and then it is readable.
 	}
 }
 
-// openBell returns a descriptor that is readable once there is a cause.
-func (f *fault) openBell() (int, error) {
-	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+// openEventFD returns a descriptor that is readable once there is a cause.
+func (f *fault) openEventFD() (int, error) {
+	eventFD, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
 		return -1, err
 	}
 	f.mu.Lock()
-	f.bell, f.belled = bell, true
+	f.eventFD, f.hasEventFD = eventFD, true
 	f.mu.Unlock()
-	f.ring()
-	return bell, nil
+	f.notify()
+	return eventFD, nil
 }
 
-func (f *fault) closeBell() {
+func (f *fault) closeEventFD() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.belled {
-		_ = unix.Close(f.bell)
-		f.belled = false
+	if f.hasEventFD {
+		_ = unix.Close(f.eventFD)
+		f.hasEventFD = false
 	}
 }

@@ -1,14 +1,13 @@
-// Package ibv is the [verbs.Provider] for RDMA devices: InfiniBand, RoCE, iWARP and their software
-// forms. It needs cgo, libibverbs, librdmacm and the build tag rdma.
+// Package ibv is the [verbs.Provider] for RDMA devices: InfiniBand, RoCE, iWARP and their software forms. Get one
+// from [New]. It needs cgo, libibverbs, librdmacm and the build tag rdma.
 //
-// When a bond fails over, its addresses move to another device. A listener then moves with its
-// address, and connections end with [verbs.ErrDisconnected], to be made again.
+// When a bond fails over, its addresses move to another device. A listener then moves with its address.
+// Connections end with [verbs.ErrDisconnected], and the caller must connect again.
 //
-// A provider opens a device for its first endpoint or listener there and closes it after the last.
-// Apart from that, librdmacm keeps two descriptors on each device that the process has used. They
-// are let go when an endpoint, or a listener that has been on the device's own address, learns that
-// it is being removed. With neither open, deleting a Soft-RoCE or soft iWARP link waits for the
-// process to end.
+// A provider opens a device for its first endpoint or listener there and closes it after the last. In addition,
+// librdmacm keeps two descriptors open on each device that the process has used. This package releases them when
+// an endpoint, or a listener that has been on the device's own address, learns that the device is being removed.
+// If the process has neither open, deleting a Soft-RoCE or soft iWARP link waits until the process ends.
 package ibv
 
 import (

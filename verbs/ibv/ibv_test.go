@@ -169,7 +169,7 @@ func TestDeviceThatAListenerHasLeftCanBeRemoved(t *testing.T) {
 	}()
 	must(t, shell("ip address flush dev extra4"))
 	for began := time.Now(); l.(*listener).binding.Load() != nil; time.Sleep(time.Millisecond) {
-		if time.Since(began) > patience {
+		if time.Since(began) > timeout {
 			t.Fatal("the listener stays on a device that has lost its address")
 		}
 	}
@@ -187,7 +187,7 @@ func deleteLink(t *testing.T, name string, letGo func()) {
 	select {
 	case err := <-deleted:
 		must(t, err)
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		t.Fatal("the link's deletion hangs")
 	}
 }

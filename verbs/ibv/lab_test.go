@@ -18,7 +18,7 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-const patience = 20 * time.Second
+const timeout = 20 * time.Second
 
 // lab returns a provider and the address of the guest's device, with port 0.
 func lab(t testing.TB, options Options) (verbs.Provider, netip.AddrPort) {
@@ -134,7 +134,7 @@ func connect(t testing.TB, p verbs.Provider, l verbs.Listener, ip netip.Addr) (c
 
 func connectWith(t testing.TB, p verbs.Provider, l verbs.Listener, ip netip.Addr, config verbs.QueueConfig) (client, server *side) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	defer cancel()
 	e, err := p.Resolve(ctx, netip.AddrPortFrom(ip, l.Addr().Port()))
 	must(t, err)
@@ -169,7 +169,7 @@ func (s *side) next() (verbs.Completion, error) {
 			}
 			return *c, nil
 		}
-		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(wakeup.FD), Events: unix.POLLIN}}, int(patience.Milliseconds())); n == 0 {
+		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(wakeup.FD), Events: unix.POLLIN}}, int(timeout.Milliseconds())); n == 0 {
 			return verbs.Completion{}, errors.New("never woken")
 		}
 	}

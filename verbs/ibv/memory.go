@@ -76,7 +76,7 @@ type window struct {
 	mw      *C.struct_ibv_mw
 	initial verbs.Key
 	key     verbs.Key // That of the latest Bind.
-	round   uint64    // The round of that Bind.
+	round   uint64    // The queue pair's round in which that Bind was posted.
 }
 
 func (w *window) InitialKey() verbs.Key { return w.initial }

@@ -17,10 +17,10 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-// flushGrace is how long the event that explains a flush may trail it.
+// flushGrace is how long to wait, after a flushed completion, for the asynchronous event that gives the reason.
 const flushGrace = time.Second
 
-// The shim's batch is returned without a copy, so this fails to compile if the layouts part.
+// Poll returns the shim's batch without a copy, so this fails to compile if the two layouts differ.
 func _() {
 	var c C.struct_shim_completion
 	var g verbs.Completion
@@ -36,7 +36,7 @@ func (q *queuePair) Poll() ([]verbs.Completion, error) {
 	if native == nil {
 		return nil, errClosed
 	}
-	// Read first, so that whatever completed before the event is found below.
+	// Read the cause before polling, so that every completion that preceded it is returned first.
 	cause := q.fault.cause()
 	n := C.shim_poll(native)
 	switch {
@@ -58,7 +58,8 @@ func (q *queuePair) Poll() ([]verbs.Completion, error) {
 	return batch, nil
 }
 
-// failure explains a completion in error. It returns nil while the explanation is on its way.
+// failure returns the error for a failed completion. For a flush, it returns nil while it waits for the event that
+// gives the reason.
 func (q *queuePair) failure(cause error) error {
 	native, device := q.native, q.domain.device
 	if native.status != C.IBV_WC_WR_FLUSH_ERR {
@@ -104,7 +105,7 @@ func statusOf(status C.enum_ibv_wc_status) verbs.Status {
 	}
 }
 
-// Arm leaves its work to the Poll that must follow it.
+// Arm only sets a flag. The Poll that must follow arms the completion queue, which saves a cgo call.
 func (q *queuePair) Arm() (verbs.Wakeup, error) {
 	if q.native == nil {
 		return verbs.Wakeup{}, errClosed

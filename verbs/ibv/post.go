@@ -59,7 +59,7 @@ func (q *queuePair) prepare(send *C.struct_shim_send, request verbs.Request) err
 	wr := &send.wr
 	wr.sg_list = &send.sge[0]
 	if q.domain.device.siw {
-		wr.send_flags = C.IBV_SEND_FENCE // Or it completes out of order, ahead of earlier Reads.
+		wr.send_flags = C.IBV_SEND_FENCE // Otherwise siw completes it ahead of earlier Reads.
 	}
 	switch r := request.(type) {
 	case *verbs.Send: // Its opcode depends on its fields.
@@ -155,11 +155,11 @@ func (q *queuePair) patch(send *C.struct_shim_send, request verbs.Request) bool 
 	case *verbs.Write:
 		work = r.Work
 		wr.num_sge = gather(&send.sge[0], &r.From)
-		aim(wr, r.To)
+		setRemote(wr, r.To)
 	case *verbs.Read:
 		work = r.Work
 		wr.num_sge = gather(&send.sge[0], &r.To)
-		aim(wr, r.From)
+		setRemote(wr, r.From)
 	case *verbs.Invalidate:
 		work = r.Work
 		*invalidatedBy(wr) = r.Key
@@ -188,8 +188,8 @@ func (q *queuePair) patch(send *C.struct_shim_send, request verbs.Request) bool 
 	return true
 }
 
-// lendsPages reports whether siw, unless the request is signalled, would give TCP its pages in place
-// of a copy. It completes the request at once even so, and whatever is then stored there is sent.
+// lendsPages reports whether siw would pass an unsignalled request's pages to TCP without copying them. siw
+// completes such a request at once, so later changes to the buffer would be sent.
 func lendsPages(send *C.struct_shim_send) bool {
 	const smallestPage = 4096
 	var length C.uint32_t
@@ -228,8 +228,8 @@ func (q *queuePair) submit(receives *C.struct_ibv_recv_wr, head, tail *C.struct_
 	}
 }
 
-// gather describes span in sge, and returns how many entries that took. Some devices read a length
-// of zero as 2 GiB.
+// gather fills sge from span, and returns how many entries it used. It uses none for an empty span, because some
+// devices read a length of zero as 2 GiB.
 func gather(sge *C.struct_ibv_sge, span *verbs.Span) C.int {
 	if len(span.Bytes) == 0 {
 		return 0
@@ -240,7 +240,7 @@ func gather(sge *C.struct_ibv_sge, span *verbs.Span) C.int {
 
 // The rest reach into the unions of a send request.
 
-func aim(wr *C.struct_ibv_send_wr, at verbs.Remote) {
+func setRemote(wr *C.struct_ibv_send_wr, at verbs.Remote) {
 	remote := (*C.shim_remote)(unsafe.Pointer(&wr.wr))
 	remote.remote_addr, remote.rkey = C.uint64_t(at.Address), C.uint32_t(at.Key)
 }

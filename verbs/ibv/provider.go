@@ -50,10 +50,9 @@ func newProvider(polling Polling) (verbs.Provider, error) {
 	return &provider{polling: polling, devices: make(map[*C.struct_ibv_device]*device)}, nil
 }
 
-// discovering runs a call in which the libraries may find new devices, on any thread but the first.
-// librdmacm 44 sorts devices by the low 32 bits of the distance between their addresses, and loses
-// a working device for good if the list changes while two are far apart. The first thread's C heap
-// is far from those of the others.
+// discovering runs a call in which the libraries may find new devices, on any thread but the main one. librdmacm
+// 44 sorts devices by the low 32 bits of the distance between their addresses, and loses a working device for good
+// if the list changes while two are far apart. The main thread's C heap is far from those of the others.
 func discovering(call func()) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -96,7 +95,8 @@ func (p *provider) retain(d *device) bool {
 func (p *provider) release(d *device) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if d.users--; d.users == 0 {
+	d.users--
+	if d.users == 0 {
 		delete(p.devices, d.context.device)
 		d.close()
 	}
@@ -119,7 +119,8 @@ func reason(errno error) error {
 	return cmp.Or(errno, error(unix.EIO))
 }
 
-// freed is check for calls that destroy something. EIO means that it went with its device.
+// freed is check for calls that destroy something. It accepts EIO, which means that the object was destroyed with
+// its device.
 func freed(what string, result C.int) error {
 	if result == 0 || result == C.int(unix.EIO) {
 		return nil

@@ -59,7 +59,8 @@ func (d *device) query(port C.uint8_t) (err error) {
 		RemoteSink:     d.iWARP,
 		PinsMemory:     arena.LockLimit() != arena.Unlimited,
 		NUMANode:       numaNode(C.GoString(&d.context.device.ibdev_path[0])),
-		// Unless we hear that a key has died, we invalidate it again, which breaks the connection.
+		// If the completion does not report that a key was invalidated, we invalidate it again, which breaks the
+		// connection.
 		NoRemoteInvalidation: d.description.Polling == ExtendedPolling && !hasSoundExtendedCQ(d.description.Driver),
 	}
 	// mlx4 has windows, and states no number of them. It takes them from its table of regions.
@@ -120,8 +121,8 @@ func (d *device) extendedCQ(size int, channel *C.struct_ibv_comp_channel, vector
 	return C.ibv_cq_ex_to_cq(cq), err
 }
 
-// allocatesWindow tries one. The kernel's flags are not enough: it claims windows for cxgb4 and
-// bnxt_re, whose drivers in user space have none.
+// allocatesWindow reports whether allocating a window really works. The kernel's flags are not enough: it claims
+// windows for cxgb4 and bnxt_re, whose drivers in user space have none.
 func (d *device) allocatesWindow(kind C.enum_ibv_mw_type) bool {
 	pd := C.ibv_alloc_pd(d.context)
 	if pd == nil {

@@ -21,25 +21,25 @@ import (
 )
 
 const (
-	drainLimit = 2 * time.Second
-	drainPause = 200 * time.Microsecond
-	// entrySize is about what a driver pins for one place in a queue. It serves messages only.
+	drainTimeout = 2 * time.Second
+	drainPause   = 200 * time.Microsecond
+	// entrySize is roughly how many bytes a driver pins for each queue entry. It is used only in error messages.
 	entrySize = 128
 )
 
-// queuePair is what Post and Poll touch. The rest is behind setUp.
+// queuePair has the fields that Post and Poll use. The others are in setUp.
 type queuePair struct {
 	// These three are views of one mapping, and nil once it is gone.
 	native   *C.struct_shim_queue
 	receives []C.struct_shim_receive
 	sends    []C.struct_shim_send
 
-	requests []verbs.Request // The sources of sends, place by place.
+	requests []verbs.Request // The request behind each entry of sends.
 	chains   []chain
 	round    uint64 // Counts the calls of shim_post.
 	fault    *fault
 	ticks    tickClock
-	wakeup   int // An epoll set of the completion channel and the fault's bell.
+	wakeup   int // An epoll set of the completion channel and the fault's eventfd.
 
 	*setUp
 }
@@ -51,7 +51,7 @@ type setUp struct {
 	channel  *C.struct_ibv_comp_channel
 	windows  []*window
 	clock    verbs.Clock
-	grace    *time.Timer // Runs from a flush that nothing has explained.
+	grace    *time.Timer // It runs while a flush waits for its reason; see flushGrace.
 }
 
 func (e *endpoint) NewQueuePair(in verbs.Domain, config verbs.QueueConfig) (verbs.QueuePair, error) {
@@ -145,14 +145,14 @@ func (q *queuePair) openWakeup() error {
 	if err := unix.SetNonblock(int(channel.fd), true); err != nil {
 		return err
 	}
-	bell, err := q.fault.openBell()
+	eventFD, err := q.fault.openEventFD()
 	if err != nil {
 		return err
 	}
 	if q.wakeup, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
-	for _, fd := range []int{int(channel.fd), bell} {
+	for _, fd := range []int{int(channel.fd), eventFD} {
 		if err := unix.EpollCtl(q.wakeup, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN}); err != nil {
 			return err
 		}
@@ -182,7 +182,7 @@ func (q *queuePair) createCQ(size int, timestamps bool) (err error) {
 		return reason(err)
 	}
 	native.invalidated_flag = C.IBV_WC_WITH_INV
-	if device.rxe { // It passes on the kernel's flags, where these two have changed places.
+	if device.rxe { // rxe passes on the kernel's flags, in which these two bits are swapped.
 		native.invalidated_flag |= C.IBV_WC_IP_CSUM_OK
 	}
 	if device.rxe && extended { // Its iterator corrupts the queue when a batch runs into the end.
@@ -235,13 +235,13 @@ func (q *queuePair) Close() error {
 
 // drain disconnects, and waits until the device has finished with all that was posted.
 func (q *queuePair) drain() {
-	deadline := time.Now().Add(drainLimit)
+	deadline := time.Now().Add(drainTimeout)
 	if q.domain.device.iWARP {
 		// Markers may never complete here. The driver flushes before it reports the end.
 		q.endpoint.id.disconnect()
 		select {
 		case <-q.endpoint.finished:
-		case <-time.After(drainLimit):
+		case <-time.After(drainTimeout):
 		}
 		return
 	}
@@ -287,7 +287,7 @@ func (q *queuePair) free() error {
 	if q.wakeup >= 0 {
 		errs = append(errs, unix.Close(q.wakeup))
 	}
-	q.fault.closeBell()
+	q.fault.closeEventFD()
 	q.native, q.receives, q.sends = nil, nil, nil
 	return cmp.Or(append(errs, arena.Unmap(q.mapping))...)
 }

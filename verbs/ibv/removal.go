@@ -11,10 +11,10 @@ import (
 	"sync"
 )
 
-// removalWatch keeps an idle identifier on each device that a listener has been on, until the listener
-// is closed. Only an identifier hears that its device is being removed, and the removal of a software
-// device waits until we have heard; see sever. The listening one cannot stay behind for that, since
-// it holds the port.
+// removalWatch keeps an idle identifier on each device that a listener has been on, until the listener is closed.
+// Only an identifier gets the event that its device is being removed, and the removal of a software device waits
+// until we have handled it; see detachContext. The listening identifier cannot stay on the old device for that, because it
+// holds the port.
 type removalWatch struct {
 	watched  sync.Map // Of device names.
 	watching sync.WaitGroup

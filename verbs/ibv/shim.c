@@ -78,7 +78,7 @@ static int arm(struct shim_queue *q)
 	void *context;
 	int result;
 
-	// One request gives one event. Until that has come, the request stands.
+	// Each ibv_req_notify_cq gives one event. Until that event has come, the queue is still armed.
 	if (q->armed) {
 		if (ibv_get_cq_event(q->cq->channel, &cq, &context))
 			return errno == EAGAIN ? 0 : errno;

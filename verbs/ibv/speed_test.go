@@ -71,7 +71,8 @@ func BenchmarkPoll(b *testing.B) {
 					left -= len(taken)
 				}
 			}
-			if slices.Sort(times); len(times) == 0 {
+			slices.Sort(times)
+			if len(times) == 0 {
 				b.Fatal("no batch was ever whole")
 			}
 			b.ReportMetric(0, "ns/op")

@@ -42,7 +42,8 @@ type slot struct {
 	generation uint32
 }
 
-// numbers hands out small integers. It reuses the longest free first, so stale keys stay dead long.
+// numbers hands out small integers. It reuses the one that has been free longest, so that a stale key stays
+// invalid for as long as possible.
 type numbers struct {
 	free []uint32
 	next uint32
@@ -142,7 +143,7 @@ func (d *domain) leave(q *queuePair) {
 	}
 }
 
-// lookUp finds the domain's region by its local key, and notes that q must hear of its Close.
+// lookUp finds the domain's region by its local key, and records q as a user that the region's Close must notify.
 func (d *domain) lookUp(key verbs.Key, q *queuePair) *region {
 	dev := d.device
 	dev.mu.Lock()

@@ -92,8 +92,8 @@ func (e *endpoint) check(offer verbs.Offer) error {
 	return nil
 }
 
-// learn notes the peer's offer. Without enhanced set-up depths are agreed out of band, so the peer
-// is taken to match whatever this side offers.
+// learn records the peer's offer. Without enhanced set-up, Read depths are agreed out of band, so the peer is
+// assumed to match whatever this side offers.
 func (e *endpoint) learn(f *frame) {
 	e.peer = verbs.Offer{PrivateData: f.private, ReadsOut: f.readsOut, ReadsIn: f.readsIn}
 	if limits := &e.provider.device.limits; !f.enhanced {
@@ -117,7 +117,7 @@ func (e *endpoint) readRequest(ctx context.Context) error {
 	return nil
 }
 
-// reject cannot block: nothing else has been written.
+// reject sends an MPA rejection. The write cannot block, because nothing else has been written.
 func (e *endpoint) reject() {
 	revision := min(max(e.request.revision, firstRevision), enhancedRevision)
 	reply := frame{revision: revision, reject: true, enhanced: e.request.enhanced}
@@ -211,9 +211,9 @@ func refusal(reply *frame, err error) error {
 	return nil
 }
 
-// settle pauses before the first message. Linux's siw sends its reply before it gives the socket to
-// the queue pair, and overlooks what arrives in between. The time that the peer took to reply is
-// the measure of how slow it is.
+// settle pauses before the first message. Linux's siw sends its reply before it gives the socket to the queue
+// pair, and overlooks what arrives in between. The pause is as long as the peer took to reply, so that a slower
+// peer gets more time.
 func settle(ctx context.Context, replyTook time.Duration) {
 	select {
 	case <-time.After(min(max(replyTook, minSettle), maxSettle)):

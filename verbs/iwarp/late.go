@@ -2,7 +2,7 @@ package iwarp
 
 import "slices"
 
-// maxHeldBytes bounds what is held of each kind. A peer that sends more has its data land sooner.
+// maxHeldBytes bounds the bytes held back for writes, and those for reads. Beyond it, data is placed early.
 const maxHeldBytes = 16 << 20
 
 // latePlacement holds incoming payloads back from their buffers, for [Quirks.LatePlacement]. On a
@@ -67,7 +67,7 @@ func (l *latePlacement) landReads() {
 	}
 }
 
-// landIn places what is held for g, whose key is about to die.
+// landIn places the data that is held back for g, whose key is about to be invalidated.
 func (l *latePlacement) landIn(g *grant) {
 	if l == nil {
 		return

@@ -32,7 +32,7 @@ func (p *Provider) Listen(addr netip.AddrPort) (verbs.Listener, error) {
 	}
 	network := "tcp"
 	if addr.Addr().Is4() {
-		network = "tcp4" // Or 0.0.0.0 would take in IPv6.
+		network = "tcp4" // Otherwise 0.0.0.0 would accept IPv6 too.
 	}
 	tcp, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(addr))
 	if err != nil {

@@ -12,7 +12,7 @@
 //   - Binding a bound window, invalidating anything but a bound window, and a Send that finds no
 //     receive or a short one all break the connection.
 //   - A request holds its place in the send queue until a signalled completion has been polled.
-//   - If a key dies while its memory is being sent or filled, the connection ends, and the memory is
+//   - If a key is invalidated while its memory is being sent or filled, the connection ends, and the memory is
 //     not touched again.
 //
 // With [Quirks] and lower limits it also behaves as a given family of cards does.

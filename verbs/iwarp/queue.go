@@ -32,8 +32,8 @@ func newRing[T any](atLeast int) ring[T] { return make(ring[T], 1<<bits.Len(uint
 
 func (r ring[T]) at(position uint32) *T { return &r[position&uint32(len(r)-1)] }
 
-// queuePair is one connection. Its owner takes the lock once per call, and meets nobody there but
-// the Close of a region.
+// queuePair is one connection. Its owner takes mu once per call. The only other user of mu is the Close of a
+// region, so it is almost never contended.
 type queuePair struct {
 	mu   sync.Mutex
 	conn *socket.Conn // Nil until established.
@@ -137,8 +137,8 @@ func (q *queuePair) Poll() ([]verbs.Completion, error) {
 	return q.taken, nil
 }
 
-// Arm does the socket work of the Poll that must follow it. Were that Poll to read, it could start
-// a Read Response that fills the socket, after the owner was told not to wait for room.
+// Arm does the socket work of the Poll that must follow it. If that Poll read from the socket, it could start a
+// Read Response that fills the socket, after Arm had told the owner not to wait for room.
 func (q *queuePair) Arm() (verbs.Wakeup, error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()

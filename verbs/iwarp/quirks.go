@@ -7,8 +7,8 @@ type Quirks struct {
 	// SendsPassReads lets later requests complete while an unsignalled Read is still in flight, as on
 	// Chelsio's cards.
 	SendsPassReads bool
-	// LatePlacement keeps incoming data out of its buffer until the completion that vouches for it.
-	// For the peer's RDMA Write, that is the completion of its next Send.
+	// LatePlacement keeps incoming data out of its buffer until the completion that guarantees its arrival. For
+	// the peer's RDMA Write, that is the completion of its next Send.
 	LatePlacement bool
 	// NoInline leaves the bytes of a Send or a Write unread until the Poll that completes it. Without
 	// it, Post copies them or hands them to the kernel.

@@ -83,7 +83,8 @@ func (q *quirky) poll() {
 func (q *quirky) pollBothUntil(condition func() bool) {
 	q.t.Helper()
 	for began := time.Now(); !condition(); q.peer.poll() {
-		if q.poll(); time.Since(began) > time.Minute {
+		q.poll()
+		if time.Since(began) > time.Minute {
 			q.t.Fatalf("nothing happened; the errors are %v and %v", q.err, q.peer.err)
 		}
 	}
@@ -101,7 +102,8 @@ func TestSendPassesOnlyAnUnsignalledRead(t *testing.T) {
 		a, b := connectQuirky(t, Options{Quirks: Quirks{SendsPassReads: c.quirk, LocalSink: true}}, verbs.QueueConfig{})
 		a.post(&verbs.Read{Work: verbs.Work{Signal: c.signal}, From: b.remote(data), To: a.span(data)},
 			&verbs.Send{Work: verbs.Work{ID: 1, Signal: true}, Head: a.span(outbox)})
-		if a.poll(); (len(a.polled) > 0) != c.passes {
+		a.poll()
+		if (len(a.polled) > 0) != c.passes {
 			t.Errorf("%+v: before the peer has answered the Read, the completions are %v", c, a.polled)
 		}
 		a.pollBothUntil(func() bool { return a.memory[data] == 'b' && len(a.polled) > 0 })

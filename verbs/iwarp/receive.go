@@ -19,7 +19,7 @@ type receiver struct {
 	receives ring[verbs.Receive]
 	current  verbs.Receive // The last one opened.
 
-	// The segment in hand.
+	// The segment that is being received.
 	header
 	place   []byte // Where the rest of its payload goes.
 	target  *grant // What holds place.
@@ -84,7 +84,8 @@ func (q *queuePair) parse() {
 		rest, in.trailer = rest[in.trailer:], 0
 		q.late.keep(in.op, in.target)
 		if in.last {
-			if q.endMessage(); q.err != nil {
+			q.endMessage()
+			if q.err != nil {
 				break
 			}
 		}
@@ -143,7 +144,7 @@ func (q *queuePair) openSegment(input []byte) int {
 	return headerSize
 }
 
-// placeTagged finds the place in g that the header names. An empty segment's key means nothing.
+// placeTagged finds the buffer in g that the header names. It does not check the key of an empty segment.
 func (q *queuePair) placeTagged(what string, size int, g *grant, rights verbs.Access) {
 	if size == 0 {
 		return

@@ -34,8 +34,8 @@ func (g *grant) reach(address uint64, size int, rights verbs.Access) ([]byte, fa
 	return g.memory[offset:][:size], noFault
 }
 
-// region is used without locks or counts. Instead Close visits each queue pair that has looked the
-// region up, between two of its owner's calls.
+// region is registered memory. The data path uses it without locks or reference counts. Instead, Close locks each
+// queue pair that has looked the region up, and removes the region from it.
 type region struct {
 	grant
 	domain *domain

@@ -97,7 +97,8 @@ func (f fault) status() verbs.Status {
 	}
 }
 
-// tagged returns DDP's form of a protection fault. Rights are RDMAP's business alone.
+// tagged returns DDP's form of a protection fault. An access-rights fault has none, because only RDMAP checks
+// rights.
 func (f fault) tagged() fault {
 	switch f {
 	case protectionKey:

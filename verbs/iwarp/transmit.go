@@ -45,7 +45,7 @@ type transmitter struct {
 	fpduSize     int                // Without the CRC field.
 	longMessages uint
 	readRequest  [readRequestSize]byte
-	err          error // Of a write. It is reported once the peer's last words have been read.
+	err          error // The error of a write. It is reported once the peer's remaining input has been read.
 }
 
 // unfinished returns the request that has started at a position, or nil if it is done.
@@ -260,7 +260,8 @@ func (q *queuePair) startMessage(h header, head, tail []byte, end *socket.Mark) 
 		h.number = out.numbers[h.queue]
 	}
 	if h.op.headerSize()+len(head)+len(tail) > out.fpduSize {
-		if out.longMessages++; out.longMessages%measureEvery == 0 {
+		out.longMessages++
+		if out.longMessages%measureEvery == 0 {
 			q.measureSegment()
 		}
 	}

@@ -46,7 +46,8 @@ func TestMPAReplies(t *testing.T) {
 		must(t, err)
 		defer conn.Close()
 		_, err = io.WriteString(conn, c.request)
-		if must(t, err); c.reply[0]&flagReject == 0 {
+		must(t, err)
+		if c.reply[0]&flagReject == 0 {
 			e, err := listener.Accept()
 			must(t, err)
 			domain, _ := e.Device().NewDomain()
@@ -119,7 +120,8 @@ func feed(t *testing.T, crc bool, stream []byte, piece int) (sent []byte, end er
 
 	for end == nil {
 		n := min(piece, len(stream))
-		if peer.Lend(stream[:n]); n == 0 {
+		peer.Lend(stream[:n])
+		if n == 0 {
 			_ = unix.Shutdown(peer.FD(), unix.SHUT_WR)
 		}
 		stream = stream[n:]
@@ -153,7 +155,7 @@ func askToRead(key verbs.Key, at int, size uint32) []byte {
 	return segment(header{op: opReadRequest, last: true, queue: readQueue, number: 1}, string(payload))
 }
 
-// streams maps the cause of the Terminate that a stream earns to the stream.
+// streams maps each cause of a Terminate to a stream that must provoke it.
 func streams() map[fault][]byte {
 	write := segment(header{op: opWrite, last: true, key: writableKey, offset: address(writableAt)}, "written")
 	invalidate := segment(header{op: opSendInvalidate, last: true, key: writableKey, number: 1}, "sent")

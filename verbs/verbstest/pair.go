@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	patience    = time.Minute
+	timeout     = time.Minute
 	queueLength = 16
 	readDepth   = 2
 	page        = 4 << 10
@@ -70,7 +70,7 @@ func must(t *testing.T, err error) {
 }
 
 func deadline(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -170,7 +170,7 @@ func resolve(t *testing.T, config Config, addr netip.AddrPort, queue verbs.Queue
 
 // request starts to connect, and returns the request that the listener sees and a wait for the outcome.
 func (e *end) request(listener verbs.Listener, offer verbs.Offer) (verbs.Endpoint, func() error) {
-	ctx, cancel := context.WithTimeout(e.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(e.t.Context(), timeout)
 	var outcome error
 	done := make(chan struct{})
 	go func() {
@@ -241,7 +241,8 @@ func (e *end) poll() {
 		return
 	}
 	for completion, err := range verbs.Completions(e.qp) {
-		if e.err = err; err == nil {
+		e.err = err
+		if err == nil {
 			e.polled = append(e.polled, *completion)
 		}
 	}
@@ -251,8 +252,8 @@ func (e *end) poll() {
 func (e *end) pollUntil(completion bool) {
 	began := time.Now()
 	for spins := 0; e.err == nil && (!completion || len(e.polled) == 0); spins++ {
-		if time.Since(began) > patience {
-			e.t.Fatalf("nothing happened for %v; the other end's error is %v", patience, e.peer.err)
+		if time.Since(began) > timeout {
+			e.t.Fatalf("nothing happened for %v; the other end's error is %v", timeout, e.peer.err)
 		}
 		if spins > 100 {
 			time.Sleep(100 * time.Microsecond) // A software device may need this processor.
@@ -264,7 +265,8 @@ func (e *end) pollUntil(completion bool) {
 
 // expect takes the next completion, which must have the ID.
 func (e *end) expect(id uint64) verbs.Completion {
-	if e.pollUntil(true); len(e.polled) == 0 {
+	e.pollUntil(true)
+	if len(e.polled) == 0 {
 		e.t.Helper()
 		e.t.Fatalf("waiting for completion %d: %v", id, e.err)
 	}

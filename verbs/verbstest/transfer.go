@@ -132,12 +132,13 @@ func (e *end) arm() unix.PollFd {
 
 func sleep(t *testing.T, watches ...unix.PollFd) {
 	t.Helper()
-	n, err := unix.Poll(watches, int(patience.Milliseconds()))
+	n, err := unix.Poll(watches, int(timeout.Milliseconds()))
 	if errors.Is(err, unix.EINTR) {
 		return
 	}
-	if must(t, err); n == 0 {
-		t.Fatalf("no wake-up in %v", patience)
+	must(t, err)
+	if n == 0 {
+		t.Fatalf("no wake-up in %v", timeout)
 	}
 }
 

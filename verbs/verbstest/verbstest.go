@@ -1,7 +1,7 @@
-// Package verbstest checks that a provider behaves as package verbs says.
+// Package verbstest checks that a provider behaves as package verbs says. Call [Run] from the provider's tests.
 //
-// The suite polls both ends of each connection from one goroutine. It asserts nothing about speed,
-// so it also runs on an emulated machine.
+// The suite polls both ends of each connection from one goroutine. It asserts nothing about speed, so it also runs
+// on an emulated machine.
 package verbstest
 
 import (

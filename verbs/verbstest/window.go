@@ -8,7 +8,8 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-// One window goes through more keys than eight bits hold, in both directions, dying both ways.
+// One window goes through more keys than eight bits hold, for Reads and Writes, with local and remote
+// invalidation.
 func testWindowKeysWrap(t *testing.T, config Config) {
 	a, b := connect(t, config)
 	const size = 512
@@ -157,7 +158,8 @@ func testDeadKey(t *testing.T, config Config) {
 func expectDead(t *testing.T, config Config, writer *end, dead verbs.Remote, memory []byte) {
 	before := bytes.Clone(memory)
 	writer.post(&verbs.Write{Work: signalled(1), From: writer.private.span(0, min(page, len(memory))), To: dead})
-	if _ = writer.failure(); config.Strict { // A device may show no more than a disconnection.
+	_ = writer.failure()
+	if config.Strict { // A device may show no more than a disconnection.
 		writer.expectStatus(verbs.RemoteAccess)
 	}
 	expectBytes(t, "memory behind a dead key", memory, before)

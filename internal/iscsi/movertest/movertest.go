@@ -1,5 +1,5 @@
-// Package movertest drives the two datamovers of one connection from one goroutine, under the least
-// of a target and an initiator.
+// Package movertest tests a pair of datamovers. [Join] puts a minimal initiator and a minimal target on top of
+// them, and drives both from the test's goroutine.
 package movertest
 
 import (
@@ -36,7 +36,7 @@ type Pair struct {
 	commands [iscsi.MaxCommands]command
 	uses     uint32
 	statSN   uint32
-	scratch  iscsi.Header // One on the stack would escape.
+	scratch  iscsi.Header // A field, because a local header would escape to the heap.
 }
 
 // pieceSize is the most that the target moves with one call. It is more than any first burst.
@@ -57,7 +57,8 @@ func Join(t testing.TB, i iscsi.InitiatorMover, target iscsi.TargetMover, memory
 	target.Attach(targetEvents{p}, new(iscsi.Sequence))
 	negotiation := func(m iscsi.Mover) *iscsi.Negotiation {
 		w := iscsi.BaseWishes()
-		if m.Wish(&w); adjust != nil {
+		m.Wish(&w)
+		if adjust != nil {
 			adjust(&w)
 		}
 		return iscsi.NewNegotiation(w)
@@ -148,7 +149,8 @@ func (p *Pair) Transfers() {
 				copy(want[offset:], from[offset:][:size])
 				p.Start(flags, offset, size)
 			}
-			if p.must(p.Finish()); !bytes.HasPrefix(to, want) {
+			p.must(p.Finish())
+			if !bytes.HasPrefix(to, want) {
 				p.t.Fatalf("%d commands of %d bytes with flags %#x moved the wrong data", count, size, flags)
 			}
 		}

@@ -18,7 +18,7 @@ func Pair(t testing.TB) (near, far *socket.Conn) {
 	defer listener.Close()
 	adopt := func(tcp *net.TCPConn, err error) (conn *socket.Conn) {
 		if err == nil {
-			_ = tcp.SetLinger(0) // Or a fuzzer would run out of ports.
+			_ = tcp.SetLinger(0) // Otherwise a fuzzer would run out of ports.
 			conn, err = socket.Adopt(tcp)
 		}
 		if err != nil {

@@ -151,7 +151,7 @@ func (r *Runner) Turn() reactor.Outcome {
 		owner := r.submit(l)
 		r.endRun(&run, owner)
 		if !owner {
-			return reactor.Relieved
+			return reactor.TakenOver
 		}
 	}
 	pending := l.pending()

@@ -127,7 +127,7 @@ func (h *host) runInline() {
 	for range h.inline {
 		for ran := true; ran; {
 			var relieved bool
-			if ran, relieved = h.runner.Run(h.Channel()); relieved || h.runner.Turn() == reactor.Relieved {
+			if ran, relieved = h.runner.Run(h.Channel()); relieved || h.runner.Turn() == reactor.TakenOver {
 				return
 			}
 		}

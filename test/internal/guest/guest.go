@@ -90,7 +90,7 @@ func quoted(output []byte) string {
 	return "| " + strings.ReplaceAll(strings.TrimSpace(string(output)), "\n", "\n| ")
 }
 
-// judge reads the verbose output of a test binary that exited with success.
+// judge checks the verbose output of a test binary that exited with success.
 func judge(output string, maySkip *regexp.Regexp) error {
 	excused := make(map[string]bool)
 	var passed bool
@@ -147,7 +147,7 @@ func Only(t testing.TB, want Device) netip.Addr {
 func Peers(t testing.TB, script string, args ...string) string {
 	t.Helper()
 	Inside(t)
-	// Files, not pipes: the peers' daemons keep them open.
+	// Use files instead of pipes, because the peers' daemons would keep a pipe open.
 	dir := t.TempDir()
 	stdout, stderr := filepath.Join(dir, "stdout"), filepath.Join(dir, "stderr")
 	cmd := exec.Command("bash", append([]string{"-ec", `exec >"$OUT" 2>"$ERR"; . "$PEERS"; ` + script, "peers"}, args...)...)

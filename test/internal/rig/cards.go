@@ -14,8 +14,8 @@ type Card struct {
 	Strategy regpool.Strategy
 }
 
-// Cards returns the families in docs/rdma.md, and last a device that is as unkind as verbs allow.
-// All of them place data late, and read a Send's bytes late, since any card may.
+// Cards returns the families in docs/rdma.md, and last a device with every quirk that verbs allow. All of them
+// place data late, and read a Send's bytes late, since any card may.
 func Cards() []Card {
 	type traits struct {
 		iWARP, type1, type2, sendsPassReads, noInvalidation, oneSpan bool

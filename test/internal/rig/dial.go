@@ -19,8 +19,8 @@ func Dial(t testing.TB, url string, options initiator.Options) *initiator.Disk {
 // Options fills in a name, a logger, and timeouts that a loaded machine does not reach.
 func Options(t testing.TB, options initiator.Options) initiator.Options {
 	options.InitiatorName = cmp.Or(options.InitiatorName, InitiatorName)
-	options.LoginTimeout = cmp.Or(options.LoginTimeout, Patience)
-	options.PingInterval = cmp.Or(options.PingInterval, Patience)
+	options.LoginTimeout = cmp.Or(options.LoginTimeout, Timeout)
+	options.PingInterval = cmp.Or(options.PingInterval, Timeout)
 	if options.Logger == nil {
 		options.Logger, _ = Logger(t, "initiator")
 	}

@@ -74,13 +74,13 @@ func (p *Peer) Encode(h iscsi.Header, data []byte) []byte {
 	return wire
 }
 
-// Send sends a PDU. If the target has hung up, the next receive tells.
+// Send sends a PDU. If the target has hung up, the next receive reports that.
 func (p *Peer) Send(h iscsi.Header, data []byte) { _, _ = p.Conn.Write(p.Encode(h, data)) }
 
 // Next returns the next PDU, or false if the target has closed the connection.
 func (p *Peer) Next() (iscsi.PDU, bool) {
 	p.t.Helper()
-	_ = p.Conn.SetReadDeadline(time.Now().Add(Patience)) // The read fails too.
+	_ = p.Conn.SetReadDeadline(time.Now().Add(Timeout)) // The read fails too.
 	header, ok := p.read(iscsi.HeaderSize, p.HeaderDigest)
 	if !ok {
 		return iscsi.PDU{}, false
@@ -116,7 +116,7 @@ func (p *Peer) read(n int, digested bool) ([]byte, bool) {
 // Receive returns the next PDU that is not the target's own ping, which it answers.
 func (p *Peer) Receive() iscsi.PDU {
 	p.t.Helper()
-	for deadline := time.Now().Add(Patience); ; {
+	for deadline := time.Now().Add(Timeout); ; {
 		pdu, ok := p.Next()
 		switch {
 		case !ok:
@@ -244,7 +244,8 @@ func (p *Peer) Finish(out []byte) (reply Reply) {
 		case iscsi.OpR2T:
 			p.SendData(pdu, out)
 		case iscsi.OpDataIn:
-			if reply.Data = append(reply.Data, pdu.Data...); pdu.Has(iscsi.HasStatus) {
+			reply.Data = append(reply.Data, pdu.Data...)
+			if pdu.Has(iscsi.HasStatus) {
 				reply.Header = pdu.Header
 			}
 		case iscsi.OpResponse:

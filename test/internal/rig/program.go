@@ -79,13 +79,13 @@ type Result struct {
 	Status         int
 }
 
-// Try runs a command to its end, which must come within twice Patience.
+// Try runs a command to its end, which must come within twice Timeout.
 func Try(t testing.TB, cmd *exec.Cmd) Result {
 	t.Helper()
 	var stdout, stderr strings.Builder
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	Check(t, cmd.Start())
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), 2*Patience)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), 2*Timeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { _ = cmd.Process.Kill() })()
 	if err := cmd.Wait(); ctx.Err() != nil || err != nil && !errors.As(err, new(*exec.ExitError)) {

@@ -39,7 +39,7 @@ type link struct {
 	held, cut bool
 }
 
-// fault strikes a direction after so many more bytes.
+// fault is injected into one direction after a given number of further bytes.
 type fault struct {
 	after int
 	flip  bool
@@ -87,7 +87,7 @@ func NewProxy(t testing.TB, target string) *Proxy {
 	return p
 }
 
-// Hold stops the present connections without a sign to either end. What they send is kept, even if
+// Hold stops forwarding on the present connections, without telling either end. It keeps what they send, even if
 // they then close. New connections work.
 func (p *Proxy) Hold() { p.each(func(l *link) { l.held = true }) }
 
@@ -176,14 +176,15 @@ func (p *Proxy) deliver(l *link, d Direction, chunks <-chan []byte) {
 	p.pass(l, d, nil)
 	_ = l.ends[d].(*net.TCPConn).CloseWrite()
 	p.change(func() {
-		if l.ended[d] = true; l.ended[1-d] {
+		l.ended[d] = true
+		if l.ended[1-d] {
 			l.close()
 			p.links = slices.DeleteFunc(p.links, func(other *link) bool { return other == l })
 		}
 	})
 }
 
-// pass waits while the link is held, and returns what the faults leave of a chunk.
+// pass waits while the link is held, and returns the chunk with any faults applied.
 func (p *Proxy) pass(l *link, d Direction, chunk []byte) []byte {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -13,8 +13,8 @@ import (
 	"time"
 )
 
-// Patience bounds every wait for something that must happen. Only a failing test reaches it.
-const Patience = time.Minute
+// Timeout bounds every wait for something that must happen. Only a failing test reaches it.
+const Timeout = time.Minute
 
 // The names of the two ends, unless a test needs others.
 const (
@@ -25,10 +25,10 @@ const (
 // Eventually waits until the condition holds.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
-	deadline := time.Now().Add(Patience)
+	deadline := time.Now().Add(Timeout)
 	for pause := time.Millisecond; !condition(); pause = min(2*pause, 50*time.Millisecond) {
 		if time.Now().After(deadline) {
-			t.Fatalf("waited %v in vain: %s", Patience, what)
+			t.Fatalf("waited %v in vain: %s", Timeout, what)
 		}
 		time.Sleep(pause)
 	}

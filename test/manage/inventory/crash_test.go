@@ -15,43 +15,47 @@ import (
 
 type step struct {
 	name string
-	do   func(*site) error
+	do   func(*testServer) error
 }
 
 // lifeCycle has each kind of change, and leaves nothing behind.
 var lifeCycle = []step{
-	{"add a host", func(s *site) error { return errOf(s.AddHost(s.ctx, hostNamed("h"))) }},
-	{"limit it", func(s *site) error { return errOf(s.LimitHost(s.ctx, "h", api.LimitChange{IOPS: new(int64(9000))})) }},
-	{"create", func(s *site) error { return errOf(s.CreateDisk(s.ctx, api.NewDisk{Name: "a", Size: 4096})) }},
-	{"create elsewhere", func(s *site) error {
+	{"add a host", func(s *testServer) error { return errOf(s.AddHost(s.ctx, hostNamed("h"))) }},
+	{"limit it", func(s *testServer) error {
+		return errOf(s.LimitHost(s.ctx, "h", api.LimitChange{IOPS: new(int64(9000))}))
+	}},
+	{"create", func(s *testServer) error { return errOf(s.CreateDisk(s.ctx, api.NewDisk{Name: "a", Size: 4096})) }},
+	{"create elsewhere", func(s *testServer) error {
 		return errOf(s.CreateDisk(s.ctx, api.NewDisk{Name: "b", Size: 4096, Pool: "other"}))
 	}},
-	{"export", func(s *site) error { return errOf(s.AddExport(s.ctx, api.NewExport{Disk: "a", Host: "h"})) }},
-	{"grow", func(s *site) error { return errOf(s.ResizeDisk(s.ctx, "a", 8192)) }},
-	{"limit", func(s *site) error { return errOf(s.LimitDisk(s.ctx, "a", api.LimitChange{IOPS: new(int64(9000))})) }},
-	{"snapshot", func(s *site) error { return errOf(s.CreateSnapshots(s.ctx, []string{"a@s", "b@s"})) }},
-	{"clone", func(s *site) error { return errOf(s.CreateDisk(s.ctx, api.NewDisk{Name: "c", From: "a@s"})) }},
-	{"grow a closed disk", func(s *site) error { return errOf(s.ResizeDisk(s.ctx, "c", 16384)) }},
-	{"unexport", func(s *site) error { return s.RemoveExport(s.ctx, "a", "h") }},
-	{"revert", func(s *site) error { return errOf(s.RevertSnapshot(s.ctx, "a@s")) }},
-	{"delete a snapshot", func(s *site) error { return s.DeleteSnapshot(s.ctx, "a@s") }},
-	{"delete its twin", func(s *site) error { return s.DeleteSnapshot(s.ctx, "b@s") }},
-	{"delete", func(s *site) error { return s.DeleteDisk(s.ctx, "a") }},
-	{"delete elsewhere", func(s *site) error { return s.DeleteDisk(s.ctx, "b") }},
-	{"delete the clone", func(s *site) error { return s.DeleteDisk(s.ctx, "c") }},
-	{"remove the host", func(s *site) error { return s.RemoveHost(s.ctx, "h") }},
+	{"export", func(s *testServer) error { return errOf(s.AddExport(s.ctx, api.NewExport{Disk: "a", Host: "h"})) }},
+	{"grow", func(s *testServer) error { return errOf(s.ResizeDisk(s.ctx, "a", 8192)) }},
+	{"limit", func(s *testServer) error {
+		return errOf(s.LimitDisk(s.ctx, "a", api.LimitChange{IOPS: new(int64(9000))}))
+	}},
+	{"snapshot", func(s *testServer) error { return errOf(s.CreateSnapshots(s.ctx, []string{"a@s", "b@s"})) }},
+	{"clone", func(s *testServer) error { return errOf(s.CreateDisk(s.ctx, api.NewDisk{Name: "c", From: "a@s"})) }},
+	{"grow a closed disk", func(s *testServer) error { return errOf(s.ResizeDisk(s.ctx, "c", 16384)) }},
+	{"unexport", func(s *testServer) error { return s.RemoveExport(s.ctx, "a", "h") }},
+	{"revert", func(s *testServer) error { return errOf(s.RevertSnapshot(s.ctx, "a@s")) }},
+	{"delete a snapshot", func(s *testServer) error { return s.DeleteSnapshot(s.ctx, "a@s") }},
+	{"delete its twin", func(s *testServer) error { return s.DeleteSnapshot(s.ctx, "b@s") }},
+	{"delete", func(s *testServer) error { return s.DeleteDisk(s.ctx, "a") }},
+	{"delete elsewhere", func(s *testServer) error { return s.DeleteDisk(s.ctx, "b") }},
+	{"delete the clone", func(s *testServer) error { return s.DeleteDisk(s.ctx, "c") }},
+	{"remove the host", func(s *testServer) error { return s.RemoveHost(s.ctx, "h") }},
 }
 
 // scribble gives the disk "a" other contents than its snapshot has, so that a revert shows.
-func (s *site) scribble(next step) {
+func (s *testServer) scribble(next step) {
 	if next.name == "revert" {
 		rig.Check(s.t, os.WriteFile(s.path("pool", "a.disk"), slices.Repeat([]byte{1}, 8192), 0o600))
 	}
 }
 
-// crashCopy returns a site, yet to be started, with the files that kill -9 would leave now.
-func (s *site) crashCopy() *site {
-	c := prepareSite(s.t)
+// crashCopy returns a server, yet to be started, with the files that kill -9 would leave now.
+func (s *testServer) crashCopy() *testServer {
+	c := prepareTestServer(s.t)
 	c.mocks = new(mocks)
 	for _, name := range s.files("pool", "other", "state") {
 		if content, err := os.ReadFile(s.path(name)); err == nil { // The steps of another disk may remove one.
@@ -66,11 +70,11 @@ func (s *site) crashCopy() *site {
 // writes of a record. test/faults shows that a crash leaves one such write whole or absent.
 func TestCrashLeavesAChangeWholeOrAbsent(t *testing.T) {
 	t.Parallel()
-	s, outcomes := newSite(t), map[bool]int{}
+	s, outcomes := newTestServer(t), map[bool]int{}
 	for _, step := range lifeCycle {
 		s.scribble(step)
 		var mu sync.Mutex
-		crashes := map[call]*site{}
+		crashes := map[call]*testServer{}
 		s.mocks.intercept(func(c call) error {
 			mu.Lock()
 			defer mu.Unlock()
@@ -112,7 +116,7 @@ func TestCrashLeavesAChangeWholeOrAbsent(t *testing.T) {
 
 func TestCrashAmongTheRenamesOfAGroupLeavesNoSnapshot(t *testing.T) {
 	t.Parallel()
-	s, names := newSite(t), []string{"a@s", "b@s", "c@s"}
+	s, names := newTestServer(t), []string{"a@s", "b@s", "c@s"}
 	for _, name := range []string{"a", "b", "c"} {
 		must(s.CreateDisk(s.ctx, api.NewDisk{Name: name, Size: 4096}))
 	}
@@ -135,7 +139,7 @@ func TestCrashAmongTheRenamesOfAGroupLeavesNoSnapshot(t *testing.T) {
 // Each call into a pool fails in turn, before or after its effect. Asking again must then succeed.
 func TestFailedChangeCanBeRepeated(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	for _, step := range lifeCycle {
 		s.scribble(step)
 		origin, absent := s.crashCopy(), s.summary()
@@ -167,7 +171,7 @@ func TestFailedChangeCanBeRepeated(t *testing.T) {
 
 func TestDamagedRecordCostsOnlyItsObject(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	s.provide("sound", "a")
 	s.provide("damaged", "a")
 	s.provide("orphan", "newer")

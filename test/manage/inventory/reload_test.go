@@ -15,7 +15,7 @@ import (
 )
 
 // reload returns the report as text, or the refusal.
-func (s *site) reload(text string, options manager.ReloadOptions) string {
+func (s *testServer) reload(text string, options manager.ReloadOptions) string {
 	s.configure(text)
 	report, err := s.manager.Reload(s.ctx, options)
 	if err != nil {
@@ -24,7 +24,7 @@ func (s *site) reload(text string, options manager.ReloadOptions) string {
 	return fmt.Sprint("done: ", report)
 }
 
-func (s *site) expectReload(text, outcome, detail string) {
+func (s *testServer) expectReload(text, outcome, detail string) {
 	s.t.Helper()
 	if got := s.reload(text, manager.ReloadOptions{}); !strings.HasPrefix(got, outcome) || !strings.Contains(got, detail) {
 		s.t.Fatalf("the reload gives %q, want %q and %q", got, outcome, detail)
@@ -33,7 +33,7 @@ func (s *site) expectReload(text, outcome, detail string) {
 
 func TestReloadsAddChangeAndDropPools(t *testing.T) {
 	t.Parallel()
-	s := prepareSite(t)
+	s := prepareTestServer(t)
 	s.configure(theTarget)
 	s.start()
 	create := func(pool string) error {
@@ -61,27 +61,27 @@ func TestReloadsAddChangeAndDropPools(t *testing.T) {
 
 func TestDisksWaitForTheirPoolAcrossARestart(t *testing.T) {
 	t.Parallel()
-	for name, outage := range map[string]func(*site) (end func()){
-		"the folder is missing": func(s *site) func() {
+	for name, outage := range map[string]func(*testServer) (end func()){
+		"the folder is missing": func(s *testServer) func() {
 			rig.Check(s.t, os.Rename(s.path("pool"), s.path("away")))
 			return func() { rig.Check(s.t, os.Rename(s.path("away"), s.path("pool"))) }
 		},
-		"the file is cut short": func(s *site) func() {
+		"the file is cut short": func(s *testServer) func() {
 			rig.Check(s.t, os.Truncate(s.path("pool", "d.disk"), mib))
 			return func() { rig.Check(s.t, os.Truncate(s.path("pool", "d.disk"), 4*mib)) }
 		},
-		"the pool is not configured": func(s *site) func() {
+		"the pool is not configured": func(s *testServer) func() {
 			s.configure("[[target]]\nname = '" + rig.TargetName + "'\n[[target.disk]]\nlun = 9\npath = 'null:1M'\n")
 			return func() { s.expectReload(theTarget+defaultPool, "done", "added the pool") }
 		},
-		"the pool is in another folder": func(s *site) func() {
+		"the pool is in another folder": func(s *testServer) func() {
 			s.configure(theTarget + "[[pool]]\npath = 'other'\n")
 			return func() { s.expectReload(theTarget+defaultPool, "done", "changed the pool") }
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s := prepareSite(t)
+			s := prepareTestServer(t)
 			s.start()
 			e := s.provide("d", "a")
 			s.mark(s.dial(e), 1)
@@ -106,7 +106,7 @@ const fileDisk = "[[target.disk]]\nlun = 0\npath = 'file.img'\nsize = '1M'\ncrea
 
 func TestFileObjectsAreShownAndRefused(t *testing.T) {
 	t.Parallel()
-	s := prepareSite(t)
+	s := prepareTestServer(t)
 	s.configure(theTarget + fileDisk + defaultPool)
 	s.start()
 	disk, host := must(s.Disks(s.ctx))[0], must(s.Hosts(s.ctx))[0]
@@ -131,7 +131,7 @@ func TestFileObjectsAreShownAndRefused(t *testing.T) {
 
 func TestReloadPutsNoDiskBehindAFreedLUN(t *testing.T) {
 	t.Parallel()
-	s := prepareSite(t)
+	s := prepareTestServer(t)
 	s.configure(theTarget + defaultPool)
 	s.start()
 	s.dial(s.provide("d", "a"))
@@ -145,7 +145,7 @@ func TestReloadPutsNoDiskBehindAFreedLUN(t *testing.T) {
 
 func TestReopenServesAReplacedFileAndKeepsADeletedOne(t *testing.T) {
 	t.Parallel()
-	s := prepareSite(t)
+	s := prepareTestServer(t)
 	s.configure(theTarget + fileDisk + defaultPool)
 	s.start()
 	paths := map[string]string{must(s.Disks(s.ctx))[0].Name: s.path("file.img"), "d": s.path("pool", "d.disk")}

@@ -18,7 +18,7 @@ import (
 
 func TestRefusalsChangeNothing(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	ctx := s.ctx
 	s.provide("used", "a")
 	must(s.AddHost(ctx, hostNamed("b")))
@@ -100,7 +100,7 @@ func TestRefusalsChangeNothing(t *testing.T) {
 
 func TestLongestNamesWork(t *testing.T) {
 	t.Parallel()
-	s, name := newSite(t), strings.Repeat("x", 95)+".json"
+	s, name := newTestServer(t), strings.Repeat("x", 95)+".json"
 	s.provide(name, name)
 	must(s.CreateSnapshots(s.ctx, []string{name + "@" + name}))
 	s.provide(name+"@"+name, name)
@@ -111,7 +111,7 @@ func TestLongestNamesWork(t *testing.T) {
 
 func TestCloneHasItsOwnIdentityAndOutlivesItsSource(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	base := s.dial(s.provide("base", "a"))
 	s.mark(base, 1)
 	must(s.CreateSnapshots(s.ctx, []string{"base@s"}))
@@ -139,7 +139,7 @@ func TestCloneHasItsOwnIdentityAndOutlivesItsSource(t *testing.T) {
 
 func TestReservationsLastAsLongAsTheirDisk(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	e := s.provide("d", "a")
 	keys := func() []uint64 { return must(s.dial(e).Reservations().Status(s.ctx)).Keys }
 	rig.Check(t, s.dial(e).Reservations().Register(s.ctx, 7, true))
@@ -169,7 +169,7 @@ func TestReservationsLastAsLongAsTheirDisk(t *testing.T) {
 
 func TestFreedLUNIsNotHandedOutAgainSoon(t *testing.T) {
 	t.Parallel()
-	s, seen := newSite(t), map[uint16]bool{}
+	s, seen := newTestServer(t), map[uint16]bool{}
 	host := hostNamed("a")
 	for round := range 300 {
 		must(s.AddHost(s.ctx, host))
@@ -190,7 +190,7 @@ func TestFreedLUNIsNotHandedOutAgainSoon(t *testing.T) {
 
 func TestLimitsAreInForceAfterARestart(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	s.provide("d", "a")
 	must(s.LimitDisk(s.ctx, "d", api.LimitChange{Bandwidth: new(int64(1 << 30))}))
 	disk, host := must(s.LimitDisk(s.ctx, "d", api.LimitChange{IOPS: new(int64(1))})), must(s.LimitHost(s.ctx, "a", api.LimitChange{IOPS: new(int64(500))}))
@@ -208,7 +208,7 @@ func TestLimitsAreInForceAfterARestart(t *testing.T) {
 
 func TestHostProvesItsSecretAndNobodyIsShownIt(t *testing.T) {
 	t.Parallel()
-	s, host := newSite(t), hostNamed("a")
+	s, host := newTestServer(t), hostNamed("a")
 	e := s.provide("d", "a")
 	host.CHAP = api.Credentials{User: strings.Repeat("u", 200), Secret: "a-secret-of-some-length"}
 	shown := fmt.Sprint(must(s.SetHost(s.ctx, host)), must(s.AddHost(s.ctx, host)), errOf(s.AddHost(s.ctx, hostNamed("a"))), s.log)
@@ -220,7 +220,8 @@ func TestHostProvesItsSecretAndNobodyIsShownIt(t *testing.T) {
 	}
 	options.CHAP = initiator.Credentials(host.CHAP)
 	s.mark(rig.Dial(t, s.url(e.LUN), options), 1)
-	if shown += fmt.Sprint(must(s.Hosts(s.ctx)), s.log); strings.Contains(shown, host.CHAP.Secret) || must(s.Host(s.ctx, "a")).CHAPUser != host.CHAP.User {
+	shown += fmt.Sprint(must(s.Hosts(s.ctx)), s.log)
+	if strings.Contains(shown, host.CHAP.Secret) || must(s.Host(s.ctx, "a")).CHAPUser != host.CHAP.User {
 		t.Errorf("the secret is shown, or the user is not: %s", shown)
 	}
 }
@@ -229,7 +230,7 @@ func TestHostProvesItsSecretAndNobodyIsShownIt(t *testing.T) {
 func TestOnlyOneOfRivalRequestsWins(t *testing.T) {
 	t.Parallel()
 	const rivals = 8
-	s := newSite(t)
+	s := newTestServer(t)
 	for i := range rivals {
 		must(s.AddHost(s.ctx, hostNamed(fmt.Sprint("h", i))))
 	}

@@ -19,7 +19,7 @@ const disksPerHost = 20
 
 // populate adds disks, and a host for each disksPerHost of them. It exports the first hosts' disks to them, as
 // far as the limit on open files allows, and returns how many those are.
-func (s *site) populate(disks int) (exported int) {
+func (s *testServer) populate(disks int) (exported int) {
 	const filesPerDisk, spareFiles = 2, 1000
 	var limit unix.Rlimit
 	rig.Check(s.t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
@@ -48,7 +48,7 @@ func allocatedBy(work func()) uint64 {
 func TestChangeCostsTheSameWithMoreDisks(t *testing.T) {
 	const few, factor = 40, 10
 	measure := func(disks int) (changes, start uint64) {
-		s := newSite(t)
+		s := newTestServer(t)
 		defer func() { s.stop() }()
 		s.populate(disks)
 		must(s.AddHost(s.ctx, hostNamed("backup")))
@@ -76,7 +76,7 @@ func TestChangeCostsTheSameWithMoreDisks(t *testing.T) {
 // The changes concern the host that does the I/O too, so its sessions follow each of those.
 func TestVerifiedIOGoesOnThroughAThousandChanges(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	s.populate(2 * disksPerHost)
 	var loads []*rig.Load
 	for transport, e := range []api.Export{s.provide("own", "h"), s.provide("disk0", "host0")} {
@@ -113,7 +113,7 @@ func BenchmarkChanges(b *testing.B) {
 	const rounds = 100
 	for _, disks := range []int{100, 1000, 10_000} {
 		b.Run(fmt.Sprint(disks, "-disks"), func(b *testing.B) {
-			s := siteOnXFS(b)
+			s := testServerOnXFS(b)
 			exported := s.populate(disks)
 			s.stop()
 			began, used := time.Now(), cpuTime(b)

@@ -37,8 +37,8 @@ const (
 	otherPool   = "[[pool]]\nname = 'other'\npath = 'other'\n"
 )
 
-// site is a server, with its configuration file, its state directory and its pools in one folder.
-type site struct {
+// testServer is a server, with its configuration file, its state directory and its pools in one folder.
+type testServer struct {
 	*inventory.Inventory
 	t       testing.TB
 	ctx     context.Context
@@ -50,18 +50,18 @@ type site struct {
 	stop    func()
 }
 
-// prepareSite returns a site that has yet to start, with the pools "default" and "other".
-func prepareSite(t testing.TB) *site { return prepareSiteIn(t, rig.MemoryDir(t)) }
+// prepareTestServer returns a server that has yet to start, with the pools "default" and "other".
+func prepareTestServer(t testing.TB) *testServer { return prepareSiteIn(t, rig.MemoryDir(t)) }
 
-// siteOnXFS starts a site that has all its files on one filesystem of 1 GiB.
-func siteOnXFS(t testing.TB) *site {
+// testServerOnXFS starts a server that has all its files on one filesystem of 1 GiB.
+func testServerOnXFS(t testing.TB) *testServer {
 	s := prepareSiteIn(t, rig.NewFilesystem(t, "xfs").Dir)
 	s.start()
 	return s
 }
 
-func prepareSiteIn(t testing.TB, dir string) *site {
-	s := &site{t: t, ctx: t.Context(), dir: dir, stop: func() {}}
+func prepareSiteIn(t testing.TB, dir string) *testServer {
+	s := &testServer{t: t, ctx: t.Context(), dir: dir, stop: func() {}}
 	for _, name := range []string{"pool", "other"} {
 		rig.Check(t, os.Mkdir(s.path(name), 0o700))
 	}
@@ -70,24 +70,26 @@ func prepareSiteIn(t testing.TB, dir string) *site {
 	return s
 }
 
-// newSite starts a site whose pools are mocks, which make snapshots on any filesystem.
-func newSite(t testing.TB) *site {
-	s := prepareSite(t)
+// newTestServer starts a server whose pools are mocks, which make snapshots on any filesystem.
+func newTestServer(t testing.TB) *testServer {
+	s := prepareTestServer(t)
 	s.mocks = new(mocks)
 	s.start()
 	return s
 }
 
-func (s *site) path(parts ...string) string { return filepath.Join(s.dir, filepath.Join(parts...)) }
+func (s *testServer) path(parts ...string) string {
+	return filepath.Join(s.dir, filepath.Join(parts...))
+}
 
-func (s *site) configure(text string) {
+func (s *testServer) configure(text string) {
 	rig.Check(s.t, os.WriteFile(s.path("target.toml"), []byte(header+text), 0o600))
 }
 
 type noFileDisks struct{ inventory.FileDisks }
 
 // start stops the server if that runs, and starts it.
-func (s *site) start() {
+func (s *testServer) start() {
 	s.t.Helper()
 	s.stop()
 	log, output := rig.Logger(s.t, "target")
@@ -119,7 +121,8 @@ func (s *site) start() {
 	})
 }
 
-// must returns a result, and panics at an error, so that it can take a call's two values alone.
+// must returns the result, or panics if there is an error. It takes no testing.T, so that a call's two results can
+// be passed to it directly.
 func must[T any](result T, err error) T {
 	if err != nil {
 		panic(err)
@@ -130,7 +133,7 @@ func must[T any](result T, err error) T {
 func errOf[T any](_ T, err error) error { return err }
 
 // refused checks an error's code, and that its message has a text.
-func (s *site) refused(err error, code api.Code, text string) {
+func (s *testServer) refused(err error, code api.Code, text string) {
 	s.t.Helper()
 	refusal, ok := err.(*api.Error) //nolint:errorlint // The inventory returns it unwrapped.
 	if !ok || refusal.Code != code || !strings.Contains(refusal.Message, text) {
@@ -145,7 +148,7 @@ func hostNamed(name string) api.HostSettings {
 }
 
 // provide exports a disk to a host, and first makes whichever of the two is lacking.
-func (s *site) provide(disk, host string) api.Export {
+func (s *testServer) provide(disk, host string) api.Export {
 	s.t.Helper()
 	if errOf(s.Disk(s.ctx, disk)) != nil && !strings.Contains(disk, "@") {
 		must(s.CreateDisk(s.ctx, api.NewDisk{Name: disk, Size: 4 * mib}))
@@ -154,33 +157,33 @@ func (s *site) provide(disk, host string) api.Export {
 	return must(s.AddExport(s.ctx, api.NewExport{Disk: disk, Host: host}))
 }
 
-func (s *site) url(lun uint16) string { return s.server.ExportURLs(lun)[0] }
+func (s *testServer) url(lun uint16) string { return s.server.ExportURLs(lun)[0] }
 
-func (s *site) dial(e api.Export) *initiator.Disk {
+func (s *testServer) dial(e api.Export) *initiator.Disk {
 	s.t.Helper()
 	return rig.Dial(s.t, s.url(e.LUN), initiator.Options{InitiatorName: initiatorOf(e.Host)})
 }
 
 // mark fills a disk's first block with one byte, which markOf reads back.
-func (s *site) mark(disk *initiator.Disk, value byte) {
+func (s *testServer) mark(disk *initiator.Disk, value byte) {
 	s.t.Helper()
 	rig.Check(s.t, errOf(disk.WriteAt(slices.Repeat([]byte{value}, blockSize), 0)))
 }
 
-func (s *site) markOf(disk *initiator.Disk) byte {
+func (s *testServer) markOf(disk *initiator.Disk) byte {
 	s.t.Helper()
 	block := make([]byte, blockSize)
 	rig.Check(s.t, errOf(disk.ReadAt(block, 0)))
 	return block[0]
 }
 
-func (s *site) awaitHealth(disk, health string) {
+func (s *testServer) awaitHealth(disk, health string) {
 	s.t.Helper()
 	rig.Eventually(s.t, disk+" is "+health, func() bool { return must(s.Disk(s.ctx, disk)).Health == health })
 }
 
-// files lists the files under some of the site's folders.
-func (s *site) files(folders ...string) (names []string) {
+// files lists the files under some of the server's folders.
+func (s *testServer) files(folders ...string) (names []string) {
 	for _, folder := range folders {
 		_ = fs.WalkDir(os.DirFS(s.dir), folder, func(path string, entry fs.DirEntry, err error) error {
 			if err == nil && !entry.IsDir() { // A folder that is absent has none.
@@ -193,7 +196,7 @@ func (s *site) files(folders ...string) (names []string) {
 }
 
 // summary describes all objects, and each file of the pools with its size and its first byte.
-func (s *site) summary() string {
+func (s *testServer) summary() string {
 	var text strings.Builder
 	for _, d := range must(s.Disks(s.ctx)) {
 		fmt.Fprintln(&text, "disk", d.Name, d.Pool, d.Size, d.From, d.Limit, d.Health)
@@ -215,8 +218,8 @@ func (s *site) summary() string {
 	return text.String()
 }
 
-// awaitSummary waits until whatever was under way has left the site as it is described.
-func (s *site) awaitSummary(want string) {
+// awaitSummary waits until whatever was in progress has left the server as it is described.
+func (s *testServer) awaitSummary(want string) {
 	s.t.Helper()
 	var got string
 	defer func() {
@@ -224,7 +227,7 @@ func (s *site) awaitSummary(want string) {
 			s.t.Logf("got:\n%swant:\n%s", got, want)
 		}
 	}()
-	rig.Eventually(s.t, "the site is as described", func() bool {
+	rig.Eventually(s.t, "the testServer is as described", func() bool {
 		got = s.summary()
 		return got == want
 	})

@@ -17,7 +17,7 @@ import (
 )
 
 // giveUp makes a request, stops waiting for it once a condition holds, and returns its error.
-func (s *site) giveUp(condition func() bool, request func(context.Context) error) error {
+func (s *testServer) giveUp(condition func() bool, request func(context.Context) error) error {
 	s.t.Helper()
 	ctx, cancel := context.WithCancel(s.ctx)
 	defer cancel()
@@ -29,7 +29,7 @@ func (s *site) giveUp(condition func() bool, request func(context.Context) error
 }
 
 // briefly returns a context for a request that must not succeed, however long it is given.
-func (s *site) briefly() context.Context {
+func (s *testServer) briefly() context.Context {
 	ctx, cancel := context.WithTimeout(s.ctx, 100*time.Millisecond)
 	s.t.Cleanup(cancel)
 	return ctx
@@ -37,7 +37,7 @@ func (s *site) briefly() context.Context {
 
 func TestRemoveExportWaitsUntilTheHostIsFenced(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	disk := s.dial(s.provide("d", "a"))
 	must(s.AddHost(s.ctx, hostNamed("b")))
 	waiting, resume := s.mocks.stall(t, before("WriteAt"))
@@ -65,7 +65,7 @@ func TestRemoveExportWaitsUntilTheHostIsFenced(t *testing.T) {
 
 func TestSnapshotThatCannotHoldFailsWhole(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	stalled, sound := s.dial(s.provide("stalled", "a")), s.dial(s.provide("sound", "a"))
 	load, want := rig.StartLoad(t, stalled, 1, blockSize), must(s.Disks(s.ctx))
 	waiting, resume := s.mocks.stall(t, func(c call) bool { return c.method == "WriteAt" && c.image.Disk == "stalled" })
@@ -80,7 +80,7 @@ func TestSnapshotThatCannotHoldFailsWhole(t *testing.T) {
 
 func TestStalledPoolCostsOnlyItsOwnDisks(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	must(s.CreateDisk(s.ctx, api.NewDisk{Name: "far", Size: mib, Pool: "other"}))
 	s.provide("far", "a")
 	near := s.dial(s.provide("near", "a"))
@@ -126,7 +126,7 @@ func TestStartGoesOnWithoutAStalledPool(t *testing.T) {
 	for _, method := range []string{"OpenPool", "Open"} {
 		t.Run(method, func(t *testing.T) {
 			t.Parallel()
-			s := newSite(t)
+			s := newTestServer(t)
 			must(s.CreateDisk(s.ctx, api.NewDisk{Name: "far", Size: mib, Pool: "other"}))
 			far, near := s.provide("far", "a"), s.provide("near", "a")
 			s.mark(s.dial(far), 1)
@@ -154,7 +154,7 @@ func TestStartGoesOnWithoutAStalledPool(t *testing.T) {
 
 func TestNearlyFullPoolIsWarnedOf(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	s.mocks.space.Store(&pool.Space{Allocated: 90 * mib, Free: 10 * mib})
 	rig.Eventually(t, "the log has a warning", func() bool { return strings.Contains(s.log.String(), "90% full") })
 	rig.Eventually(t, "the pool has a warning", func() bool { return strings.Contains(must(s.Pools(s.ctx))[0].Warning, "90% full") })
@@ -165,7 +165,7 @@ func TestNearlyFullPoolIsWarnedOf(t *testing.T) {
 
 func TestFullPoolRefusesAndChangesNothing(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	must(s.CreateDisk(s.ctx, api.NewDisk{Name: "d", Size: mib}))
 	must(s.CreateSnapshots(s.ctx, []string{"d@s"}))
 	want := s.summary()
@@ -185,7 +185,7 @@ func TestFullPoolRefusesAndChangesNothing(t *testing.T) {
 
 func TestSpaceCanBeFreedWhenTheStateDirectoryIsFullToo(t *testing.T) {
 	t.Parallel()
-	s := siteOnXFS(t)
+	s := testServerOnXFS(t)
 	s.provide("d", "a")
 	must(s.CreateSnapshots(s.ctx, []string{"d@s"}))
 	filler := must(os.Create(s.path("filler")))
@@ -206,7 +206,7 @@ func TestSpaceCanBeFreedWhenTheStateDirectoryIsFullToo(t *testing.T) {
 
 func TestDiskIsNotServedUntilItsRevertHasFinished(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	s.mark(s.dial(s.provide("d", "a")), 1)
 	must(s.CreateSnapshots(s.ctx, []string{"d@s"}))
 	rig.Check(t, s.RemoveExport(s.ctx, "d", "a"))
@@ -224,7 +224,7 @@ func TestDiskIsNotServedUntilItsRevertHasFinished(t *testing.T) {
 
 func TestReopenRecoversAFailedFlush(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTestServer(t)
 	e := s.provide("d", "a")
 	disk := s.dial(e)
 	rig.Check(t, disk.Reservations().Register(s.ctx, 7, false))
@@ -246,7 +246,7 @@ func TestReopenRecoversAFailedFlush(t *testing.T) {
 func TestFrozenFilesystemFailsASnapshotAndHoldsNoIO(t *testing.T) {
 	t.Parallel()
 	filesystem := rig.NewFilesystem(t, "xfs")
-	s := prepareSite(t)
+	s := prepareTestServer(t)
 	rig.Check(t, errors.Join(os.Remove(s.path("other")), os.Symlink(filesystem.Dir, s.path("other"))))
 	s.start()
 	must(s.CreateDisk(s.ctx, api.NewDisk{Name: "far", Size: mib, Pool: "other"}))

@@ -12,7 +12,7 @@ import (
 
 func TestNoDiskIsMadeInABareMountPoint(t *testing.T) {
 	t.Parallel()
-	filesystem, s := rig.NewFilesystem(t, "xfs"), prepareSite(t)
+	filesystem, s := rig.NewFilesystem(t, "xfs"), prepareTestServer(t)
 	mount := func() { rig.Check(t, unix.Mount(filesystem.Dir, s.path("pool"), "", unix.MS_BIND, "")) }
 	unmount := func() { rig.Check(t, unix.Unmount(s.path("pool"), unix.MNT_DETACH)) }
 	create := func(name string) error { return errOf(s.CreateDisk(s.ctx, api.NewDisk{Name: name, Size: mib})) }

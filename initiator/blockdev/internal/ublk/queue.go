@@ -36,7 +36,7 @@ type queue struct {
 	descriptors []descriptor // They lie in mapped.
 	liveTags    int
 	polling     bool
-	slice       reactor.Slice
+	slice       reactor.TimeSlice
 }
 
 // mapDescriptors maps the queue's part of the character device.
