@@ -79,7 +79,8 @@ func (a *authenticator) takeChallenge(from, to *iscsi.Text) error {
 		return cmp.Or(err, iscsi.Violation("the target sent no CHAP challenge"))
 	}
 	theirs.Answer(a.url.CHAP, to)
-	if a.step = awaitProof; a.mutual() {
+	a.step = awaitProof
+	if a.mutual() {
 		a.challenge = iscsi.NewChallenge(theirs.Algorithm(), to)
 	}
 	return nil

@@ -17,10 +17,10 @@ type buffers struct {
 	memory []byte
 	loans  [units]loan // By first unit.
 
-	lent   atomic.Uint64 // A bit for each unit.
-	turn   chan struct{} // Held by the one caller that may set bits.
-	freed  chan struct{}
-	closed chan struct{}
+	lent      atomic.Uint64 // A bit for each unit.
+	borrowing chan struct{} // This is a lock that a context can interrupt. Only its holder may set bits in lent.
+	freed     chan struct{}
+	closed    chan struct{}
 }
 
 // loan is a buffer and the request that uses it.
@@ -32,25 +32,25 @@ type loan struct {
 }
 
 func (b *buffers) init(memory []byte) {
-	b.memory, b.turn, b.freed, b.closed = memory, make(chan struct{}, 1), make(chan struct{}, 1), make(chan struct{})
+	b.memory, b.borrowing, b.freed, b.closed = memory, make(chan struct{}, 1), make(chan struct{}, 1), make(chan struct{})
 	for i := range b.loans {
 		b.loans[i].done = make(chan struct{}, 1)
 	}
 }
 
-// borrow waits for a buffer. The caller must hold no other.
+// borrow waits for a buffer. The caller must have no other, or two callers could wait for each other.
 func (b *buffers) borrow(ctx context.Context, size int) (*loan, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
 	select {
-	case b.turn <- struct{}{}:
+	case b.borrowing <- struct{}{}:
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	case <-b.closed:
 		return nil, ErrClosed
 	}
-	defer func() { <-b.turn }()
+	defer func() { <-b.borrowing }()
 	for {
 		if l := b.take(size); l != nil {
 			return l, nil
@@ -63,11 +63,11 @@ func (b *buffers) borrow(ctx context.Context, size int) (*loan, error) {
 	}
 }
 
-// tryBorrow returns nil rather than wait, or get ahead of a caller who does.
+// tryBorrow returns nil if there is no room now, or if another caller is waiting for a buffer.
 func (b *buffers) tryBorrow(size int) *loan {
 	select {
-	case b.turn <- struct{}{}:
-		defer func() { <-b.turn }()
+	case b.borrowing <- struct{}{}:
+		defer func() { <-b.borrowing }()
 		return b.take(size)
 	default:
 		return nil
@@ -99,7 +99,7 @@ func (b *buffers) giveBack(l *loan) {
 
 // close waits until nothing is lent, and lends no more.
 func (b *buffers) close() {
-	b.turn <- struct{}{}
+	b.borrowing <- struct{}{}
 	close(b.closed)
 	for b.lent.Load() != 0 {
 		<-b.freed

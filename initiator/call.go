@@ -8,17 +8,18 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// These calls are made outside the owner, and block until it has answered.
+// The functions in this file let other goroutines run commands and wait for them. The owner must not call
+// them, because it would be waiting for itself.
 
-// start submits a request from outside the owner. Its done channel has room for one signal.
-func (q *Queue) start(r *Request) {
-	if !q.mail(letter{request: r}) {
+// start has the owner submit a request. The request's done channel must have room for one signal.
+func (b *mailbox) start(r *Request) {
+	if !b.send(message{request: r}) {
 		r.Err = ErrClosed
 		r.done <- struct{}{}
 	}
 }
 
-// await reports whether a started request finished before ctx ended. If not, it must be abandoned.
+// await reports whether a started request finished before ctx ended. If not, the caller must abandon it.
 func await(ctx context.Context, r *Request) bool {
 	select {
 	case <-r.done:
@@ -28,75 +29,75 @@ func await(ctx context.Context, r *Request) bool {
 	}
 }
 
-// abandon withdraws what has not been sent of a started request. When the rest has ended it calls
-// release, which must not block.
-func (q *Queue) abandon(r *Request, release func()) {
-	reap := func() {
+// abandon gives up on a started request. It cancels the parts that have not been sent, and calls release
+// when those in flight have ended and the buffer is free. That function must not block.
+func (b *mailbox) abandon(r *Request, release func()) {
+	releaseFinished := func() {
 		<-r.done
 		release()
 	}
-	posted := q.post(func() {
+	posted := b.post(func(o *owner) {
 		if r.tasks == 0 {
-			reap()
-			return
+			releaseFinished()
+		} else {
+			o.io.abandon(r, release)
 		}
-		if r.Err, r.abandoned = context.Canceled, release; r.mutates() {
-			q.strays++
-		}
-		q.failWaiting(func(t task) bool { return t.request == r }, r.Err)
 	})
 	if !posted {
-		reap()
+		releaseFinished()
 	}
 }
 
-// Sync makes durable every write that has finished. The owner must be polling, so it cannot be the
-// caller: it submits [OpFlush] instead.
-func (q *Queue) Sync(ctx context.Context) error {
+// flush runs an [OpFlush].
+func (b *mailbox) flush(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	r := &Request{Op: OpFlush, done: make(chan struct{}, 1)}
-	if q.start(r); !await(ctx, r) {
-		q.abandon(r, func() {})
+	b.start(r)
+	if !await(ctx, r) {
+		b.abandon(r, func() {})
 		return ctx.Err()
 	}
 	return r.Err
 }
 
-// run sends a command on this session alone, from outside the owner. It sends out if that is not nil,
-// and otherwise returns a copy of up to in bytes.
+// run sends a command on this session and no other. The command carries out if that is not nil.
+// Otherwise run returns a copy of the data that came back, up to in bytes.
 func (s *session) run(ctx context.Context, cdb scsi.CDB, out []byte, in int) ([]byte, error) {
-	p, q := s.path, s.path.queue
+	p, mailbox := s.path, &s.path.shared.mailbox
 	var buffer []byte
 	select {
 	case buffer = <-p.scratch:
 	case <-ctx.Done():
 		return nil, ctx.Err()
-	case <-q.background.Done():
+	case <-p.shared.background.Done():
 		return nil, ErrClosed
 	}
 	release := func() { p.scratch <- buffer }
-	r := &Request{Op: OpCommand, Command: Command{CDB: cdb[:], In: buffer[:in], Out: buffer[:copy(buffer, out)]}, pinned: s, done: make(chan struct{}, 1)}
+	sent := copy(buffer, out)
+	r := &Request{Op: OpCommand, Command: Command{CDB: cdb[:], In: buffer[:in], Out: buffer[:sent]}, session: s, done: make(chan struct{}, 1)}
 	clear(r.Command.In)
-	if q.start(r); !await(ctx, r) {
-		q.abandon(r, release)
+	mailbox.start(r)
+	if !await(ctx, r) {
+		mailbox.abandon(r, release)
 		return nil, ctx.Err()
 	}
 	defer release()
 	return slices.Clone(buffer[:min(in, r.Transferred)]), r.Err
 }
 
-// liveSessions waits as I/O does for a route, and returns its sessions followed by the others that are
-// known to lead to the disk.
-func (q *Queue) liveSessions(ctx context.Context) ([]*session, error) {
+// liveSessions returns the sessions that carry I/O, followed by the others that are known to lead to the
+// disk. While no session carries I/O, it waits or fails as I/O does.
+func (b *mailbox) liveSessions(ctx context.Context) ([]*session, error) {
 	const retryEvery = 50 * time.Millisecond
 	type answer struct {
 		sessions []*session
 		err      error
 	}
-	for answers := make(chan answer, 1); ; pause(ctx, retryEvery) {
-		if !q.post(func() { answers <- answer{q.verifiedSessions(), q.failure} }) {
+	answers := make(chan answer, 1)
+	for {
+		if !b.post(func(o *owner) { answers <- answer{o.paths.requestSessions(), o.paths.failure} }) {
 			return nil, ErrClosed
 		}
 		select {
@@ -107,19 +108,6 @@ func (q *Queue) liveSessions(ctx context.Context) ([]*session, error) {
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}
+		pause(ctx, retryEvery)
 	}
-}
-
-func (q *Queue) verifiedSessions() []*session {
-	if len(q.route) == 0 {
-		q.wanted = true
-		return nil
-	}
-	sessions := slices.Clone(q.route)
-	for _, p := range q.paths {
-		if p.verified() && !slices.Contains(sessions, p.session) {
-			sessions = append(sessions, p.session)
-		}
-	}
-	return sessions
 }

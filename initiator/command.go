@@ -1,9 +1,7 @@
 package initiator
 
 import (
-	"encoding/binary"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/goiser/goiser/internal/fifo"
@@ -12,69 +10,60 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-// task is a part of a request that has yet to succeed. It is cut up as it is sent, by the limits of
-// the session that takes it.
-type task struct {
-	request        *Request
-	op             Op // The request's, but for the flush that stands in for FUA.
-	offset, length int64
-	attempts       int
-	troubled       time.Duration // When it first failed.
-	notBefore      time.Duration
-}
-
-// flight is a task that has been sent as one command.
-type flight struct {
+// sentCommand is a task that has been sent as one SCSI command. Its request is nil while its slot is free.
+type sentCommand struct {
 	task
 	tag, cmdSN uint32
 	opcode     scsi.Opcode
-	expected   int
+	expected   int // The Expected Data Transfer Length.
 	sent       time.Duration
-	aborting   bool
-	// Once it is answered, it waits only for the datamover to let go of its buffer.
+	aborting   bool // Whether an ABORT TASK has been sent for it.
+	// Once answered is set, err is the outcome, and the command waits only for the datamover to release its buffer.
 	answered bool
 	err      error
 }
 
-// reserve takes a slot for a command, if the session may send one.
-func (s *session) reserve() (iscsi.Slot, bool) {
-	if s.inFlight >= s.capacity.Commands || !s.windowOpen() || s.leaving || s.starved {
+// reserveSlot takes a slot for a command, if the session may send one.
+func (s *session) reserveSlot() (iscsi.Slot, bool) {
+	if s.inFlight >= s.capacity.Commands || !s.windowOpen() || s.leaving || s.outOfLockedMemory {
 		return iscsi.NoSlot, false
 	}
 	return s.mover.Reserve(iscsi.OpCommand)
 }
 
-// sendFirst sends as much of the first task as there is room for, and reports whether any. What is
-// left goes to the back, so that a long request does not hold up the others.
+// sendFirst sends as much of the queue's first task as the session has room for, and reports whether it sent
+// anything. The rest of the task goes to the back of the queue, so that a long request does not delay the
+// others.
 func (s *session) sendFirst(from *fifo.Queue[task]) bool {
-	slot, ok := s.reserve()
+	slot, ok := s.reserveSlot()
 	if !ok {
 		return false
 	}
-	for t := from.Pop(); ; {
+	t := from.Pop()
+	for {
 		length := s.send(slot, t)
 		if length == t.length {
 			return true
 		}
 		t.request.tasks++
 		t.offset, t.length = t.offset+length, t.length-length
-		if slot, ok = s.reserve(); !ok {
+		slot, ok = s.reserveSlot()
+		if !ok {
 			from.Push(t)
 			return true
 		}
 	}
 }
 
-// send makes a command of the start of a task, and returns how much of it that covers.
+// send sends one command for the start of a task, and returns how many bytes of the task it covers.
 func (s *session) send(slot iscsi.Slot, t task) int64 {
-	q := s.path.queue
 	cdb, data, direction := s.encode(slot, &t)
 	s.uses++
 	s.inFlight++
 	s.used, s.unflushed = true, true
-	s.flights[slot] = flight{task: t, tag: slot.Tag(s.uses), cmdSN: s.cmdSN, opcode: cdb.Opcode(), expected: len(data), sent: q.now}
+	s.commands[slot] = sentCommand{task: t, tag: slot.Tag(s.uses), cmdSN: s.cmdSN, opcode: cdb.Opcode(), expected: len(data), sent: s.owner.now}
 	if s.options.Timestamps && t.request.Sent == 0 {
-		t.request.Sent = q.clock.Now()
+		t.request.Sent = s.owner.clock.Now()
 	}
 
 	h := &s.header
@@ -86,9 +75,9 @@ func (s *session) send(slot iscsi.Slot, t task) int64 {
 	*h.CDB() = cdb
 	s.number(h)
 	if err := s.mover.SendCommand(slot, h, data); errors.Is(err, verbs.ErrLockedMemory) {
-		s.cmdSN-- // Nothing was sent.
-		s.starved = true
-		s.answer(&s.flights[slot], err)
+		s.cmdSN-- // Nothing was sent, so the next command takes this number.
+		s.outOfLockedMemory = true
+		s.answer(&s.commands[slot], err)
 	} else if err != nil {
 		s.failure = err
 	}
@@ -97,7 +86,7 @@ func (s *session) send(slot iscsi.Slot, t task) int64 {
 
 // encode shortens a task to what one command can do, and returns that command.
 func (s *session) encode(slot iscsi.Slot, t *task) (cdb scsi.CDB, data []byte, direction iscsi.Flags) {
-	r, d, q := t.request, s.disk, s.path.queue
+	r, d := t.request, s.disk
 	switch t.op {
 	case OpCommand:
 		return r.Command.encode()
@@ -106,30 +95,39 @@ func (s *session) encode(slot iscsi.Slot, t *task) (cdb scsi.CDB, data []byte, d
 	}
 	blockSize := int64(d.BlockSize)
 	lba := uint64(t.offset / blockSize)
+	// cut shortens the task to at most limit bytes, and returns its length in blocks.
 	cut := func(limit int64) uint32 {
 		t.length = min(t.length, limit)
 		return uint32(t.length / blockSize)
 	}
-	fua := r.FUA && t.op == OpWrite && d.takesFUA
-	r.flushAfter = r.flushAfter || r.FUA && !fua && t.op != OpRead && d.WriteCache
-
-	switch {
-	case t.op == OpRead:
+	if t.op == OpRead {
 		cdb = scsi.Read(lba, cut(int64(d.MaxTransfer)))
 		return cdb, r.Data[t.offset-r.Offset:][:t.length], iscsi.Reads
-	case t.op == OpWrite:
+	}
+
+	// Only a WRITE has a FUA bit, and not every disk honours it. Otherwise a flush follows the request.
+	fua := r.FUA && t.op == OpWrite && d.takesFUA
+	if r.FUA && !fua && d.WriteCache {
+		r.flushAfter = true
+	}
+	if t.op == OpWrite {
 		cdb = scsi.Write(lba, cut(int64(d.MaxTransfer)), fua)
 		return cdb, r.Data[t.offset-r.Offset:][:t.length], iscsi.Writes
+	}
+
+	// The task discards or zeroes a range, with the best command that the disk has for that.
+	zeros := s.owner.io.memory.zeros
+	switch {
 	case t.op == OpDiscard && d.takesUnmap:
-		list := s.path.lists[int(slot)*scsi.UnmapListLength:]
+		list := s.path.unmapLists[int(slot)*scsi.UnmapListLength:]
 		return scsi.Unmap(scsi.UnmapListLength), scsi.AppendUnmapList(list[:0], lba, cut(d.maxUnmap)), iscsi.Writes
 	case t.op == OpDiscard:
-		return scsi.WriteSame16(lba, cut(d.maxWriteSame), true), q.zeros[:blockSize], iscsi.Writes
+		return scsi.WriteSame16(lba, cut(d.maxWriteSame), true), zeros[:blockSize], iscsi.Writes
 	case d.WriteSame && !s.path.lacksWriteSame:
-		return scsi.WriteSame16(lba, cut(d.maxWriteSame), d.ZeroingFrees && !r.KeepAllocated), q.zeros[:blockSize], iscsi.Writes
+		return scsi.WriteSame16(lba, cut(d.maxWriteSame), d.ZeroingFrees && !r.KeepAllocated), zeros[:blockSize], iscsi.Writes
 	}
-	cdb = scsi.Write(lba, cut(int64(min(d.MaxTransfer, len(q.zeros)))), false)
-	return cdb, q.zeros[:t.length], iscsi.Writes
+	cdb = scsi.Write(lba, cut(int64(min(d.MaxTransfer, len(zeros)))), false)
+	return cdb, zeros[:t.length], iscsi.Writes
 }
 
 func (c *Command) encode() (cdb scsi.CDB, data []byte, direction iscsi.Flags) {
@@ -141,81 +139,4 @@ func (c *Command) encode() (cdb scsi.CDB, data []byte, direction iscsi.Flags) {
 		return cdb, c.In, iscsi.Reads
 	}
 	return cdb, nil, 0
-}
-
-// flightOf returns the unanswered command with the tag, or nil.
-func (s *session) flightOf(tag uint32) *flight {
-	if slot := int(iscsi.SlotOf(tag)); slot < len(s.flights) {
-		if f := &s.flights[slot]; f.request != nil && f.tag == tag && !f.answered {
-			return f
-		}
-	}
-	return nil
-}
-
-var errTargetFailure = errors.New("the target could not carry the command out")
-
-func (s *session) receiveStatus(pdu iscsi.PDU) error {
-	f := s.flightOf(pdu.Get(iscsi.TaskTag))
-	if f == nil {
-		return iscsi.Violation("a status for tag %#x, which is no command in flight", pdu.Get(iscsi.TaskTag))
-	}
-	if s.options.Timestamps {
-		f.request.Completed = s.arrival()
-	}
-	moved := int64(f.expected)
-	if pdu.Has(iscsi.Underflow) {
-		moved = max(moved-int64(pdu.Get(iscsi.Residual)), 0)
-	}
-	if f.op == OpCommand {
-		f.request.Transferred = int(moved)
-	}
-	var err error
-	switch status := scsi.Status(pdu.Status()); {
-	case pdu.Opcode() == iscsi.OpResponse && pdu.Response() != iscsi.CommandCompleted:
-		err = errTargetFailure
-	case status != scsi.StatusGood && status != scsi.StatusConditionMet:
-		err = newSCSIError(f.opcode, status, senseIn(pdu.Data))
-	case f.op == OpCommand:
-	case status != scsi.StatusGood:
-		return iscsi.Violation("command %#02x got %v", byte(f.opcode), status)
-	case (f.op == OpRead || f.opcode == scsi.OpWrite10 || f.opcode == scsi.OpWrite16) && (moved < int64(f.expected) || pdu.Has(iscsi.Overflow)):
-		err = fmt.Errorf("the target answered GOOD to a transfer of %d bytes, but with a residual of %d; see its log", f.expected, pdu.Get(iscsi.Residual))
-	}
-	s.answer(f, err)
-	return nil
-}
-
-func (s *session) arrival() time.Duration {
-	if s.terms.Arrival != nil {
-		return s.terms.Arrival()
-	}
-	return s.path.queue.clock.Now()
-}
-
-// senseIn returns the sense data in a response's data segment.
-func senseIn(segment []byte) []byte {
-	const lengthSize = 2
-	if len(segment) < lengthSize {
-		return nil
-	}
-	return segment[lengthSize:min(len(segment), lengthSize+int(binary.BigEndian.Uint16(segment)))]
-}
-
-func (s *session) answer(f *flight, err error) {
-	f.answered, f.err = true, err
-	s.mover.Release(iscsi.SlotOf(f.tag))
-}
-
-// Released implements [iscsi.Events]. Only now may a buffer go back to its caller.
-func (s *session) Released(slot iscsi.Slot) {
-	if int(slot) >= len(s.flights) || s.flights[slot].request == nil {
-		return
-	}
-	f := &s.flights[slot]
-	t := f.task
-	f.request = nil
-	s.inFlight--
-	s.starved = s.starved && s.inFlight > 0 && errors.Is(f.err, verbs.ErrLockedMemory)
-	s.path.queue.settle(s, t, f.err)
 }

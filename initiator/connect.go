@@ -18,13 +18,14 @@ import (
 )
 
 const (
-	// builtinConnectTimeout is short because a TCP-only target meets iWARP's greeting with silence. A
-	// device's peer gets all of the login's time: tgt pins a gibibyte before its first answer.
+	// builtinConnectTimeout applies to iser+tcp://. It is short because a target that speaks only iSCSI never
+	// answers an iWARP MPA request. On an RDMA device the whole login timeout applies, since tgt pins a
+	// gibibyte before its first answer.
 	builtinConnectTimeout = 5 * time.Second
 	diagnosisTimeout      = time.Second
 )
 
-// dialer is all that it takes to make a session, again and again.
+// dialer connects and logs in, as often as it is asked to.
 type dialer struct {
 	options *Options
 	url     URL      // Without a target for discovery.
@@ -34,7 +35,7 @@ type dialer struct {
 	buffers []byte // Nil if the session will move no data.
 	// heard, if set, is called when the target has answered at all.
 	heard func()
-	// diagnose spends a further connection on explaining a refusal.
+	// diagnose allows one more connection, on plain TCP, to find out why an iSER connection was refused.
 	diagnose bool
 }
 
@@ -137,7 +138,8 @@ func (d *dialer) establish(ctx context.Context, provider verbs.Provider, address
 	return err
 }
 
-// takesTCP has its own time limit, since the refusal may have used up the login's.
+// takesTCP reports whether the portal accepts a TCP connection. It has a timeout of its own, since the failed
+// attempt may have used up the login's.
 func takesTCP(ctx context.Context, at URL) bool {
 	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		ctx = context.WithoutCancel(ctx)

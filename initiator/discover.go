@@ -70,11 +70,12 @@ func (s *session) sendTargets(ctx context.Context) (iscsi.Text, error) {
 	h := iscsi.NewHeader(iscsi.OpText, iscsi.Final, textTag)
 	h.Set(iscsi.TransferTag, iscsi.NoTag)
 	for final := false; !final; request = nil {
-		err := s.converse(ctx, h, request, func(pdu iscsi.PDU) error {
+		err := s.roundTrip(ctx, h, request, func(pdu iscsi.PDU) error {
 			final = pdu.Has(iscsi.Final)
 			h.SetLUN(pdu.LUN())
 			h.Set(iscsi.TransferTag, pdu.Get(iscsi.TransferTag))
-			if answer = append(answer, pdu.Data...); len(answer) > maxDiscoveryText {
+			answer = append(answer, pdu.Data...)
+			if len(answer) > maxDiscoveryText {
 				return iscsi.Violation("the list has more than %d bytes", maxDiscoveryText)
 			}
 			return nil
@@ -99,7 +100,7 @@ func parseTargets(text iscsi.Text, asked URL) ([]Target, error) {
 		}
 	}
 	for i := range targets {
-		if targets[i].Portals == nil { // That means the portal that was asked.
+		if targets[i].Portals == nil { // A target without an address is at the portal that was asked.
 			targets[i].Portals = []Portal{{Address: asked.Address(), GroupTag: 1}}
 		}
 	}

@@ -7,13 +7,13 @@ import (
 	"sync"
 )
 
-// pipeline is how many commands of one call may be in flight.
-const pipeline = 4
+// commandsPerCall is how many commands of one call may be in flight.
+const commandsPerCall = 4
 
 // Disk is a remote disk that is safe for concurrent use. It takes any buffers at any offsets, but a
-// write of part of a block reads the block first, and meanwhile holds up the other calls.
+// write of part of a block reads the block first, and the other calls wait meanwhile.
 //
-// When a context ends, its call returns at once and keeps no hold on its buffer. A write that was in
+// When a context ends, its call returns at once and no longer uses its buffer. A write that was in
 // flight may still be stored, but not after a later one.
 type Disk struct {
 	queue   *Queue
@@ -30,18 +30,18 @@ func Dial(ctx context.Context, url string, options Options) (*Disk, error) {
 	d := &Disk{queue: q}
 	d.buffers.init(q.Memory())
 	running, stop := context.WithCancel(context.Background())
-	var owner sync.WaitGroup
-	owner.Go(func() {
+	var polling sync.WaitGroup
+	polling.Go(func() {
 		for running.Err() == nil {
-			_, _ = q.Wait(running) // Each request tells its own caller.
+			_, _ = q.Wait(running) // This returns no requests, since each signals its own caller.
 		}
-		q.disconnect()
+		q.owner.disconnect()
 	})
 	d.close = sync.OnceValue(func() error {
 		stop()
-		owner.Wait()
+		polling.Wait()
 		d.buffers.close()
-		return q.unmap()
+		return q.owner.unmap()
 	})
 	return d, nil
 }
@@ -55,7 +55,7 @@ func (d *Disk) Size() int64 { return d.info().Size }
 // Info describes the disk as it was last seen.
 func (d *Disk) Info() Info { return d.queue.Info() }
 
-func (d *Disk) info() *Info { return d.queue.status.info.Load() }
+func (d *Disk) info() *Info { return d.queue.shared.status.info.Load() }
 
 // Paths describes the sessions, in the order of their URLs.
 func (d *Disk) Paths() []PathStatus { return d.queue.Paths() }
@@ -70,7 +70,9 @@ func (d *Disk) Reservations() Reservations { return d.queue.Reservations() }
 func (d *Disk) Sync(ctx context.Context) error { return d.queue.Sync(ctx) }
 
 // Reset sends a task management function.
-func (d *Disk) Reset(ctx context.Context, scope ResetScope) error { return d.queue.reset(ctx, scope) }
+func (d *Disk) Reset(ctx context.Context, scope ResetScope) error {
+	return d.queue.shared.mailbox.reset(ctx, scope)
+}
 
 // ReadAt implements [io.ReaderAt].
 func (d *Disk) ReadAt(p []byte, offset int64) (int, error) {
@@ -99,7 +101,7 @@ func (d *Disk) ReadAtContext(ctx context.Context, p []byte, offset int64) (int, 
 func (d *Disk) WriteAtContext(ctx context.Context, p []byte, offset int64) (int, error) {
 	head, body, err := d.split(offset, int64(len(p)))
 	if err == nil {
-		err = d.patch(ctx, p[:head], offset)
+		err = d.writePartialBlock(ctx, p[:head], offset)
 	}
 	if err != nil {
 		return 0, err
@@ -107,7 +109,7 @@ func (d *Disk) WriteAtContext(ctx context.Context, p []byte, offset int64) (int,
 	if n, err := d.transfer(ctx, OpWrite, p[head:head+body], offset+head); err != nil {
 		return int(head) + n, err
 	}
-	if err := d.patch(ctx, p[head+body:], offset+head+body); err != nil {
+	if err := d.writePartialBlock(ctx, p[head+body:], offset+head+body); err != nil {
 		return int(head + body), err
 	}
 	return len(p), nil
@@ -127,20 +129,20 @@ func (d *Disk) Discard(ctx context.Context, offset, length int64) error {
 func (d *Disk) WriteZeroes(ctx context.Context, offset, length int64) error {
 	head, body, err := d.split(offset, length)
 	if err == nil {
-		err = d.patch(ctx, make([]byte, head), offset)
+		err = d.writePartialBlock(ctx, make([]byte, head), offset)
 	}
 	if err == nil {
 		err = d.erase(ctx, OpWriteZeroes, offset+head, body)
 	}
 	if err == nil {
-		err = d.patch(ctx, make([]byte, length-head-body), offset+head+body)
+		err = d.writePartialBlock(ctx, make([]byte, length-head-body), offset+head+body)
 	}
 	return err
 }
 
-// Do sends a command of at most [Info.MaxTransfer] bytes, and returns how many it moved. It is retried
-// if the disk says that it has not run. If that is unknown, one with In is sent again, and any other
-// fails with [ErrInterrupted].
+// Do sends a command of at most [Info.MaxTransfer] bytes, and returns how many it moved. The command is sent
+// again if the disk says that it has not run. If that is unknown, as after a lost session, a command with In
+// is sent again, and any other fails with [ErrInterrupted].
 func (d *Disk) Do(ctx context.Context, c Command) (int, error) {
 	if err := c.check(d.info().MaxTransfer); err != nil {
 		return 0, err
@@ -171,9 +173,10 @@ func (d *Disk) split(offset, length int64) (head, body int64, err error) {
 	return head, (length - head) &^ mask, nil
 }
 
-// run reports whether a loan's request finished. If not, the loan is no longer the caller's.
+// run submits a loan's request, and reports whether it finished before ctx ended. If not, the caller must not
+// touch the loan again: the owner gives it back when the request has ended.
 func (d *Disk) run(ctx context.Context, l *loan) bool {
-	d.queue.start(&l.Request)
+	d.queue.shared.mailbox.start(&l.Request)
 	return d.await(ctx, l)
 }
 
@@ -181,7 +184,7 @@ func (d *Disk) await(ctx context.Context, l *loan) bool {
 	if await(ctx, &l.Request) {
 		return true
 	}
-	d.queue.abandon(&l.Request, func() { d.buffers.giveBack(l) })
+	d.queue.shared.mailbox.abandon(&l.Request, func() { d.buffers.giveBack(l) })
 	return false
 }
 
@@ -193,15 +196,16 @@ func (d *Disk) erase(ctx context.Context, op Op, offset, length int64) error {
 	if err != nil {
 		return err
 	}
-	if l.Op, l.Offset, l.Length = op, offset, length; !d.run(ctx, l) {
+	l.Op, l.Offset, l.Length = op, offset, length
+	if !d.run(ctx, l) {
 		return ctx.Err()
 	}
 	defer d.buffers.giveBack(l)
 	return l.Err
 }
 
-// patch writes part of one block. Borrowing all the memory keeps every other write out meanwhile.
-func (d *Disk) patch(ctx context.Context, part []byte, offset int64) error {
+// writePartialBlock writes part of one block. Borrowing all the memory keeps every other write out meanwhile.
+func (d *Disk) writePartialBlock(ctx context.Context, part []byte, offset int64) error {
 	if len(part) == 0 {
 		return nil
 	}
@@ -210,12 +214,14 @@ func (d *Disk) patch(ctx context.Context, part []byte, offset int64) error {
 		return err
 	}
 	blockSize := int64(d.info().BlockSize)
-	if l.Op, l.Offset, l.Data = OpRead, offset&^(blockSize-1), l.buffer[:blockSize]; !d.run(ctx, l) {
+	l.Op, l.Offset, l.Data = OpRead, offset&^(blockSize-1), l.buffer[:blockSize]
+	if !d.run(ctx, l) {
 		return ctx.Err()
 	}
 	if l.Err == nil {
 		copy(l.Data[offset-l.Offset:], part)
-		if l.Op = OpWrite; !d.run(ctx, l) {
+		l.Op = OpWrite
+		if !d.run(ctx, l) {
 			return ctx.Err()
 		}
 	}
@@ -231,11 +237,13 @@ func (d *Disk) transfer(ctx context.Context, op Op, p []byte, offset int64) (n i
 	}
 	mask := int64(d.info().BlockSize - 1)
 	next, end := offset&^mask, (offset+int64(len(p))+mask)&^mask
-	var ring [pipeline]*loan
+	var ring [commandsPerCall]*loan
 	for started, ended := 0, 0; ended < started || next < end && err == nil; {
+		// Start another command if there is a buffer for it. A call that has one must not wait for a second,
+		// or two calls could wait for each other.
 		var l *loan
 		switch size := int(min(end-next, maxChunk/2)); {
-		case size == 0 || err != nil || started-ended == pipeline:
+		case size == 0 || err != nil || started-ended == commandsPerCall:
 		case started > ended:
 			l = d.buffers.tryBorrow(size)
 		default:
@@ -244,21 +252,25 @@ func (d *Disk) transfer(ctx context.Context, op Op, p []byte, offset int64) (n i
 			}
 		}
 		if l != nil {
-			if l.Op, l.Offset, l.Data = op, next, l.buffer; op == OpWrite {
+			l.Op, l.Offset, l.Data = op, next, l.buffer
+			if op == OpWrite {
 				copy(l.Data, p[next-offset:])
 			}
-			ring[started%pipeline] = l
+			ring[started%commandsPerCall] = l
 			started, next = started+1, next+int64(len(l.Data))
-			d.queue.start(&l.Request)
+			d.queue.shared.mailbox.start(&l.Request)
 			continue
 		}
 
-		l = ring[ended%pipeline]
-		if ended++; !d.await(ctx, l) {
+		// Otherwise wait for the oldest command.
+		l = ring[ended%commandsPerCall]
+		ended++
+		if !d.await(ctx, l) {
 			err = cmp.Or(err, ctx.Err())
 			continue
 		}
-		if err = cmp.Or(err, l.Err); err == nil && op == OpRead {
+		err = cmp.Or(err, l.Err)
+		if err == nil && op == OpRead {
 			n += copy(p[n:], l.Data[max(offset-l.Offset, 0):])
 		} else if err == nil {
 			n += len(l.Data)

@@ -8,8 +8,8 @@
 //   - [OpenQueue] returns the [Queue] beneath it. One goroutine submits requests on the queue's own
 //     memory and polls for them, with no copy, hand-off or allocation.
 //
-// Opening fails at once if the disk cannot be reached. From then on failures are ridden out: I/O
-// pauses while sessions are restored or another path takes over, and fails only after
-// [Options.FailAfter]. A lost session's writes are ended before any other is sent, and no I/O goes
-// to a disk whose identity has changed.
+// Opening fails at once if the disk cannot be reached. After that, I/O waits while a lost session is
+// restored or another path takes over, and fails only after [Options.FailAfter]. Before I/O resumes, the
+// initiator makes sure that the lost session's writes can no longer land; see [Options.FenceAfter]. It
+// sends no I/O to a disk whose identity has changed.
 package initiator

@@ -1,12 +1,15 @@
 package initiator
 
 import (
+	"cmp"
 	"context"
 	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/goiser/goiser/internal/arena"
+	"github.com/goiser/goiser/internal/monotonic"
 	"github.com/goiser/goiser/internal/reactor"
 )
 
@@ -17,87 +20,78 @@ var crowd = sync.OnceValue(reactor.NewCPUBudget)
 // queue and each session is a member, and the requests that have finished.
 type driver struct {
 	loop   *reactor.Loop
-	queues int // Those that are open. The loop is closed with the last.
+	queues int // How many queues are open. The last to close closes the loop.
 
-	finished, returned []*Request
-	timed              bool // Whether any of the queues has timestamps.
-	signalled          bool // Whether a caller in another goroutine has just been given its result.
+	finished  []*Request // The next Poll or Wait returns these.
+	returned  []*Request // The last Poll or Wait returned these. The two slices swap, so neither is allocated again.
+	timed     bool       // Whether any of the queues has timestamps.
+	signalled bool       // Whether a caller in another goroutine has just been given its result.
 
-	watched <-chan struct{} // The context whose end wakes the owner.
+	watched <-chan struct{} // The Done channel of the context whose end wakes the owner.
 	unwatch func() bool
 	woken   atomic.Bool
 }
 
-// Poll sends what was submitted and returns the requests that have finished, without blocking. The
-// slice is valid until the next Poll or Wait.
-func (q *Queue) Poll() []*Request {
-	if q.queues > 0 {
-		q.loop.Round()
+func (d *driver) poll(clock *monotonic.Clock) []*Request {
+	if d.queues > 0 {
+		d.loop.Round()
 	}
-	return q.take()
+	return d.takeFinished(clock)
 }
 
-func (q *Queue) take() []*Request {
-	q.finished, q.returned = q.returned[:0], q.finished
-	if q.timed && len(q.returned) > 0 {
-		now := q.clock.Now()
-		for _, r := range q.returned {
+func (d *driver) takeFinished(clock *monotonic.Clock) []*Request {
+	d.finished, d.returned = d.returned[:0], d.finished
+	if d.timed && len(d.returned) > 0 {
+		now := clock.Now()
+		for _, r := range d.returned {
 			if r.Submitted != 0 {
 				r.Polled = now
 			}
 		}
 	}
-	return q.returned
+	return d.returned
 }
 
-// Wait is Poll that polls briefly and then sleeps until a request has finished. It returns none after
-// a Wake, and fails only when ctx ends or the queue has been closed.
-func (q *Queue) Wait(ctx context.Context) ([]*Request, error) {
-	if q.mapping == nil {
-		return nil, ErrClosed
-	}
+func (d *driver) wait(ctx context.Context, clock *monotonic.Clock) ([]*Request, error) {
 	for {
-		outcome := q.loop.Round()
+		outcome := d.loop.Round()
 		if outcome != reactor.Idle {
-			q.loop.Pace(outcome)
+			d.loop.Pace(outcome)
 		}
-		if q.signalled {
-			// Its goroutine is queued on this processor, where polling would keep it waiting.
-			q.signalled = false
+		if d.signalled {
+			// The caller that was just woken is queued on this processor, where polling would keep it waiting.
+			d.signalled = false
 			runtime.Gosched()
 		}
 		switch {
-		case len(q.finished) > 0 || q.takeWake():
-			return q.take(), nil
+		case len(d.finished) > 0 || d.takeWake():
+			return d.takeFinished(clock), nil
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
 		case outcome == reactor.Idle:
-			q.watch(ctx)
-			q.loop.Pace(outcome)
+			d.watch(ctx)
+			d.loop.Pace(outcome)
 		}
 	}
 }
 
-// Arm is for an owner that sleeps by its own means. If idle, it may sleep until fd is readable or the
-// deadline has passed; otherwise there is work now. Either way it then calls Poll. The descriptor is
-// always the same.
-func (q *Queue) Arm() (fd int, deadline time.Time, idle bool) {
-	if q.queues == 0 {
+func (d *driver) arm() (fd int, deadline time.Time, idle bool) {
+	if d.queues == 0 {
 		return -1, time.Now(), false
 	}
-	fd, deadline, idle = q.loop.Export()
-	return fd, deadline, !q.takeWake() && idle && len(q.finished) == 0
+	fd, deadline, idle = d.loop.Export()
+	return fd, deadline, !d.takeWake() && idle && len(d.finished) == 0
 }
 
-// Wake ends the owner's present or next sleep.
-func (q *Queue) Wake() {
-	q.woken.Store(true)
-	q.loop.Interrupt()
+// wake is the one method of a driver that any goroutine may call.
+func (d *driver) wake() {
+	d.woken.Store(true)
+	d.loop.Interrupt()
 }
 
 func (d *driver) takeWake() bool { return d.woken.Load() && d.woken.Swap(false) }
 
-// watch has the end of ctx wake the owner. That allocates, but only for a new context.
+// watch arranges for the owner to wake when ctx ends. That allocates, but only for a new context.
 func (d *driver) watch(ctx context.Context) {
 	if ctx.Done() == d.watched {
 		return
@@ -121,11 +115,23 @@ func (d *driver) runUntil(ctx context.Context, done func() bool) error {
 	return nil
 }
 
-// leave is the last step of closing a queue.
-func (d *driver) leave() {
+// removeQueue is the last step of disconnecting a queue.
+func (d *driver) removeQueue() {
 	d.queues--
 	if d.queues == 0 {
 		d.watch(context.Background())
 		d.loop.Close()
+	}
+}
+
+// disownBuffers is for a queue that closes while a sibling has yet to return its finished requests. It
+// removes their buffers, which lie in a mapping that is about to go, and gives them an error instead.
+func (d *driver) disownBuffers(mapping []byte) {
+	for _, r := range d.finished {
+		for _, buffer := range []*[]byte{&r.Data, &r.Command.In, &r.Command.Out} {
+			if _, inside := arena.Offset(mapping, *buffer); inside {
+				*buffer, r.Err = nil, cmp.Or(r.Err, ErrClosed)
+			}
+		}
 	}
 }

@@ -114,8 +114,8 @@ func hasSense(err error, key SenseKey) bool {
 	return ok && e.Key == key
 }
 
-// blamesPath reports whether another path, or this one later, may do better.
-func (e *SCSIError) blamesPath() bool {
+// isPathError reports whether another path, or this one later, may do better.
+func (e *SCSIError) isPathError() bool {
 	switch e.Code {
 	case scsi.CodePortInTransition, scsi.CodePortInStandby, scsi.CodePortUnavailable, scsi.CodeLUNNotSupported:
 		return true
@@ -123,14 +123,16 @@ func (e *SCSIError) blamesPath() bool {
 	return false
 }
 
+// deferred reports whether the sense data is a deferred error, which is about an earlier write.
 func (e *SCSIError) deferred() bool {
 	const deferredBit = 0x01
 	return (e.Key == scsi.KeyMediumError || e.Key == scsi.KeyHardwareError) && e.Sense[0]&deferredBit != 0
 }
 
-// pathFault returns the answer in err if it says that the port does not serve I/O.
+// pathFault returns the SCSI error in err if that says that the target port does not serve I/O, and otherwise
+// nil.
 func pathFault(err error) *SCSIError {
-	if e, ok := errors.AsType[*SCSIError](err); ok && e.Key == scsi.KeyNotReady && e.blamesPath() {
+	if e, ok := errors.AsType[*SCSIError](err); ok && e.Key == scsi.KeyNotReady && e.isPathError() {
 		return e
 	}
 	return nil
@@ -165,7 +167,7 @@ func (e *LoginError) Unwrap() error {
 	return nil
 }
 
-// explained puts one clear line in place of its causes' own.
+// explained is an error with a message of its own, which replaces those of the errors that it wraps.
 type explained struct {
 	message string
 	causes  []error

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 )
 
 // identity is what tells a disk from every other.
@@ -37,7 +38,8 @@ func (d *description) readDesignators(b []byte) {
 			d.group = binary.BigEndian.Uint16(padded(value, 4)[2:])
 		case association != ofDisk || kind == unitsGroup:
 		case kind == naa || kind == eui:
-			if worldwide = append(worldwide, text); kind == naa && len(text) > len(d.NAA) {
+			worldwide = append(worldwide, text)
+			if kind == naa && len(text) > len(d.NAA) {
 				d.NAA = text
 			}
 		default:
@@ -49,26 +51,30 @@ func (d *description) readDesignators(b []byte) {
 	d.identity = identity{serial: d.Serial, names: cmp.Or(strings.Join(worldwide, ","), strings.Join(others, ","))}
 }
 
-// checkIdentity compares a disk with the first that any path found.
-func (q *Queue) checkIdentity(found identity) error {
-	if found == (identity{}) && len(q.options.Paths) > 0 {
+// firstIdentity is the identity of the first disk that any of a queue's paths found. Any goroutine may use it.
+type firstIdentity struct{ first atomic.Pointer[identity] }
+
+// check fails unless a path has found that same disk.
+func (f *firstIdentity) check(found identity, multipath bool) error {
+	if found == (identity{}) && multipath {
 		return fmt.Errorf("%w for certain: it has no serial or name to compare paths by; give it one, or use one path", ErrIdentityChanged)
 	}
-	q.identity.CompareAndSwap(nil, &found)
-	if first := *q.identity.Load(); found != first {
+	f.first.CompareAndSwap(nil, &found)
+	if first := *f.first.Load(); found != first {
 		return differentDisk(found, first)
 	}
 	return nil
 }
 
-// checkShape compares what else must agree. Some targets give different disks the same names, so at
-// first even the sizes must; later the disk may have been resized.
-func (d *description) checkShape(found *description, sizeToo bool) error {
+// checkGeometry fails unless a path has found the same block size and, with sizeToo, the same size. Some
+// targets give different disks the same names, so the sizes must agree while the queue opens. Later they may
+// differ, because the disk may have been resized.
+func (d *description) checkGeometry(found *description, sizeToo bool) error {
 	if found.BlockSize == d.BlockSize && (!sizeToo || found.Size == d.Size) {
 		return nil
 	}
-	const shape = "%d bytes in blocks of %d"
-	return differentDisk(fmt.Sprintf(shape, found.Size, found.BlockSize), fmt.Sprintf(shape, d.Size, d.BlockSize))
+	const geometry = "%d bytes in blocks of %d"
+	return differentDisk(fmt.Sprintf(geometry, found.Size, found.BlockSize), fmt.Sprintf(geometry, d.Size, d.BlockSize))
 }
 
 func differentDisk(found, first any) error {

@@ -55,7 +55,7 @@ type Info struct {
 	Registration regpool.Strategy `json:"registration,omitempty"`
 	// Polling is set on an RDMA device only.
 	Polling ibv.Polling `json:"polling,omitempty"`
-	// RemoteInvalidation says that the target kills each command's key with its response.
+	// RemoteInvalidation says that the target invalidates each command's key with its response.
 	RemoteInvalidation bool `json:"remote_invalidation"`
 	Plan               Plan `json:"plan,omitzero"`
 }
@@ -69,7 +69,7 @@ type Plan struct {
 	ShortOfMemory bool `json:"short_of_memory"`
 }
 
-// PathState is what a session is good for.
+// PathState says whether a path can carry I/O.
 type PathState string
 
 // The states of a path.

@@ -13,7 +13,7 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-// answerSize is the room given to an answer of unknown length.
+// answerSize is the allocation length for data of unknown length.
 const answerSize = 4096
 
 // description is what one inspection found. It never changes afterwards.
@@ -23,15 +23,16 @@ type description struct {
 	portNumbers
 
 	state         PathState
-	alua          bool // Whether the target rated the port's group.
-	takesOver     bool // Whether it takes SET TARGET PORT GROUPS.
-	servingGroups []uint16
+	alua          bool     // Whether the target reported the ALUA state of the port's group.
+	explicitALUA  bool     // Whether the target takes SET TARGET PORT GROUPS.
+	servingGroups []uint16 // The port groups that serve I/O.
 
 	takesFUA, takesUnmap   bool
 	maxUnmap, maxWriteSame int64
 }
 
-// portNumbers is how the disk knows the port that a session came in by.
+// portNumbers is the relative target port identifier and the target port group of a session, from VPD page
+// 0x83.
 type portNumbers struct {
 	relativePort, group uint16
 }
@@ -39,11 +40,11 @@ type portNumbers struct {
 // sized reports whether the disk's size and limits are known. A standby path need not tell them.
 func (d *description) sized() bool { return d.BlockSize != 0 }
 
-// inspect asks the disk who and what it is, and returns how many doubts that settles. It runs outside
-// the owner. The last description of the same session, if any, stands in for what the disk cannot
-// tell while it is not ready.
-func (s *session) inspect(ctx context.Context, last *description) (d *description, doubts uint32, err error) {
-	// This fetches the unit attentions, which would otherwise outdate the answers that follow.
+// inspect reads the disk's identity, ALUA state, size and limits. It also returns how many requests for an
+// inspection had been made when it began. It runs in the path's goroutine. If the disk is not ready, the size
+// and limits come from last, which is the session's previous description or nil.
+func (s *session) inspect(ctx context.Context, last *description) (d *description, covered uint32, err error) {
+	// This clears the pending unit attentions first. One that came later would call for another inspection.
 	_, readiness := s.run(ctx, scsi.TestUnitReady(), nil, 0)
 	if _, answered := errors.AsType[*SCSIError](readiness); readiness != nil && !answered {
 		return nil, 0, readiness
@@ -52,7 +53,7 @@ func (s *session) inspect(ctx context.Context, last *description) (d *descriptio
 	case <-s.recheck:
 	default:
 	}
-	doubts = s.doubts.Load()
+	covered = s.inspectionsRequested.Load()
 
 	d = &description{Info: s.info(), state: PathActive}
 	pages, err := s.readIdentity(ctx, d)
@@ -60,7 +61,7 @@ func (s *session) inspect(ctx context.Context, last *description) (d *descriptio
 		return s.inspect(ctx, last)
 	}
 	if err == nil {
-		err = s.path.queue.checkIdentity(d.identity)
+		err = s.path.shared.identity.check(d.identity, len(s.options.Paths) > 0)
 	}
 	if err != nil {
 		return nil, 0, err
@@ -73,20 +74,22 @@ func (s *session) inspect(ctx context.Context, last *description) (d *descriptio
 			return nil, 0, err
 		}
 	}
-	switch err = s.readShape(ctx, d, pages); {
+	err = s.readGeometry(ctx, d, pages)
+	switch {
 	case err == nil:
 	case pathFault(err) != nil || !d.state.serves():
-		if d.BlockSize = 0; d.state.serves() {
+		d.BlockSize = 0
+		if d.state.serves() {
 			d.state = pathFault(err).pathState()
 		}
 	case last != nil && last.sized() && hasSense(err, scsi.KeyNotReady):
-		kept := *last // Requests then get the disk's own answer.
+		kept := *last // The path stays usable, so requests get the disk's own NOT READY.
 		kept.state, kept.servingGroups = d.state, d.servingGroups
 		d = &kept
 	default:
 		return nil, 0, err
 	}
-	return d, doubts, nil
+	return d, covered, nil
 }
 
 // startUnit starts a disk that is only stopped.
@@ -99,7 +102,7 @@ func (s *session) startUnit(ctx context.Context, readiness error) error {
 	return err
 }
 
-// info returns what the login settled.
+// info returns the fields of an Info that the login has decided.
 func (s *session) info() Info {
 	u, plan := s.path.url, s.terms.Plan
 	info := Info{
@@ -118,7 +121,8 @@ func (s *session) info() Info {
 // vpd is the pages of vital product data that a disk has, each without its header.
 type vpd map[scsi.VPDPage][]byte
 
-// readIdentity reads all that a path tells in any state.
+// readIdentity reads what a target reports in every ALUA state: the INQUIRY data, the VPD pages and that
+// state.
 func (s *session) readIdentity(ctx context.Context, d *description) (vpd, error) {
 	const inquirySize, directAccess, implicitALUA, explicitALUA = 36, 0x00, 0x10, 0x20
 	b, err := s.run(ctx, scsi.Inquiry(inquirySize), nil, inquirySize)
@@ -129,7 +133,7 @@ func (s *session) readIdentity(ctx context.Context, d *description) (vpd, error)
 	}
 	b = padded(b, inquirySize)
 	d.Vendor, d.Product, d.Revision = label(b[8:16]), label(b[16:32]), label(b[32:36])
-	d.takesOver = b[5]&explicitALUA != 0
+	d.explicitALUA = b[5]&explicitALUA != 0
 
 	pages, err := s.readVPD(ctx)
 	if err != nil {

@@ -11,9 +11,9 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 )
 
-// renewPatience is how long a login waits for [Options.RenewCHAP]. That may be reading a file on the
+// renewTimeout is how long a login waits for [Options.RenewCHAP]. That may be reading a file on the
 // very disk that the login is to bring back.
-const renewPatience = 500 * time.Millisecond
+const renewTimeout = 500 * time.Millisecond
 
 var errRenewalStalled = errors.New("their source does not answer")
 
@@ -30,8 +30,8 @@ type renewal struct {
 // two ends change a secret in either order.
 type keyring struct {
 	options *Options
-	inURL   credentialPair // These always win.
-	latest  credentialPair // As last renewed.
+	inURL   credentialPair // Credentials in the URL override all others.
+	latest  credentialPair // These are from the last call of RenewCHAP that succeeded.
 	working credentialPair // Those of the last login that succeeded, or else the first ones.
 	pending chan renewal   // Set while a call of RenewCHAP has not been collected.
 	failure string         // The last failure to renew, which is logged once.
@@ -73,7 +73,8 @@ func (k *keyring) logIn(ctx context.Context, d dialer) (*session, error) {
 	return nil, refusal
 }
 
-// candidates includes the mixed pairs, since each end may have changed only one of its two secrets so far.
+// candidates returns the credentials to try, in order. They include the mixes of old and new, since each end
+// may have changed only one of its two secrets so far. None of them gives up mutual CHAP if the latest has it.
 func (k *keyring) candidates() []credentialPair {
 	pairs := []credentialPair{k.latest}
 	for _, pair := range []credentialPair{k.working, {k.latest.chap, k.working.targetCHAP}, {k.working.chap, k.latest.targetCHAP}} {
@@ -116,7 +117,7 @@ func (k *keyring) ask(ctx context.Context) renewal {
 	case got := <-k.pending:
 		k.pending = nil
 		return got
-	case <-time.After(renewPatience):
+	case <-time.After(renewTimeout):
 	case <-ctx.Done():
 	}
 	return renewal{err: errRenewalStalled}

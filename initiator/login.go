@@ -12,8 +12,8 @@ import (
 
 const maxRedirects = 8
 
-// loginPause follows each login response on an RDMA device. tgt changes state only when the send of
-// its response completes, and fails a request that overtakes that, as one can on Soft-RoCE.
+// loginPause follows each login response on an RDMA device. tgt enters the next login stage only when it sees
+// the completion of its own response, and fails a request that arrives before that, as one can on Soft-RoCE.
 const loginPause = 10 * time.Millisecond
 
 // dial connects and logs in.
@@ -118,7 +118,7 @@ func (l *login) run(ctx context.Context) error {
 		*h.ISID() = l.isid
 		text := l.request.Bytes()
 		l.request = nil
-		err := l.session.converse(ctx, h, text, l.receive)
+		err := l.session.roundTrip(ctx, h, text, l.receive)
 		if err == nil && l.url.Transport == ISER {
 			pause(ctx, loginPause)
 		}
@@ -142,17 +142,19 @@ func (l *login) nextStage() iscsi.Stage {
 	return iscsi.FullFeature
 }
 
-// receive runs inside the datamover's event, so that what follows the last response is read under
-// the new parameters.
+// receive handles a login response. It runs inside the datamover's callback, so that the PDU after the last
+// response is already read with the negotiated parameters.
 func (l *login) receive(pdu iscsi.PDU) error {
 	if l.heard != nil {
 		l.heard()
 	}
 	asked := l.nextStage()
-	if l.response = append(l.response, pdu.Data...); len(l.response) > iscsi.MaxLoginText {
+	l.response = append(l.response, pdu.Data...)
+	if len(l.response) > iscsi.MaxLoginText {
 		return iscsi.Violation("a login response has more than %d bytes", iscsi.MaxLoginText)
 	}
-	if l.continued = pdu.Has(iscsi.Continue); l.continued {
+	l.continued = pdu.Has(iscsi.Continue)
+	if l.continued {
 		return nil
 	}
 	text, err := iscsi.ParseText(l.response)
@@ -176,7 +178,8 @@ func (l *login) receive(pdu iscsi.PDU) error {
 	if _, next := pdu.Stages(); next != asked || asked == l.stage {
 		return iscsi.Violation("the target went from login stage %d to %d unasked", l.stage, next)
 	}
-	if l.stage = asked; l.stage == iscsi.FullFeature {
+	l.stage = asked
+	if l.stage == iscsi.FullFeature {
 		return l.finish()
 	}
 	l.offer()

@@ -3,64 +3,60 @@ package initiator
 import (
 	"sync"
 	"sync/atomic"
+
+	"github.com/goiser/goiser/internal/reactor"
 )
 
-// mailbox is how other goroutines reach the owner. It keeps their order.
+// mailbox is how other goroutines reach the owner, which handles their messages in the order of arrival.
 type mailbox struct {
-	pending atomic.Bool // Whether there are letters.
-	mu      sync.Mutex
-	letters []letter
-	closed  bool
+	member *reactor.Member // Waking this gives the owner a turn.
 
-	reading []letter // The owner's.
+	pending  atomic.Bool // Whether there are messages, so that the owner can check without the lock.
+	mu       sync.Mutex
+	messages []message
+	closed   bool
+
+	taken []message // The owner is reading these. The two slices swap, so neither is allocated again.
 }
 
-// letter is a request to submit, or else a function to run.
-type letter struct {
+// message is a request for the owner to submit, or else a function for it to run.
+type message struct {
 	request *Request
-	run     func()
+	run     func(*owner)
 }
 
-func (q *Queue) mail(l letter) bool {
-	m := &q.mailbox
-	m.mu.Lock()
-	open := !m.closed
+// send reports whether the owner will get the message, which it does unless the queue has been closed.
+func (b *mailbox) send(m message) bool {
+	b.mu.Lock()
+	open := !b.closed
 	if open {
-		m.letters = append(m.letters, l)
-		m.pending.Store(true)
+		b.messages = append(b.messages, m)
+		b.pending.Store(true)
 	}
-	m.mu.Unlock()
-	q.member.Wake()
+	b.mu.Unlock()
+	b.member.Wake()
 	return open
 }
 
-// post has the owner run f, and reports whether it will.
-func (q *Queue) post(f func()) bool { return q.mail(letter{run: f}) }
+// post asks the owner to run f, and reports whether it will.
+func (b *mailbox) post(f func(*owner)) bool { return b.send(message{run: f}) }
 
-// readMail reports whether there was any.
-func (q *Queue) readMail() bool {
-	m := &q.mailbox
-	if !m.pending.Load() {
-		return false
+// take returns the messages that have arrived. Only the owner calls it, and the slice is valid until its
+// next call.
+func (b *mailbox) take() []message {
+	if !b.pending.Load() {
+		return nil
 	}
-	m.mu.Lock()
-	m.pending.Store(false)
-	m.letters, m.reading = m.reading[:0], m.letters
-	m.mu.Unlock()
-	for _, l := range m.reading {
-		if l.request != nil {
-			q.Submit(l.request)
-		} else {
-			l.run()
-		}
-	}
-	clear(m.reading)
-	return true
+	b.mu.Lock()
+	b.pending.Store(false)
+	b.messages, b.taken = b.taken[:0], b.messages
+	b.mu.Unlock()
+	return b.taken
 }
 
-func (q *Queue) closeMailbox() {
-	q.mailbox.mu.Lock()
-	q.mailbox.closed = true
-	q.mailbox.mu.Unlock()
-	q.readMail()
+// close refuses further messages. The owner must still handle those that have arrived.
+func (b *mailbox) close() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.closed = true
 }

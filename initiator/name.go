@@ -47,7 +47,8 @@ func nameIn(text string) string {
 	return ""
 }
 
-// machineName hashes the machine's identifier, which is not for the network to see.
+// machineName derives a name from the machine ID and the host name. It hashes them, because the machine ID is
+// confidential.
 func machineName() string {
 	id, _ := os.ReadFile("/etc/machine-id") // Either may be missing.
 	host, _ := os.Hostname()
@@ -80,7 +81,8 @@ func NewISID() [6]byte {
 	return isid
 }
 
-// nthISID leaves the last two bytes alone, which are where people count their own sessions.
+// nthISID derives the ISID of a queue's nth path. It leaves the last two bytes alone, because users number
+// their own ISIDs there.
 func nthISID(first [6]byte, n int) [6]byte {
 	first[3] += byte(n)
 	return first

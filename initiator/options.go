@@ -16,7 +16,7 @@ import (
 	"github.com/goiser/goiser/verbs/ibv"
 )
 
-// Forever is a time limit that never passes.
+// Forever is a timeout that never expires.
 const Forever time.Duration = math.MaxInt64
 
 // Options configure a connection. The zero value of each field is its default.
@@ -45,16 +45,17 @@ type Options struct {
 	// Provider replaces the verbs provider of iser:// and iser+tcp:// URLs.
 	Provider verbs.Provider
 
-	// Paths are more URLs of the same disk. Of those that the target rates best, the first that works
-	// carries the I/O.
+	// Paths are more URLs of the same disk. The first URL with an active path carries the I/O or, if there is
+	// none, the first with a non-optimized one.
 	Paths []string
 	// Sessions is how many sessions share the I/O of each URL: 1 by default.
 	Sessions int
 
 	// FailAfter is how long I/O waits for a working path, or is retried: 2 minutes by default.
 	FailAfter time.Duration
-	// FenceAfter is how long the writes of a lost session are taken to live on, where the target
-	// offers no way to end them: 1 minute by default.
+	// FenceAfter matters when a session is lost with writes in flight, and the target offers no way to end
+	// them. I/O then waits this long, after which those writes are assumed to have expired: 1 minute by
+	// default.
 	FenceAfter time.Duration
 	// PingInterval is the silence after which a session is pinged, and the time that it has to
 	// answer: 5 seconds by default, and 2 with Paths.
@@ -66,7 +67,7 @@ type Options struct {
 
 	// Timestamps fills in each request's [Times].
 	Timestamps bool
-	// Logger hears of paths that fail and return. The default is silence.
+	// Logger records paths that fail and return. By default nothing is logged.
 	Logger *zap.Logger
 }
 

@@ -11,18 +11,18 @@ import (
 )
 
 const (
-	// The first retries of a task are at once, and are made however short FailAfter is.
+	// promptRetries is how many retries of a task need no back-off. They are made however short FailAfter is.
 	promptRetries = 3
 	firstBackoff  = time.Millisecond
 	maxBackoff    = 256 * time.Millisecond
-	// maxFaultRetries bounds the retries of failures that need not ever pass.
+	// maxFaultRetries bounds the retries after errors that may be permanent, such as ABORTED COMMAND.
 	maxFaultRetries = 5
 	// maxPinRetries gives the other queues of the process half a second to unpin some memory.
 	maxPinRetries = 12
 )
 
-// settle decides what becomes of a task whose command has ended.
-func (q *Queue) settle(s *session, t task, err error) {
+// settle ends or retries the task of a command that has ended with err, which is nil after a success.
+func (q *ioQueue) settle(s *session, t task, err error) {
 	if err == nil {
 		q.end(t, nil)
 		return
@@ -30,13 +30,14 @@ func (q *Queue) settle(s *session, t task, err error) {
 	e, answered := errors.AsType[*SCSIError](err)
 	switch {
 	case answered:
-		q.settleAnswer(s, t, e)
-	case errors.Is(err, verbs.ErrLockedMemory) && s.starved && t.request.Err == nil:
+		q.settleStatus(s, t, e)
+	case errors.Is(err, verbs.ErrLockedMemory) && s.outOfLockedMemory && t.request.Err == nil:
+		// This costs no attempt, since the session waits for another command to unpin its buffer.
 		q.enqueue(t)
 	case errors.Is(err, verbs.ErrLockedMemory) && t.attempts < maxPinRetries:
 		q.retry(t, err)
 	case errors.Is(err, errAborted):
-		q.reissue(t, fmt.Errorf("%w: it was aborted; check whether it took effect", ErrInterrupted), err)
+		q.retryIfRepeatable(t, fmt.Errorf("%w: it was aborted; check whether it took effect", ErrInterrupted), err)
 	case errors.Is(err, errTargetFailure) && t.repeatable() && t.attempts < maxFaultRetries:
 		q.retry(t, err)
 	default:
@@ -44,24 +45,25 @@ func (q *Queue) settle(s *session, t task, err error) {
 	}
 }
 
-func (q *Queue) settleAnswer(s *session, t task, e *SCSIError) {
+// settleStatus is settle for a command whose SCSI status was not GOOD.
+func (q *ioQueue) settleStatus(s *session, t task, e *SCSIError) {
 	switch {
 	case e.Status == scsi.StatusBusy, e.Status == scsi.StatusTaskSetFull:
 		q.retry(t, e)
 	case e.Status == scsi.StatusTaskAborted: // It may have run before another host aborted it.
-		q.reissue(t, fmt.Errorf("%w: the target aborted it (%w); check whether it took effect", ErrInterrupted, e), e)
+		q.retryIfRepeatable(t, fmt.Errorf("%w: the target aborted it (%w); check whether it took effect", ErrInterrupted, e), e)
 	case e.deferred():
-		// It tells of an earlier write, and this command has not run.
-		q.lostWrite = e
+		// A deferred error is about an earlier write. This command has not run, so it is sent again.
+		q.deferredError = e
 		q.retry(t, e)
 	case e.Key == scsi.KeyUnitAttention:
-		s.doubt()
+		s.requestInspection()
 		q.retry(t, e)
-	case e.blamesPath() && t.request == &s.poke:
-		s.doubt()
+	case e.isPathError() && t.request == &s.idleCheck:
+		s.requestInspection()
 		q.end(t, e)
-	case e.blamesPath() && t.request.pinned == nil:
-		s.doubt()
+	case e.isPathError() && t.request.session == nil:
+		s.requestInspection()
 		q.retry(t, e)
 	case e.Code == scsi.CodeBecomingReady:
 		q.retry(t, e)
@@ -80,8 +82,8 @@ func (q *Queue) settleAnswer(s *session, t task, e *SCSIError) {
 // repeatable reports whether running the task twice is as good as once.
 func (t *task) repeatable() bool { return t.op != OpCommand || len(t.request.Command.In) > 0 }
 
-// reissue retries a task that may have run or, if that is not safe, ends it as interrupted.
-func (q *Queue) reissue(t task, interrupted, cause error) {
+// retryIfRepeatable retries a task that may have run or, if that is not safe, ends it as interrupted.
+func (q *ioQueue) retryIfRepeatable(t task, interrupted, cause error) {
 	if t.repeatable() {
 		q.retry(t, cause)
 	} else {
@@ -89,27 +91,29 @@ func (q *Queue) reissue(t task, interrupted, cause error) {
 	}
 }
 
-func (q *Queue) retry(t task, cause error) {
-	if t.attempts++; t.attempts == 1 {
-		t.troubled = q.now
+// retry queues a task again, at once or after a back-off. It fails a task that has been failing for too long.
+func (q *ioQueue) retry(t task, cause error) {
+	t.attempts++
+	if t.attempts == 1 {
+		t.firstFailed = q.owner.now
 	}
-	patience := q.options.FailAfter
-	if t.request.pinned != nil {
-		patience = min(patience, q.options.LoginTimeout)
+	timeout := q.owner.options.FailAfter
+	if t.request.session != nil {
+		timeout = min(timeout, q.owner.options.LoginTimeout)
 	}
-	switch troubled := q.now - t.troubled; {
-	case q.closed:
+	switch failing := q.owner.now - t.firstFailed; {
+	case q.owner.closed:
 		q.end(t, ErrClosed)
 		return
 	case t.request.Err != nil:
 		q.end(t, t.request.Err)
 		return
-	case troubled >= patience && (t.attempts > promptRetries || troubled >= q.options.CommandTimeout):
-		q.end(t, fmt.Errorf("%w after %d attempts in %v: %w", ErrTimeout, t.attempts, troubled.Round(time.Millisecond), cause))
+	case failing >= timeout && (t.attempts > promptRetries || failing >= q.owner.options.CommandTimeout):
+		q.end(t, fmt.Errorf("%w after %d attempts in %v: %w", ErrTimeout, t.attempts, failing.Round(time.Millisecond), cause))
 		return
 	}
-	if t.request.pinned == nil {
-		q.count(&q.status.stats.Retries)
+	if t.request.session == nil {
+		q.owner.shared.status.count(Stats{Retries: 1})
 	}
 	if t.attempts <= promptRetries {
 		q.enqueue(t)
@@ -117,16 +121,16 @@ func (q *Queue) retry(t task, cause error) {
 	}
 	const maxDoublings = 16
 	backoff := min(firstBackoff<<min(t.attempts-promptRetries-1, maxDoublings), maxBackoff)
-	t.notBefore = q.now + backoff
+	t.notBefore = q.owner.now + backoff
 	q.delayed = append(q.delayed, t)
-	q.soon(backoff)
+	q.owner.housekeepingWithin(backoff)
 }
 
 // resumeDelayed queues the tasks whose back-off is over.
-func (q *Queue) resumeDelayed() {
+func (q *ioQueue) resumeDelayed() {
 	q.delayed = slices.DeleteFunc(q.delayed, func(t task) bool {
-		if t.notBefore > q.now {
-			q.soon(t.notBefore - q.now)
+		if t.notBefore > q.owner.now {
+			q.owner.housekeepingWithin(t.notBefore - q.owner.now)
 			return false
 		}
 		q.enqueue(t)
@@ -134,11 +138,13 @@ func (q *Queue) resumeDelayed() {
 	})
 }
 
-// end closes the account of a task, and that of its request with the last.
-func (q *Queue) end(t task, err error) {
+// end ends a task. The first error fails the request, and cancels its other tasks that have not been sent. If
+// a flush must stand in for FUA, that takes the place of the request's last task.
+func (q *ioQueue) end(t task, err error) {
 	r := t.request
 	if err != nil && r.Err == nil {
-		if r.Err = err; r.tasks > 1 {
+		r.Err = err
+		if r.tasks > 1 {
 			q.failWaiting(func(other task) bool { return other.request == r }, err)
 		}
 	}
@@ -147,28 +153,33 @@ func (q *Queue) end(t task, err error) {
 		q.enqueue(task{request: r, op: OpFlush})
 		return
 	}
-	if r.tasks--; r.tasks > 0 {
-		return
+	r.tasks--
+	if r.tasks == 0 {
+		q.finish(r)
 	}
-	if r.Op == OpFlush && r.Err == nil && q.lostWrite != nil {
-		r.Err, q.lostWrite = fmt.Errorf("an earlier write was lost: %w", q.lostWrite), nil
+}
+
+// finish hands a request whose tasks have all ended to whoever waits for it.
+func (q *ioQueue) finish(r *Request) {
+	if r.Op == OpFlush && r.Err == nil && q.deferredError != nil {
+		r.Err, q.deferredError = fmt.Errorf("an earlier write was lost: %w", q.deferredError), nil
 	}
 	switch {
 	case r.abandoned != nil:
 		if r.mutates() {
-			q.strays--
+			q.abandonedWrites--
 		}
 		r.abandoned()
 	case r.done != nil:
-		q.signalled = true
+		q.owner.driver.signalled = true
 		r.done <- struct{}{}
-	case r.pinned == nil: // Otherwise it is a poke, which nobody waits for.
-		q.finished = append(q.finished, r)
+	case r.session == nil: // Otherwise it is a session's idle check, which nobody waits for.
+		q.owner.driver.finished = append(q.owner.driver.finished, r)
 	}
 }
 
-// failWaiting ends those of the tasks not in flight that match.
-func (q *Queue) failWaiting(match func(task) bool, err error) {
+// failWaiting ends with err each task that matches and is not in flight.
+func (q *ioQueue) failWaiting(match func(task) bool, err error) {
 	var failed []task
 	take := func(t task) bool {
 		if match(t) {
@@ -178,9 +189,9 @@ func (q *Queue) failWaiting(match func(task) bool, err error) {
 	}
 	q.waiting.DeleteFunc(take)
 	q.delayed = slices.DeleteFunc(q.delayed, take)
-	for _, p := range q.paths {
+	for _, p := range q.owner.paths.all {
 		if p.session != nil {
-			p.session.pinned.DeleteFunc(take)
+			p.session.ownTasks.DeleteFunc(take)
 		}
 	}
 	for _, t := range failed {

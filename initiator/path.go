@@ -11,28 +11,28 @@ import (
 )
 
 const (
-	// redialEvery keeps the pause after a target's return well under a second.
+	// redialEvery is short, so that I/O resumes well within a second of the return of a target.
 	redialEvery = 200 * time.Millisecond
-	// knockTimeout is the wait for a sign of life from a portal that has been silent.
-	knockTimeout = 600 * time.Millisecond
+	// probeTimeout is how long a silent portal gets before it is probed, and how long each probe waits.
+	probeTimeout = 600 * time.Millisecond
 	// inspectEvery paces the inspections of a path that is logged in but takes no I/O.
 	inspectEvery = 500 * time.Millisecond
 )
 
-// path is one way to the disk: a URL and an ISID, with a session whenever it can have one. Its
-// supervisor makes the sessions and inspects them, and tells the queue's owner.
+// path is one route to the disk: a URL and an ISID, with a session whenever it can have one. It has a
+// goroutine, which logs in, inspects the disk, and posts the results to the queue's owner.
 type path struct {
 	dialer
-	queue *Queue
-	rank  int // Its URL's place in the order of preference.
-	lun   uint64
+	shared *shared
+	rank   int // Its URL's place in the order of preference.
+	lun    uint64
 
-	lists   []byte      // An UNMAP parameter list for each slot.
-	scratch chan []byte // Holds the buffer for pinned commands while it is free.
+	unmapLists []byte      // An UNMAP parameter list for each slot.
+	scratch    chan []byte // This has the buffer for [session.run] while nobody uses it.
 
-	registered atomic.Pointer[registration] // The latest that it has made.
+	registered atomic.Pointer[registration] // The latest registration that the path has made.
 
-	// The rest is the owner's.
+	// Only the owner may use the remaining fields.
 	session        *session
 	state          PathState
 	since          time.Time
@@ -40,8 +40,8 @@ type path struct {
 	tried          bool  // Whether its first attempt has ended.
 	worked         bool  // Whether any session has led to the disk.
 	reconnects     int
-	ghost          *ghost
-	lacksWriteSame bool
+	unfenced       *unfencedSession // Nil unless the writes of a lost session may still land.
+	lacksWriteSame bool             // Whether the target has refused WRITE SAME, which it had advertised.
 }
 
 // verified reports whether the path has a session that is known to lead to the disk.
@@ -57,19 +57,23 @@ func (p *path) log() *zap.Logger {
 
 func (p *path) logFailure() { p.log().Warn("path failed", zap.String("error", p.err.Error())) }
 
+// supervise is the path's goroutine. It logs in again whenever the path has no session, until ctx ends.
 func (p *path) supervise(ctx context.Context) {
 	first := p.dialer
 	first.diagnose = true
-	for dial := first.dial; ; {
+	dial := first.dial
+	for {
 		began := time.Now()
 		s, err := dial(ctx)
 		if err == nil {
 			p.serve(ctx, s)
 		} else if !errors.Is(err, context.Canceled) {
-			p.queue.post(func() { p.queue.setState(p, PathConnecting, err) })
+			p.shared.mailbox.post(func(o *owner) { o.paths.setState(p, PathConnecting, err) })
 		}
-		if dial = p.redial; p.url.Transport == ISER && errors.Is(err, ErrRefused) && !errors.Is(err, ErrTimeout) {
-			// A target that is starting gets no knock: tgt crashes if one is withdrawn while it pins its buffers.
+		dial = p.redial
+		if p.url.Transport == ISER && errors.Is(err, ErrRefused) && !errors.Is(err, ErrTimeout) {
+			// The target may be starting, so it gets no probe. tgt crashes if a connection request is withdrawn
+			// while it pins its buffers.
 			dial = p.dial
 		}
 		if !pause(ctx, redialEvery-time.Since(began)) {
@@ -78,18 +82,20 @@ func (p *path) supervise(ctx context.Context) {
 	}
 }
 
-// redial is dial that gives up early on a connection made into a silent network, once a second one
-// shows that the portal is back. A slow portal gets all of its time.
+// redial is dial for a portal that may be unreachable. A connection that was begun while the network dropped
+// packets is slow to notice its return, so redial probes the portal on other connections meanwhile. If a probe
+// is answered and the login is not, redial gives up, and the caller dials afresh. A portal that is merely slow
+// gets the whole login timeout.
 func (p *path) redial(ctx context.Context) (*session, error) {
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
 	silence, heard := context.WithCancel(ctx)
 	defer heard()
-	p.queue.helpers.Go(func() {
-		for wait := knockTimeout; pause(silence, wait); {
+	p.shared.goroutines.Go(func() {
+		for wait := probeTimeout; pause(silence, wait); {
 			began := time.Now()
 			// The first connection has a moment to catch up, since the portal may only have been slow.
-			if p.knock(silence) && pause(silence, redialEvery/2) {
+			if p.probe(silence) && pause(silence, redialEvery/2) {
 				giveUp()
 			}
 			wait = redialEvery - time.Since(began)
@@ -100,7 +106,7 @@ func (p *path) redial(ctx context.Context) (*session, error) {
 	return d.dial(ctx)
 }
 
-// pause sleeps, and reports whether ctx has outlasted that.
+// pause sleeps for d or until ctx ends, and reports whether ctx is still live.
 func pause(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-time.After(d):
@@ -109,9 +115,9 @@ func pause(ctx context.Context, d time.Duration) bool {
 	return ctx.Err() == nil
 }
 
-// knock reports whether the portal answers the start of a discovery login, which disturbs no session.
-func (p *path) knock(ctx context.Context) (answered bool) {
-	ctx, cancel := context.WithTimeout(ctx, knockTimeout)
+// probe reports whether the portal answers the start of a discovery login, which disturbs no session.
+func (p *path) probe(ctx context.Context) (answered bool) {
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	d := dialer{options: p.options, url: p.url.portal(), isid: NewISID(), depth: 1}
 	d.heard = func() {
@@ -126,23 +132,25 @@ func (p *path) knock(ctx context.Context) (answered bool) {
 
 // serve hands a session to the owner, and inspects it as needed until it is lost.
 func (p *path) serve(ctx context.Context, s *session) {
-	q := p.queue
+	mailbox := &p.shared.mailbox
 	s.path = p
-	if !q.post(func() { q.adopt(s) }) {
+	if !mailbox.post(func(o *owner) { o.paths.adopt(s) }) {
 		s.close()
 		return
 	}
 	var known *description
 	for ctx.Err() == nil {
-		found, doubts, err := s.inspect(ctx, known)
+		found, covered, err := s.inspect(ctx, known)
 		if err == nil {
 			known = found
-			// A standby needs its registration to take over, but may not accept it before.
-			if failure := s.catchUp(ctx); found.state.serves() {
+			// A standby path needs its registration in order to take over, but may refuse it while on standby.
+			// So a failure counts only on a path that serves I/O.
+			failure := s.registerIfMissed(ctx)
+			if found.state.serves() {
 				err = failure
 			}
 		}
-		q.post(func() { q.inspected(s, found, doubts, err) })
+		mailbox.post(func(o *owner) { o.paths.inspected(s, found, covered, err) })
 		var again <-chan time.Time
 		if err != nil || !found.state.serves() {
 			again = time.After(inspectEvery)

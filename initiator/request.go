@@ -47,11 +47,11 @@ type Request struct {
 	Times
 
 	progress
-	pinned *session      // If set, the only session to use.
-	done   chan struct{} // If set, it is told in place of the owner.
+	session *session      // If this is set, no other session may send the request.
+	done    chan struct{} // If this is set, it is signalled, and Poll and Wait do not return the request.
 }
 
-// progress is the queue's account of a request.
+// progress is what the queue knows of a request that it is working on.
 type progress struct {
 	tasks      int    // How many of its parts have not ended.
 	flushAfter bool   // Whether a flush must stand in for FUA.

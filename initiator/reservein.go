@@ -44,7 +44,7 @@ type ReservationCapabilities struct {
 
 // Status reads the keys and the reservation.
 func (r Reservations) Status(ctx context.Context) (status ReservationStatus, err error) {
-	sessions, err := r.queue.liveSessions(ctx)
+	sessions, err := r.registrar.mailbox.liveSessions(ctx)
 	if err == nil {
 		status.Generation, status.Keys, err = sessions[0].readKeys(ctx)
 	}
@@ -54,10 +54,10 @@ func (r Reservations) Status(ctx context.Context) (status ReservationStatus, err
 	return status, err
 }
 
-// Registrants reads whose each key is. Not every target tells.
+// Registrants reads which initiator has registered each key. Not every target supports that.
 func (r Reservations) Registrants(ctx context.Context) ([]Registrant, error) {
 	const fixedSize, idHeaderSize, iscsiProtocol, holderBit = 24, 4, 0x5, 0x01
-	sessions, err := r.queue.liveSessions(ctx)
+	sessions, err := r.registrar.mailbox.liveSessions(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -78,7 +78,7 @@ func (r Reservations) Registrants(ctx context.Context) ([]Registrant, error) {
 // Capabilities reads what the disk's reservations can do.
 func (r Reservations) Capabilities(ctx context.Context) (c ReservationCapabilities, err error) {
 	const size, typesValid = 8, 0x80
-	sessions, err := r.queue.liveSessions(ctx)
+	sessions, err := r.registrar.mailbox.liveSessions(ctx)
 	if err != nil {
 		return c, err
 	}

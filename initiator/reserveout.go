@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/goiser/goiser/internal/scsi"
 )
@@ -23,13 +24,17 @@ const (
 	ExclusiveAccessAllRegistrants  = scsi.ExclusiveAccessAllRegistrants
 )
 
-// Reservations works a disk's persistent reservations, from any goroutine. A registration belongs to
+// Reservations reads and changes a disk's persistent reservations, from any goroutine. A registration belongs to
 // the initiator name and ISID, so one that must outlive the process needs [Options.ISID].
-type Reservations struct{ queue *Queue }
+type Reservations struct{ registrar *registrar }
 
-// Reservations returns the disk's reservations. Their calls need the owner to be polling, so it cannot
-// be the caller.
-func (q *Queue) Reservations() Reservations { return Reservations{q} }
+// registrar is a queue's state for persistent reservations. Any goroutine may use it.
+type registrar struct {
+	mailbox   *mailbox
+	pathCount int
+	// wanted is the latest registration, or nil. A path that has missed it makes it after its next inspection.
+	wanted atomic.Pointer[registration]
+}
 
 // registration is what all of a queue's sessions should have.
 type registration struct {
@@ -37,73 +42,75 @@ type registration struct {
 	persist bool
 }
 
-// Register gives every session the key, whatever it had; zero unregisters. A path that is down follows
-// when it returns, unless the key has been removed meanwhile. With persist the disk keeps its
-// reservations through a loss of power.
+// Register registers the key for every session, in place of any earlier key. A key of zero unregisters. A path
+// that is down is registered when it returns, unless the key has been removed meanwhile. With persist the disk
+// keeps its reservations through a loss of power (APTPL).
 func (r Reservations) Register(ctx context.Context, key uint64, persist bool) error {
-	wish := &registration{key, persist}
-	sessions, err := r.queue.liveSessions(ctx)
+	wanted := &registration{key, persist}
+	sessions, err := r.registrar.mailbox.liveSessions(ctx)
 	if err != nil {
 		return err
 	}
-	if err := sessions[0].register(ctx, wish); err != nil {
+	if err := sessions[0].register(ctx, wanted); err != nil {
 		return err
 	}
-	r.queue.registration.Store(wish)
+	r.registrar.wanted.Store(wanted)
 	for _, s := range sessions[1:] {
-		failure := s.register(ctx, wish)
+		failure := s.register(ctx, wanted)
 		if pathFault(failure) == nil && !errors.Is(failure, ErrInterrupted) {
 			err = cmp.Or(err, failure)
 		}
 	}
 	// A path may have come up since the sessions were listed.
-	r.queue.post(func() {
-		for _, p := range r.queue.paths {
-			if p.session != nil && p.registered.Load() != wish {
-				p.session.doubt()
+	r.registrar.mailbox.post(func(o *owner) {
+		for _, p := range o.paths.all {
+			if p.session != nil && p.registered.Load() != wanted {
+				p.session.requestInspection()
 			}
 		}
 	})
 	return err
 }
 
-func (s *session) register(ctx context.Context, wish *registration) error {
-	_, err := s.run(ctx, scsi.PersistentReserveOut(scsi.ActionRegisterAndIgnore, 0), scsi.AppendReserveOut(nil, 0, wish.key, wish.persist), 0)
+func (s *session) register(ctx context.Context, wanted *registration) error {
+	_, err := s.run(ctx, scsi.PersistentReserveOut(scsi.ActionRegisterAndIgnore, 0), scsi.AppendReserveOut(nil, 0, wanted.key, wanted.persist), 0)
 	if err == nil {
-		s.path.registered.Store(wish)
+		s.path.registered.Store(wanted)
 	}
 	return err
 }
 
-// catchUp makes a registration that the path has missed. A key that the disk no longer has was
-// preempted or cleared, and registering it again would undo that fence.
-func (s *session) catchUp(ctx context.Context) error {
-	wish := s.path.queue.registration.Load()
-	if wish == nil || wish == s.path.registered.Load() {
+// registerIfMissed makes a registration that the path has missed while it was down. It does not if the disk no
+// longer has the key: another host has then preempted or cleared it, and registering again would undo that.
+func (s *session) registerIfMissed(ctx context.Context) error {
+	wanted := s.path.shared.registrar.wanted.Load()
+	if wanted == nil || wanted == s.path.registered.Load() {
 		return nil
 	}
 	_, keys, err := s.readKeys(ctx)
-	if err != nil || wish.key != 0 && !slices.Contains(keys, wish.key) {
+	if err != nil || wanted.key != 0 && !slices.Contains(keys, wanted.key) {
 		return err
 	}
-	return s.register(ctx, wish)
+	return s.register(ctx, wanted)
 }
 
 // Reserve takes the reservation with a registered key.
 func (r Reservations) Reserve(ctx context.Context, key uint64, t ReservationType) error {
-	if len(r.queue.paths) > 1 && t.Valid() && !t.AdmitsRegistrants() {
+	if r.registrar.pathCount > 1 && t.Valid() && !t.AdmitsRegistrants() {
 		return fmt.Errorf("%v would keep this initiator's other sessions out; use %v-registrants-only", t, t)
 	}
-	sessions, err := r.queue.liveSessions(ctx)
+	sessions, err := r.registrar.mailbox.liveSessions(ctx)
 	if err != nil {
 		return err
 	}
-	// If it is held already, only the holder's session is not refused.
+	// If we hold the reservation already, the target refuses every session but the holder, so try each.
 	for _, s := range sessions {
 		failure := s.reserveOut(ctx, scsi.ActionReserve, t, key, 0)
-		if err = cmp.Or(err, failure); failure == nil {
+		if failure == nil {
 			return nil
-		} else if !errors.Is(failure, ErrReservationConflict) {
+		}
+		err = cmp.Or(err, failure)
+		if !errors.Is(failure, ErrReservationConflict) {
 			break
 		}
 	}
@@ -112,13 +119,14 @@ func (r Reservations) Reserve(ctx context.Context, key uint64, t ReservationType
 
 // Release gives the reservation up, through whichever session holds it.
 func (r Reservations) Release(ctx context.Context, key uint64, t ReservationType) error {
-	sessions, err := r.queue.liveSessions(ctx)
+	sessions, err := r.registrar.mailbox.liveSessions(ctx)
 	for i, s := range sessions {
-		if failure := s.reserveOut(ctx, scsi.ActionRelease, t, key, 0); i == 0 || pathFault(failure) == nil {
+		failure := s.reserveOut(ctx, scsi.ActionRelease, t, key, 0)
+		if i == 0 || pathFault(failure) == nil {
 			err = cmp.Or(err, failure)
 		}
 	}
-	if err != nil || len(r.queue.paths) == len(sessions) {
+	if err != nil || r.registrar.pathCount == len(sessions) {
 		return err
 	}
 	held, err := sessions[0].readReservation(ctx)
@@ -144,7 +152,7 @@ func (r Reservations) PreemptAndAbort(ctx context.Context, key, victim uint64, t
 }
 
 func (r Reservations) out(ctx context.Context, action scsi.ServiceAction, t ReservationType, key, actionKey uint64) error {
-	sessions, err := r.queue.liveSessions(ctx)
+	sessions, err := r.registrar.mailbox.liveSessions(ctx)
 	if err != nil {
 		return err
 	}

@@ -15,7 +15,8 @@ import (
 	"github.com/goiser/goiser/verbs/ibv"
 )
 
-// Requests other than commands do not keep their slots, so their tags name one that never exists.
+// A command's task tag includes the number of its slot. Other PDUs give their slots back as soon as they are
+// sent, so their tags use a slot number that no command has.
 const (
 	controlSlot iscsi.Slot = iscsi.MaxCommands * 2
 
@@ -25,7 +26,7 @@ const (
 	logoutTag = uint32(controlSlot) + 4
 )
 
-// maxControls bounds the answers owed to a target that pings and does not read.
+// maxControls bounds the queue of NOP-Outs for a target that sends pings and does not read the answers.
 const maxControls = 2 * iscsi.MaxCommands
 
 var errLoggedOut = errors.New("the session logged out")
@@ -46,44 +47,45 @@ type session struct {
 	capacity iscsi.Capacity
 
 	cmdSN, maxCmdSN, expStatSN uint32
-	uses                       uint32       // Of tags.
-	header                     iscsi.Header // Of the PDU being sent; a local would escape.
+	uses                       uint32       // This makes each task tag differ from earlier ones of its slot.
+	header                     iscsi.Header // The header being sent. A local variable would escape to the heap.
 	controls                   fifo.Queue[control]
-	conversation               conversation
+	pendingText                pendingText
 	managing                   []management
-	failure                    error // From a call that cannot return one; the next exchange does.
+	failure                    error // An error from a call that cannot return one. The next flush returns it.
 	member                     *reactor.Member
 	unflushed                  bool // Whether requests have been queued since the last flush.
 
-	heard, used     bool // Whether a PDU came, and a command went, since the last tick.
+	heard, used     bool // Whether a PDU came, and a command went, since the last housekeeping.
 	leaving, logout bool // Whether it takes no new commands, and has asked to log out.
 
-	// doubts counts the hints that the disk has changed. I/O waits until an inspection that began
-	// after the last has ended.
-	doubts  atomic.Uint32
-	recheck chan struct{}
-	lost    chan struct{} // Closed with the session.
+	// inspectionsRequested counts the signs that the disk may have changed, such as unit attentions. The
+	// session gets no I/O until an inspection that began after the last of them has ended.
+	inspectionsRequested atomic.Uint32
+	recheck              chan struct{} // This wakes the path's goroutine for an inspection.
+	lost                 chan struct{} // This is closed with the session.
 
-	adoption
+	queueState
 }
 
-// adoption is the part of a session that a queue fills in.
-type adoption struct {
-	path     *path
-	disk     *description // From the latest inspection that succeeded.
-	resolved uint32       // How many doubts that covered.
+// queueState is the part of a session that is used only once a queue has adopted it.
+type queueState struct {
+	owner              *owner
+	path               *path
+	disk               *description // From the latest inspection that succeeded.
+	inspectionsCovered uint32       // The value of inspectionsRequested when that inspection began.
 
-	flights  []flight // By slot.
-	inFlight int
-	starved  bool // Whether a command must end, and unpin its buffer, before another is sent.
-	pinned   fifo.Queue[task]
-	poke     Request // A TEST UNIT READY, which fetches unit attentions when idle.
+	commands          []sentCommand // By slot.
+	inFlight          int
+	outOfLockedMemory bool             // Whether a command must end, and unpin its buffer, before another is sent.
+	ownTasks          fifo.Queue[task] // These wait to be sent on this session and no other.
+	idleCheck         Request          // A TEST UNIT READY, which fetches unit attentions when idle.
 
-	lastHeard, lastUsed time.Duration
-	pinged, shut, left  time.Duration // When each wait began, or zero.
+	lastHeard, lastUsed                       time.Duration
+	pingSent, windowClosedSince, leavingSince time.Duration // When each wait began, or zero.
 }
 
-// control is a request other than a command.
+// control is a PDU other than a SCSI command that waits to be sent.
 type control struct {
 	header iscsi.Header
 	data   []byte
@@ -93,7 +95,7 @@ func newSession(options *Options) *session {
 	return &session{options: options, member: reactor.NewMember(), cmdSN: 1, recheck: make(chan struct{}, 1), lost: make(chan struct{})}
 }
 
-// number gives a request its sequence numbers.
+// number sets the CmdSN and ExpStatSN of a PDU.
 func (s *session) number(h *iscsi.Header) {
 	h.Set(iscsi.CmdSN, s.cmdSN)
 	h.Set(iscsi.ExpStatSN, s.expStatSN)
@@ -102,6 +104,7 @@ func (s *session) number(h *iscsi.Header) {
 	}
 }
 
+// windowOpen reports whether the target's MaxCmdSN allows another command.
 func (s *session) windowOpen() bool { return !iscsi.Before(s.maxCmdSN, s.cmdSN) }
 
 func (s *session) sendControls() {
@@ -202,13 +205,14 @@ func (s *session) receiveNOP(h *iscsi.Header) error {
 }
 
 func (s *session) receiveEvent(h *iscsi.Header) error {
-	const renegotiate = 4 // A new login is one of the ways to comply.
+	const renegotiate = 4 // The target asks to negotiate again, and RFC 7143 lets us log in again instead.
 	switch h.Event() {
 	case iscsi.EventSCSI:
-		s.doubt()
+		s.requestInspection()
 	case iscsi.EventLogoutRequest, renegotiate:
-		if s.leaving = true; s.path != nil {
-			s.path.queue.soon(0)
+		s.leaving = true
+		if s.owner != nil {
+			s.owner.housekeepingWithin(0)
 		}
 	case iscsi.EventConnectionDrop, iscsi.EventSessionDrop:
 		return errors.New("the target dropped the session")
@@ -216,21 +220,24 @@ func (s *session) receiveEvent(h *iscsi.Header) error {
 	return nil
 }
 
-// doubt holds I/O back until the disk has been inspected again.
-func (s *session) doubt() {
-	s.doubts.Add(1)
+// requestInspection keeps I/O off the session until the disk has been inspected again.
+func (s *session) requestInspection() {
+	s.inspectionsRequested.Add(1)
 	select {
 	case s.recheck <- struct{}{}:
 	default:
 	}
 }
 
-func (s *session) inDoubt() bool { return s.doubts.Load() != s.resolved }
+func (s *session) awaitsInspection() bool {
+	return s.inspectionsRequested.Load() != s.inspectionsCovered
+}
 
-// discardOutput keeps the kernel from delivering, after the close, what a socket still holds.
+// discardOutput makes the coming close reset the connection. Otherwise the kernel would go on delivering the
+// writes that are still in the socket.
 func (s *session) discardOutput() {
 	if interest, _ := s.mover.Arm(); interest.FD > 0 {
-		_ = unix.SetsockoptLinger(interest.FD, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}) // A device has no socket.
+		_ = unix.SetsockoptLinger(interest.FD, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}) // This fails on an RDMA device, which has no socket.
 	}
 }
 
@@ -240,3 +247,30 @@ func (s *session) close() {
 	_ = s.mover.Close() // There is nothing more to try.
 	close(s.lost)
 }
+
+// Turn implements [reactor.Handler] for a session that a queue has adopted.
+func (s *session) Turn(time.Time) reactor.Outcome {
+	o := s.owner
+	o.now = o.clock.Now()
+	progress, err := s.exchange()
+	if err != nil {
+		o.paths.drop(s, err)
+	} else if !progress {
+		return reactor.Idle
+	}
+	return o.endTurn(true)
+}
+
+// Arm implements [reactor.Handler]. If it fails, the next turn drops the session.
+func (s *session) Arm() {
+	interest, err := s.mover.Arm()
+	if err == nil {
+		err = s.member.Watch(interest)
+	}
+	if s.failure == nil {
+		s.failure = err
+	}
+}
+
+// Rest implements [reactor.Handler].
+func (*session) Rest() {}

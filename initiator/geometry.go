@@ -11,14 +11,14 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// These keep one command well within its time limit, on slow media too.
+// These sizes keep one UNMAP or WRITE SAME well within the command timeout, on slow media too.
 const (
-	mostUnmapped    = 1 << 30
-	mostWrittenSame = 32 << 20
+	maxUnmapBytes     = 1 << 30
+	maxWriteSameBytes = 32 << 20
 )
 
-// readShape reads the disk's size, limits and cache.
-func (s *session) readShape(ctx context.Context, d *description, pages vpd) error {
+// readGeometry reads the disk's size, limits and cache.
+func (s *session) readGeometry(ctx context.Context, d *description, pages vpd) error {
 	provisioned, zeroed, err := s.readCapacity(ctx, d)
 	if err != nil {
 		return err
@@ -33,7 +33,7 @@ func (s *session) readCapacity(ctx context.Context, d *description) (provisioned
 	b, err := s.run(ctx, scsi.ReadCapacity16(longSize), nil, longSize)
 	if hasSense(err, scsi.KeyIllegalRequest) && !errors.Is(err, ErrNoLUN) {
 		b, err = s.run(ctx, scsi.ReadCapacity10(), nil, shortSize)
-		b = append(make([]byte, 4), b...) // That is how the long form begins.
+		b = append(make([]byte, 4), b...) // This pads the last LBA to 64 bits, as READ CAPACITY (16) has it.
 	}
 	if err != nil {
 		return false, false, err
@@ -53,7 +53,7 @@ func (d *description) takeLimits(pages vpd, provisioned, zeroed bool) {
 	const limitsSize, offersUnmap, offersWriteSame, solidState = 60, 0x80, 0x40, 1
 	limits, offers := padded(pages[scsi.VPDBlockLimits], limitsSize), padded(pages[scsi.VPDProvisioning], 2)[1]
 	blockSize := int64(d.BlockSize)
-	// within turns a limit in blocks, where zero is none, into at most so many bytes.
+	// within converts a limit in blocks to bytes, and caps it at most. A limit of zero means no limit.
 	within := func(blocks uint64, most int64) int64 {
 		if blocks == 0 {
 			blocks = math.MaxUint64
@@ -63,15 +63,17 @@ func (d *description) takeLimits(pages vpd, provisioned, zeroed bool) {
 	transfer, unmap := binary.BigEndian.Uint32(limits[4:]), binary.BigEndian.Uint32(limits[16:])
 	writeSame := binary.BigEndian.Uint64(limits[32:])
 	d.MaxTransfer = int(within(uint64(transfer), int64(d.MaxTransfer)))
-	d.maxUnmap, d.maxWriteSame = within(uint64(unmap), mostUnmapped), within(writeSame, mostWrittenSame)
+	d.maxUnmap, d.maxWriteSame = within(uint64(unmap), maxUnmapBytes), within(writeSame, maxWriteSameBytes)
 
 	unmapsBySame := provisioned && offers&offersWriteSame != 0
 	d.takesUnmap = provisioned && (offers&offersUnmap != 0 || pages[scsi.VPDProvisioning] == nil && unmap != 0)
 	// Some targets answer GOOD to a WRITE SAME that they ignore, but none of those advertises it.
 	d.WriteSame, d.ZeroingFrees = writeSame != 0 || unmapsBySame, unmapsBySame && zeroed
 	d.UnmappedReadsZeros = provisioned && zeroed
-	if d.Thin = d.takesUnmap || unmapsBySame; d.Thin {
-		if d.MaxDiscard = d.maxWriteSame; d.takesUnmap {
+	d.Thin = d.takesUnmap || unmapsBySame
+	if d.Thin {
+		d.MaxDiscard = d.maxWriteSame
+		if d.takesUnmap {
 			d.MaxDiscard = d.maxUnmap
 		}
 		d.DiscardGranularity = max(int64(binary.BigEndian.Uint32(limits[24:])), 1) * blockSize
@@ -79,7 +81,8 @@ func (d *description) takeLimits(pages vpd, provisioned, zeroed bool) {
 	d.Rotational = binary.BigEndian.Uint16(padded(pages[scsi.VPDBlockCharacteristics], 2)) > solidState
 }
 
-// readCache takes a disk that does not tell to have a write cache and no FUA, which costs only flushes.
+// readCache reads the caching mode page. A disk that does not return it is assumed to have a write cache and
+// no FUA, which is safe and costs only flushes.
 func (s *session) readCache(ctx context.Context, d *description) error {
 	const size, headerSize, writeProtected, takesFUA, writeCache = 192, 4, 0x80, 0x10, 0x04
 	d.WriteCache = true

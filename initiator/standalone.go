@@ -12,59 +12,59 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-// A session that no queue has adopted is driven by these calls, which block.
+// The functions in this file drive a session that no queue has adopted, as during a login or discovery. They block.
 
-// logoutTimeout bounds a courtesy.
+// logoutTimeout is short, because nothing is lost if a logout goes unanswered.
 const logoutTimeout = 2 * time.Second
 
-// converse sends a login or text request, and returns when receive has taken the response.
-func (s *session) converse(ctx context.Context, h iscsi.Header, text []byte, receive func(iscsi.PDU) error) error {
+// roundTrip sends a login or text request, and returns when receive has taken the response.
+func (s *session) roundTrip(ctx context.Context, h iscsi.Header, text []byte, receive func(iscsi.PDU) error) error {
 	if len(text) > iscsi.LoginSegment {
 		return iscsi.Violation("the target's keys take %d bytes to answer", len(text))
 	}
-	s.conversation = conversation{tag: h.Get(iscsi.TaskTag), receive: receive}
+	s.pendingText = pendingText{tag: h.Get(iscsi.TaskTag), receive: receive}
 	s.controls.Push(control{h, text})
-	return s.driveUntil(ctx, func() bool { return s.conversation.receive == nil })
+	return s.driveUntil(ctx, func() bool { return s.pendingText.receive == nil })
 }
 
-// conversation is a login or text request that awaits its response.
-type conversation struct {
+// pendingText is a login or text request that awaits its response.
+type pendingText struct {
 	tag     uint32
 	receive func(iscsi.PDU) error
 }
 
 func (s *session) receiveText(pdu iscsi.PDU) error {
-	c := s.conversation
+	c := s.pendingText
 	if c.receive == nil || pdu.Get(iscsi.TaskTag) != c.tag || (pdu.Opcode() == iscsi.OpLoginResponse) != (c.tag == loginTag) {
 		return iscsi.Violation("a login or text response answers no request")
 	}
-	s.conversation = conversation{}
+	s.pendingText = pendingText{}
 	if c.tag == loginTag {
 		s.maxCmdSN = pdu.Get(iscsi.MaxCmdSN)
 	}
 	return c.receive(pdu)
 }
 
-// logOut says goodbye, and closes the session whatever comes of it.
+// logOut sends a logout request, and closes the session whether or not the target answers.
 func (s *session) logOut(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, logoutTimeout)
 	defer cancel()
 	s.requestLogout()
-	_ = s.driveUntil(ctx, func() bool { return false }) // The response ends it too.
+	_ = s.driveUntil(ctx, func() bool { return false }) // The logout response ends this with errLoggedOut.
 	s.close()
 }
 
 func (s *session) driveUntil(ctx context.Context, done func() bool) error {
 	defer context.AfterFunc(ctx, s.member.Wake)()
-	h := &loneSession{session: s, ctx: ctx, done: done}
+	h := &standaloneSession{session: s, ctx: ctx, done: done}
 	if err := reactor.RunAlone(s.member, h); err != nil {
 		return err
 	}
 	return h.err
 }
 
-// loneSession is the handler of a session that has a loop to itself.
-type loneSession struct {
+// standaloneSession is the handler of a session that has a loop to itself.
+type standaloneSession struct {
 	*session
 	ctx  context.Context
 	done func() bool
@@ -72,9 +72,10 @@ type loneSession struct {
 }
 
 // Turn implements [reactor.Handler].
-func (h *loneSession) Turn(time.Time) reactor.Outcome {
+func (h *standaloneSession) Turn(time.Time) reactor.Outcome {
 	var progress bool
-	if h.err = h.ctx.Err(); h.err == nil {
+	h.err = h.ctx.Err()
+	if h.err == nil {
 		h.sendControls()
 		progress, h.err = h.exchange()
 	}

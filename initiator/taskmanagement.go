@@ -13,7 +13,7 @@ import (
 // ResetScope is what a task management function acts on.
 type ResetScope byte
 
-// The scopes. The commands of this disk's that are ended are sent again.
+// The scopes. If a reset ends commands of this initiator, it sends them again.
 const (
 	// AbortTaskSet ends this session's commands on the disk.
 	AbortTaskSet = ResetScope(iscsi.AbortTaskSet)
@@ -27,8 +27,8 @@ const (
 	ResetTargetCold = ResetScope(iscsi.ResetTargetCold)
 )
 
-// maxAbortTime is the longest wait for the answer to an abort, after which the session is dropped.
-const maxAbortTime = 15 * time.Second
+// abortTimeout is the longest wait for the answer to an abort, after which the session is dropped.
+const abortTimeout = 15 * time.Second
 
 var errAborted = errors.New("the command was aborted")
 
@@ -40,9 +40,11 @@ type management struct {
 	result chan<- error // Set for a reset.
 }
 
-func (s *session) manage(function iscsi.TaskFunction, victim *flight, result chan<- error) {
+// manage queues a task management request. For ABORT TASK, victim is the command to abort. For a reset, result
+// gets the outcome.
+func (s *session) manage(function iscsi.TaskFunction, victim *sentCommand, result chan<- error) {
 	s.uses++
-	m := management{tag: controlSlot.Tag(s.uses), sent: s.path.queue.now, victim: iscsi.NoTag, result: result}
+	m := management{tag: controlSlot.Tag(s.uses), sent: s.owner.now, victim: iscsi.NoTag, result: result}
 	h := immediate(iscsi.OpTaskRequest, iscsi.Flags(function), m.tag)
 	if function != iscsi.ResetTargetWarm && function != iscsi.ResetTargetCold {
 		h.SetLUN(s.lunAddress())
@@ -56,7 +58,8 @@ func (s *session) manage(function iscsi.TaskFunction, victim *flight, result cha
 	s.controls.Push(control{header: h})
 }
 
-// resetting reports whether commands must wait, so that all in flight are older than a reset.
+// resetting reports whether a reset awaits its response. No command is sent meanwhile, so the response is
+// known to have ended every command in flight.
 func (s *session) resetting() bool {
 	return slices.ContainsFunc(s.managing, func(m management) bool { return m.result != nil })
 }
@@ -69,11 +72,11 @@ func (s *session) receiveManagement(h *iscsi.Header) error {
 	m, code := s.managing[i], h.Response()
 	s.managing = slices.Delete(s.managing, i, i+1)
 
-	switch f := s.flightOf(m.victim); {
+	switch c := s.findCommand(m.victim); {
 	case m.result != nil && code == iscsi.TaskComplete:
-		for i := range s.flights {
-			if f := &s.flights[i]; f.request != nil && !f.answered {
-				s.answer(f, errAborted)
+		for i := range s.commands {
+			if c := &s.commands[i]; c.request != nil && !c.answered {
+				s.answer(c, errAborted)
 			}
 		}
 		m.result <- nil
@@ -81,26 +84,27 @@ func (s *session) receiveManagement(h *iscsi.Header) error {
 		m.result <- fmt.Errorf("%w: the target lacks that reset; try a narrower one", errors.ErrUnsupported)
 	case m.result != nil:
 		m.result <- fmt.Errorf("the target refused the reset with response %d; see its log", code)
-	case f == nil: // It was answered meanwhile.
+	case c == nil: // It was answered meanwhile.
 	case code == iscsi.TaskComplete:
-		s.answer(f, errAborted)
+		s.answer(c, errAborted)
 	default:
 		return fmt.Errorf("a command timed out, and its abort got response %d", code)
 	}
 	return nil
 }
 
-// reset sends a task management function on the session that carries I/O.
-func (q *Queue) reset(ctx context.Context, scope ResetScope) error {
+// reset sends a task management function on a session that carries I/O, and waits for the response. The owner
+// must not call it.
+func (b *mailbox) reset(ctx context.Context, scope ResetScope) error {
 	if !slices.Contains([]ResetScope{AbortTaskSet, ClearTaskSet, ResetLUN, ResetTargetWarm, ResetTargetCold}, scope) {
 		return fmt.Errorf("%d is no reset scope; use one of the constants", scope)
 	}
-	sessions, err := q.liveSessions(ctx)
+	sessions, err := b.liveSessions(ctx)
 	if err != nil {
 		return err
 	}
 	s, result := sessions[0], make(chan error, 1)
-	q.post(func() {
+	b.post(func(*owner) {
 		if s.path.session == s {
 			s.manage(iscsi.TaskFunction(scope), nil, result)
 		}
