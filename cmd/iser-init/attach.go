@@ -17,10 +17,10 @@ import (
 	"github.com/goiser/goiser/internal/cli"
 )
 
-// attachPatience is what open-iscsi's users expect of an outage.
-const attachPatience = 2 * time.Minute
+// attachFailAfter is the default of --fail-after for a device. It matches open-iscsi's replacement_timeout.
+const attachFailAfter = 2 * time.Minute
 
-// backgroundFlag makes attach the process that serves a device for an earlier attach.
+// backgroundFlag is how attach starts this program again, as the process that serves the device.
 const backgroundFlag = "background-server"
 
 func attachments() attach.Store { return attach.NewStore(cli.StateDir()) }
@@ -28,12 +28,12 @@ func attachments() attach.Store { return attach.NewStore(cli.StateDir()) }
 type attachFlags struct {
 	conn                           connection
 	request                        attach.Request
-	fenceAfter                     patience
+	fenceAfter                     timeoutOrNever
 	foreground, background, asJSON bool
 }
 
 func attachCommand() *cobra.Command {
-	f := attachFlags{fenceAfter: patience(time.Minute)}
+	f := attachFlags{fenceAfter: timeoutOrNever(time.Minute)}
 	cmd := &cobra.Command{
 		Use:   "attach URL...",
 		Short: "Make a remote disk a block device",
@@ -59,7 +59,7 @@ server has died, a ublk device is resumed, even under a mounted filesystem.`,
 	flags.BoolVar(&f.asJSON, "json", false, "print what list --json says of the device")
 	flags.BoolVar(&f.background, backgroundFlag, false, "")
 	_ = flags.MarkHidden(backgroundFlag)
-	f.conn.addFlags(cmd, attachPatience)
+	f.conn.addFlags(cmd, attachFailAfter)
 	return cmd
 }
 
@@ -87,13 +87,13 @@ func (f *attachFlags) run(cmd *cobra.Command, urls []string) error {
 	f.request.URLs, f.request.Initiator = urls, options
 	if f.foreground {
 		return attachments().Serve(ctx, f.request, func(result attach.Result) {
-			_ = f.report(cmd, result) // The device works, whoever listens.
+			_ = f.report(cmd, result) // The device works even if this cannot be printed.
 			if result.Outcome != attach.AlreadyAttached {
 				_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
 			}
 		})
 	}
-	files := f.conn.chap.lasting()
+	files := f.conn.chap.Rereadable()
 	result, err := attachments().Start(ctx, f.request, "attach", "--"+backgroundFlag, "--log-level="+f.conn.logLevel,
 		"--chap-file="+files.CHAP, "--target-chap-file="+files.TargetCHAP)
 	if err != nil {
@@ -108,7 +108,7 @@ func (f *attachFlags) serveStarted(ctx context.Context) error {
 		return err
 	}
 	return attach.ServeStarted(ctx, func(options *initiator.Options) {
-		options.Logger, options.RenewCHAP = logger, f.conn.chap.renewer()
+		options.Logger, options.RenewCHAP = logger, f.conn.chap.Renewer()
 	})
 }
 

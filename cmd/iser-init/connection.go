@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"regexp"
 	"time"
@@ -12,23 +11,24 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/chapfile"
 	"github.com/goiser/goiser/internal/cli"
 	"github.com/goiser/goiser/internal/iscsi"
 	"github.com/goiser/goiser/regpool"
 	"github.com/goiser/goiser/verbs/ibv"
 )
 
-// oneShotPatience is how long a command that someone waits for rides out a lost connection.
-const oneShotPatience = 15 * time.Second
+// oneShotFailAfter is the default of --fail-after for the commands that a user waits for.
+const oneShotFailAfter = 15 * time.Second
 
 // connection holds the flags of every command that logs in.
 type connection struct {
 	name                            string
-	chap                            chapFiles
+	chap                            chapfile.Files
 	registration, polling, logLevel string
 	isid                            isid
 	depth                           int
-	failAfter                       patience
+	failAfter                       timeoutOrNever
 	loginTimeout, commandTimeout    time.Duration
 }
 
@@ -46,7 +46,7 @@ func (c *connection) addLoginFlags(cmd *cobra.Command) {
 // addFlags adds all the flags. A command that has its own --depth defines it first.
 func (c *connection) addFlags(cmd *cobra.Command, failAfter time.Duration) {
 	c.addLoginFlags(cmd)
-	c.failAfter = patience(failAfter)
+	c.failAfter = timeoutOrNever(failAfter)
 	flags := cmd.Flags()
 	flags.Var(&c.isid, "isid", "the session's identifier, 12 hex digits; reservations belong to it and the name")
 	flags.StringVar(&c.registration, "registration", string(regpool.Window), "the `strategy` by which iSER opens buffers to the target: window, type1-window, per-command or static")
@@ -80,10 +80,10 @@ func (c *connection) options() (initiator.Options, error) {
 	if options.Logger, err = cli.NewLogger(c.logLevel); err != nil {
 		return options, err
 	}
-	if options.CHAP, options.TargetCHAP, err = c.chap.read(); err != nil {
+	if options.CHAP, options.TargetCHAP, err = c.chap.Read(); err != nil {
 		return options, err
 	}
-	options.RenewCHAP = c.chap.lasting().renewer()
+	options.RenewCHAP = c.chap.Rereadable().Renewer()
 	if c.name == "" {
 		options.InitiatorName, err = initiator.DefaultName(cli.StateDir())
 		if errors.Is(err, fs.ErrPermission) || errors.Is(err, unix.EROFS) {
@@ -143,15 +143,4 @@ func checkDiskURL(text string) error {
 		err = cli.Usagef("%v names no disk; write it as %s://%s/TARGET/LUN, and run `iser-init discover` for the targets", url, url.Transport, url.Address())
 	}
 	return err
-}
-
-// failureOf says what a failed request was for.
-func failureOf(r *initiator.Request) error {
-	switch r.Op {
-	case initiator.OpFlush:
-		return fmt.Errorf("cannot flush: %w", r.Err)
-	case initiator.OpRead:
-		return fmt.Errorf("cannot read at byte %d: %w", r.Offset, r.Err)
-	}
-	return fmt.Errorf("cannot write at byte %d: %w", r.Offset, r.Err)
 }

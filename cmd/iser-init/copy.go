@@ -47,7 +47,7 @@ went to standard output.`,
 	flags.Var(&length, "length", "copy this many bytes (default: to the end of the source)")
 	flags.BoolVar(&options.Verify, "verify", false, "read the destination back afterwards, and compare")
 	flags.BoolVar(&options.WriteZeros, "write-zeros", false, "write zeros as data, so that the destination is fully allocated")
-	conn.addFlags(cmd, oneShotPatience)
+	conn.addFlags(cmd, oneShotFailAfter)
 	return cmd
 }
 

@@ -60,6 +60,6 @@ What a discarded range reads as is up to the disk; --zero makes sure of zeros.`,
 	flags.Var(&length, "length", "discard this many bytes")
 	flags.BoolVar(&destroy, "destroy-data", false, "without --length, discard to the end of the disk")
 	flags.BoolVar(&zero, "zero", false, "make the range read as zeros; works on every disk")
-	conn.addFlags(cmd, oneShotPatience)
+	conn.addFlags(cmd, oneShotFailAfter)
 	return cmd
 }

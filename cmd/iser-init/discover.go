@@ -1,15 +1,14 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"strings"
 
 	"github.com/spf13/cobra"
 
-	"github.com/goiser/goiser/initiator"
 	"github.com/goiser/goiser/internal/cli"
+	"github.com/goiser/goiser/internal/doctor"
 )
 
 func discoverCommand() *cobra.Command {
@@ -30,7 +29,7 @@ func discoverCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			targets, err := discover(cmd.Context(), url, args[0], options)
+			targets, err := doctor.Discover(cmd.Context(), url, args[0], options)
 			if err != nil {
 				return err
 			}
@@ -50,13 +49,4 @@ func discoverCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&wantJSON, "json", false, "print JSON")
 	conn.addLoginFlags(cmd)
 	return cmd
-}
-
-// discover treats an empty answer as a failure, as iscsiadm does.
-func discover(ctx context.Context, url initiator.URL, text string, options initiator.Options) ([]initiator.Target, error) {
-	targets, err := initiator.Discover(ctx, text, options)
-	if err == nil && len(targets) == 0 {
-		err = fmt.Errorf("%s offers no target to %s; check that its access rules admit this name and address", url.Address(), options.InitiatorName)
-	}
-	return targets, err
 }

@@ -25,7 +25,7 @@ func flushCommand() *cobra.Command {
 			return flushDisk(cmd.Context(), disk)
 		},
 	}
-	conn.addFlags(cmd, oneShotPatience)
+	conn.addFlags(cmd, oneShotFailAfter)
 	return cmd
 }
 

@@ -31,7 +31,7 @@ func infoCommand() *cobra.Command {
 		},
 	}
 	cmd.Flags().BoolVar(&wantJSON, "json", false, "print JSON")
-	conn.addFlags(cmd, oneShotPatience)
+	conn.addFlags(cmd, oneShotFailAfter)
 	return cmd
 }
 

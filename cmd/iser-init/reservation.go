@@ -87,7 +87,7 @@ func (v reservationVerb) command() *cobra.Command {
 			flags.BoolVar(&request.Abort, name, false, "also end the victim's commands before returning")
 		}
 	}
-	conn.addFlags(cmd, oneShotPatience)
+	conn.addFlags(cmd, oneShotFailAfter)
 	return cmd
 }
 

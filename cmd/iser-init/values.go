@@ -27,27 +27,27 @@ func (i *isid) Set(text string) (err error) {
 	return err
 }
 
-// patience is the value of --fail-after and --fence-after.
-type patience time.Duration
+// timeoutOrNever is the value of --fail-after and --fence-after.
+type timeoutOrNever time.Duration
 
-func (*patience) Type() string { return "duration" }
+func (*timeoutOrNever) Type() string { return "duration" }
 
-func (p *patience) String() string {
-	if time.Duration(*p) == initiator.Forever {
+func (t *timeoutOrNever) String() string {
+	if time.Duration(*t) == initiator.Forever {
 		return "never"
 	}
-	return time.Duration(*p).String()
+	return time.Duration(*t).String()
 }
 
-func (p *patience) Set(text string) error {
+func (t *timeoutOrNever) Set(text string) error {
 	if strings.EqualFold(text, "never") {
-		*p = patience(initiator.Forever)
+		*t = timeoutOrNever(initiator.Forever)
 		return nil
 	}
 	duration, err := time.ParseDuration(text)
 	if err != nil || duration <= 0 {
 		return errors.New("use a time above zero, like 30s or 2m, or the word never")
 	}
-	*p = patience(duration)
+	*t = timeoutOrNever(duration)
 	return nil
 }

@@ -2,9 +2,9 @@
 // It is what `iser-init attach`, `detach` and `list` use, and it shares their records.
 //
 // Package blockdev makes a device and serves it. This package adds a name, a link in /dev/disk/by-id,
-// a server that other processes can ask and stop, and a record of the sessions' identity. With that
-// record a new server resumes the ublk device of one that has died. It refuses to do so unless its logins
-// would end every write that the dead server left on the wire.
+// a server that other processes can query and stop, and a record of the sessions' identity. With that
+// record a new server resumes the ublk device of one that has died. It does so only with the same initiator
+// name, ISID and paths, so that its logins end every write that the dead server had in flight.
 //
 // [Store.Start] serves a device from a new process, and [Store.Serve] from the calling one.
 package attach
@@ -34,7 +34,7 @@ type Request struct {
 	Initiator initiator.Options
 }
 
-// Outcome says how a request came by its device.
+// Outcome says whether a request has made a new device, resumed one, or found one.
 type Outcome string
 
 // The outcomes.

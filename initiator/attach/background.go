@@ -24,8 +24,8 @@ const (
 	replyFD = 4
 )
 
-// order goes to the server on standard input, which keeps secrets out of its arguments.
-type order struct {
+// startRequest goes to the server on standard input, which keeps secrets out of its arguments.
+type startRequest struct {
 	StoreDir string
 	Request
 }
@@ -68,7 +68,7 @@ func (s Store) Start(ctx context.Context, r Request, args ...string) (Result, er
 // start hands a locked attachment to a new process, and waits for its reply.
 func (a *Attachment) start(ctx context.Context, r Request, args []string) (Result, error) {
 	r.Name, r.Initiator.Logger = a.name, nil
-	text, err := json.Marshal(order{filepath.Dir(a.dir), r})
+	text, err := json.Marshal(startRequest{filepath.Dir(a.dir), r})
 	if err != nil {
 		return Result{}, err
 	}
@@ -112,10 +112,11 @@ func (a *Attachment) start(ctx context.Context, r Request, args []string) (Resul
 	return reply.Result, nil
 }
 
-// startAsFlusher starts a program from a marked thread. The thread ends with its goroutine, so the
-// caller's other programs do not inherit the mark.
+// startAsFlusher starts a program from a thread that has PR_SET_IO_FLUSHER, which the program inherits. The
+// thread ends with its goroutine, so no other program that the caller starts gets the flag.
 func startAsFlusher(cmd *exec.Cmd) error {
-	// Whoever started this process may be waiting for a pipe or a lock that it let us inherit.
+	// The server must not inherit a pipe or a lock that our own parent has left open, because that parent
+	// may be waiting for it to close.
 	_ = unix.CloseRange(lockFD, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
 	started := make(chan error)
 	go func() {
@@ -125,23 +126,23 @@ func startAsFlusher(cmd *exec.Cmd) error {
 	return <-started
 }
 
-// ServeStarted is the work of a process from [Store.Start]. It serves the device as [Store.Serve]
-// does. The options that cannot pass between processes, Logger and RenewCHAP, are for complete to set.
+// ServeStarted is what the process that [Store.Start] has started must call. It serves the device as
+// [Store.Serve] does. Logger and RenewCHAP cannot pass between processes, so it calls complete to set them.
 func ServeStarted(ctx context.Context, complete func(*initiator.Options)) error {
-	var o order
-	if err := json.NewDecoder(os.Stdin).Decode(&o); err != nil {
+	var r startRequest
+	if err := json.NewDecoder(os.Stdin).Decode(&r); err != nil {
 		return fmt.Errorf("this is for attach's own use: %w", err)
 	}
 	replies := os.NewFile(replyFD, "replies")
 	send := func(reply startReply) {
-		_ = json.NewEncoder(replies).Encode(reply) // The device works, whoever listens.
+		_ = json.NewEncoder(replies).Encode(reply) // The device works even if Start has gone.
 		_ = replies.Close()
 	}
-	complete(&o.Initiator)
-	a, err := Store{o.StoreDir}.load(o.Name)
+	complete(&r.Initiator)
+	a, err := Store{r.StoreDir}.load(r.Name)
 	if err == nil {
 		a.lock = os.NewFile(lockFD, "lock")
-		err = a.serve(ctx, o.Request, func(result Result) { send(startReply{Result: result}) })
+		err = a.serve(ctx, r.Request, func(result Result) { send(startReply{Result: result}) })
 	}
 	if err != nil {
 		send(startReply{Error: err.Error()})

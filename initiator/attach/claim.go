@@ -11,19 +11,20 @@ import (
 	"github.com/goiser/goiser/initiator"
 )
 
-// claim returns the attachment for this process to serve, locked and stored, or else the status of
-// one that is served already.
+// claim returns the attachment for this process to serve, locked and with its record saved. If another process
+// serves it already, claim returns nil and the status from that process.
 func (s Store) claim(ctx context.Context, r Request) (*Attachment, Status, error) {
 	wanted := record{InitiatorName: r.Initiator.InitiatorName, ISID: formatISID(r.Initiator.ISID)}
 	for _, text := range r.URLs {
 		url, _ := initiator.ParseURL(text)
 		wanted.URLs = append(wanted.URLs, url.String())
 	}
-	// A device that is riding out an outage is attached, though no login would succeed.
+	// Look for a running server before logging in. During an outage the login would fail, although the
+	// device is still attached.
 	known, _ := s.loadAll()
 	for _, a := range known {
 		if (r.Name == "" || r.Name == a.name) && a.record.InitiatorName == wanted.InitiatorName && a.record.hasPaths(wanted.URLs) {
-			if reply, err := a.ask(ctx, query{}, statusPatience); err == nil {
+			if reply, err := a.ask(ctx, query{}, statusTimeout); err == nil {
 				return nil, reply.Status, r.satisfiedBy(a, wanted, reply.Status)
 			}
 		}
@@ -36,11 +37,11 @@ func (s Store) claim(ctx context.Context, r Request) (*Attachment, Status, error
 	wanted.Disk = diskOf(info)
 	// Another process may be starting or ending the same attachment.
 	for start := time.Now(); ; time.Sleep(50 * time.Millisecond) {
-		a, err := s.reserve(r.Name, wanted)
+		a, err := s.lockAttachment(r.Name, wanted)
 		if err != nil || a.lock != nil {
 			return a, Status{}, err
 		}
-		if reply, err := a.ask(ctx, query{}, statusPatience); err == nil {
+		if reply, err := a.ask(ctx, query{}, statusTimeout); err == nil {
 			return nil, reply.Status, r.satisfiedBy(a, wanted, reply.Status)
 		}
 		if ctx.Err() != nil {
@@ -52,7 +53,8 @@ func (s Store) claim(ctx context.Context, r Request) (*Attachment, Status, error
 	}
 }
 
-// identify logs in under a random ISID, which evicts nobody, to learn which disk the URLs lead to.
+// identify logs in to learn which disk the URLs lead to. It uses a random ISID, so that it ends no other
+// session.
 func (r Request) identify(ctx context.Context) (initiator.Info, error) {
 	options := r.Initiator
 	options.ISID, options.Depth = [6]byte{}, 1
@@ -64,7 +66,8 @@ func (r Request) identify(ctx context.Context) (initiator.Info, error) {
 	return q.Info(), nil
 }
 
-// satisfiedBy says how a running attachment is not the one that was asked for.
+// satisfiedBy returns nil if a running attachment is what was asked for, and otherwise an error that says how
+// it differs.
 func (r Request) satisfiedBy(a *Attachment, wanted record, status Status) error {
 	var how string
 	switch {

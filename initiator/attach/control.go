@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// statusPatience is ample: a server answers from memory, whatever its disk is doing.
-const statusPatience = 5 * time.Second
+// statusTimeout is ample, since a server answers from memory, whatever its disk is doing.
+const statusTimeout = 5 * time.Second
 
 var errNoServer = errors.New("no process serves it")
 
@@ -23,9 +23,9 @@ var errNoServer = errors.New("no process serves it")
 type query struct {
 	Detach bool `json:"detach,omitempty"`
 	Force  bool `json:"force,omitempty"`
-	// Patience bounds Reservation.
+	// Timeout bounds Reservation.
 	Reservation *ReservationRequest `json:"reservation,omitempty"`
-	Patience    time.Duration       `json:"patience_ns,omitempty"`
+	Timeout     time.Duration       `json:"patience_ns,omitempty"`
 }
 
 type answer struct {
@@ -36,7 +36,8 @@ type answer struct {
 	Reservations *ReservationReport `json:"reservations,omitempty"`
 }
 
-// socketIn names the socket of a folder, however long the folder's path is.
+// socketIn returns the name of the control socket in a folder. It goes through /proc, because a socket's name
+// may have only 107 bytes, and the folder's own may be longer.
 func socketIn(dir *os.File) string {
 	return fmt.Sprintf("/proc/self/fd/%d/control", dir.Fd())
 }
@@ -65,15 +66,16 @@ func (a *Attachment) dial() (*net.UnixConn, error) {
 	return conn, err
 }
 
-// ask returns an error if the server did not answer. Its own is in the reply.
-func (a *Attachment) ask(ctx context.Context, request query, patience time.Duration) (reply answer, err error) {
+// ask sends a query to the attachment's server. It fails only if the server does not answer. An error of the
+// server's is in the reply.
+func (a *Attachment) ask(ctx context.Context, request query, timeout time.Duration) (reply answer, err error) {
 	conn, err := a.dial()
 	if err != nil {
 		return reply, err
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	_ = conn.SetDeadline(time.Now().Add(patience))
+	_ = conn.SetDeadline(time.Now().Add(timeout))
 	if err = json.NewEncoder(conn).Encode(request); err == nil {
 		err = json.NewDecoder(conn).Decode(&reply)
 	}
@@ -83,7 +85,7 @@ func (a *Attachment) ask(ctx context.Context, request query, patience time.Durat
 	case ctx.Err() != nil:
 		return reply, ctx.Err()
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return reply, fmt.Errorf("its server did not answer within %v", patience)
+		return reply, fmt.Errorf("its server did not answer within %v", timeout)
 	}
 	return reply, errNoServer
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/goiser/goiser/initiator/blockdev"
 )
 
-// detachPatience is longer than a healthy server takes, even with its target gone.
-const detachPatience = 15 * time.Second
+// detachTimeout is longer than a healthy server takes, even with its target gone.
+const detachTimeout = 15 * time.Second
 
 // IsVacant reports whether path is that of a loop or ublk device which nobody has now, as after a detach.
 func IsVacant(path string) bool {
@@ -27,16 +27,16 @@ func IsVacant(path string) bool {
 // force it refuses a device that is in use. With force, what cannot be written in a few seconds is lost.
 // The warning says if the device has gone without its disk being flushed.
 func (a *Attachment) Detach(ctx context.Context, force bool) (warning string, err error) {
-	for start := time.Now(); time.Since(start) < 2*detachPatience; time.Sleep(10 * time.Millisecond) {
+	for start := time.Now(); time.Since(start) < 2*detachTimeout; time.Sleep(10 * time.Millisecond) {
 		if locked, err := a.tryLock(); err != nil {
 			return "", err
 		} else if locked {
 			defer a.lock.Close()
 			return "", a.removeOrphan(force)
 		}
-		reply, err := a.ask(ctx, query{Detach: true, Force: force}, detachPatience)
+		reply, err := a.ask(ctx, query{Detach: true, Force: force}, detachTimeout)
 		switch {
-		case errors.Is(err, errNoServer): // It is starting or ending.
+		case errors.Is(err, errNoServer): // The server is starting or ending, so try again.
 		case err != nil && force && ctx.Err() == nil:
 			if err := a.kill(); err != nil && !errors.Is(err, errNoServer) {
 				return "", fmt.Errorf("%s: %w", a.name, err)
@@ -56,7 +56,7 @@ func (a *Attachment) Detach(ctx context.Context, force bool) (warning string, er
 // another ISID, so it is not the holder of this one's registrations.
 func (a *Attachment) Forget(ctx context.Context) error {
 	// The server answers a detach just before it ends.
-	for start := time.Now(); time.Since(start) < detachPatience && ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
+	for start := time.Now(); time.Since(start) < detachTimeout && ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
 		if locked, err := a.tryLock(); err != nil {
 			return err
 		} else if locked {

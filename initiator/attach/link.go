@@ -24,7 +24,8 @@ func (a *Attachment) makeLink(device string) error {
 	return nil
 }
 
-// removeLink spares a link that an attachment in another state directory has taken over.
+// removeLink removes the link only if it leads to the device, since an attachment in another state directory
+// may have taken it over.
 func (a *Attachment) removeLink(device string) {
 	if target, _ := os.Readlink(a.link()); filepath.Base(target) == filepath.Base(device) {
 		_ = os.Remove(a.link())

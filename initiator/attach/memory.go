@@ -17,16 +17,17 @@ func isFlusher() bool {
 	return set == 1
 }
 
-// becomeFlusher keeps the allocations of any program that this goroutine starts from waiting for
-// write-back, which may be waiting for that program. The mark is a thread's, and is inherited.
+// becomeFlusher locks the goroutine to its thread, and sets PR_SET_IO_FLUSHER there. A program that the thread
+// starts inherits the flag. Its allocations then never wait for write-back, which may itself be waiting for
+// that program.
 func becomeFlusher() (marked bool) {
 	runtime.LockOSThread()
 	return unix.Prctl(unix.PR_SET_IO_FLUSHER, 1, 0, 0, 0) == nil
 }
 
-// RestartAsFlusher runs this program again from its start, marked as an I/O flusher, so that it never
-// waits for the write-back that it must serve. Only a new program gets the mark on every thread. It
-// returns nil if the process has the mark already, or lacks the privilege for it.
+// RestartAsFlusher executes this program again with PR_SET_IO_FLUSHER set, so that it never waits for the
+// write-back that it must serve. The flag belongs to a thread, so only a new program has it on all of its
+// threads. RestartAsFlusher returns nil if the process has the flag already, or lacks the privilege for it.
 func RestartAsFlusher() error {
 	if isFlusher() {
 		return nil

@@ -54,7 +54,7 @@ type collector struct {
 	before diskStat // A loop device keeps the counts of its earlier users.
 }
 
-// Describe describes nothing, which the registry takes as leave to collect anything.
+// Describe sends no descriptions, which makes this an unchecked collector that may collect any metric.
 func (collector) Describe(chan<- *prometheus.Desc) {}
 
 func (c collector) Collect(metrics chan<- prometheus.Metric) {

@@ -39,8 +39,9 @@ func diskOf(info initiator.Info) Disk {
 	return Disk{Target: info.Target, LUN: info.LUN, Serial: info.Serial, NAA: info.NAA}
 }
 
-// record is what outlives an attachment, so that the next is the same initiator port to the
-// target. Whether there is a device is not stored: the kernel is asked, by the label.
+// record is what is stored of an attachment. It outlives the device, so that the next attachment has the same
+// initiator name and ISID, and with them the same registrations. It does not say whether there is a device:
+// the kernel is asked for one with the label.
 type record struct {
 	Label         string `json:"label"`
 	InitiatorName string `json:"initiator_name"`
@@ -70,8 +71,9 @@ func (r record) hasPaths(urls []string) bool {
 	return !slices.ContainsFunc(urls, func(url string) bool { return !slices.Contains(r.URLs, url) })
 }
 
-// keepsPaths reports whether each ISID, which goes by its URL's place, would log in where it did
-// before. A portal may have a new address, but not that of another path.
+// keepsPaths reports whether each of the record's ISIDs would log in to the same target as before. A path's
+// ISID derives from the place of its URL in the list. So a URL may have a new address, but may not move to
+// another place.
 func (r record) keepsPaths(urls []string) bool {
 	if len(urls) < len(r.URLs) {
 		return false
@@ -86,7 +88,7 @@ func (r record) keepsPaths(urls []string) bool {
 	return true
 }
 
-// sameDisk allows for a disk that is reached through another of the targets that it was before.
+// sameDisk reports whether d is the recorded disk, reached through the target and LUN of any recorded URL.
 func (r record) sameDisk(d Disk) bool {
 	if r.Serial != d.Serial || r.NAA != d.NAA {
 		return false

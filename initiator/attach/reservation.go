@@ -18,9 +18,9 @@ type ReservationReport = reservation.Report
 
 // Reservation has the attachment's server run a request on the sessions that carry the device's I/O,
 // and waits this long for the disk. Only the verb "status" has a report.
-func (a *Attachment) Reservation(ctx context.Context, r ReservationRequest, patience time.Duration) (*ReservationReport, error) {
-	patience = min(patience, initiator.Forever/2)
-	reply, err := a.ask(ctx, query{Reservation: &r, Patience: patience}, patience+statusPatience)
+func (a *Attachment) Reservation(ctx context.Context, r ReservationRequest, timeout time.Duration) (*ReservationReport, error) {
+	timeout = min(timeout, initiator.Forever/2)
+	reply, err := a.ask(ctx, query{Reservation: &r, Timeout: timeout}, timeout+statusTimeout)
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("%s: %w; attach it again", a.name, err)
@@ -31,7 +31,7 @@ func (a *Attachment) Reservation(ctx context.Context, r ReservationRequest, pati
 }
 
 // reservation registers on every queue. Anything else is done once, on the first.
-func (s *server) reservation(ctx context.Context, r ReservationRequest, patience time.Duration) (report *ReservationReport, err error) {
+func (s *server) reservation(ctx context.Context, r ReservationRequest, timeout time.Duration) (report *ReservationReport, err error) {
 	queues, sessions := s.device.Queues(), len(s.status().Paths)
 	switch kind := initiator.ReservationType(r.Type); {
 	case (r.Verb == "reserve" || r.Verb == "preempt") && sessions > 1 && !kind.AdmitsRegistrants():
@@ -42,12 +42,12 @@ func (s *server) reservation(ctx context.Context, r ReservationRequest, patience
 	case r.Verb != "register" && r.Verb != "unregister":
 		queues = queues[:1]
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	for _, q := range queues {
 		report, err = r.Run(ctx, q.Reservations())
 		if errors.Is(err, context.DeadlineExceeded) {
-			return nil, fmt.Errorf("the disk did not answer within %v; see iser-init list, then repeat the command", patience)
+			return nil, fmt.Errorf("the disk did not answer within %v; see iser-init list, then repeat the command", timeout)
 		} else if err != nil {
 			return nil, err
 		}

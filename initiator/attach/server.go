@@ -25,7 +25,8 @@ type server struct {
 	device *blockdev.Device
 	logger *zap.Logger
 
-	// ending is held from the start of a detach until it is answered, so that the process outlasts it.
+	// A detach takes ending for reading until it has sent its answer, and serve takes it for writing before it
+	// returns. So the process does not exit before that answer has gone.
 	ending sync.RWMutex
 	close  func() error
 }
@@ -102,7 +103,7 @@ func (s *server) attach(ctx context.Context, r Request) error {
 	return nil
 }
 
-// wait returns when the device has gone. A signal detaches it, but never from under its users.
+// wait returns when the device has gone. When ctx ends it detaches the device, as soon as nothing uses it.
 func (s *server) wait(ctx context.Context) {
 	var retry <-chan time.Time
 	for signal := ctx.Done(); ; signal = nil {
@@ -156,7 +157,7 @@ func (s *server) respond(ctx context.Context, conn net.Conn) {
 			}
 		}
 	case request.Reservation != nil:
-		reply.Reservations, err = s.reservation(ctx, *request.Reservation, request.Patience)
+		reply.Reservations, err = s.reservation(ctx, *request.Reservation, request.Timeout)
 	default:
 		select {
 		case <-s.device.Done():

@@ -55,7 +55,7 @@ func (s Store) List(ctx context.Context) ([]Status, error) {
 
 // Status describes the attachment. Its Device is empty if the disk is not attached.
 func (a *Attachment) Status(ctx context.Context) (Status, error) {
-	reply, silence := a.ask(ctx, query{}, statusPatience)
+	reply, silence := a.ask(ctx, query{}, statusTimeout)
 	if silence == nil {
 		return reply.Status, nil
 	}

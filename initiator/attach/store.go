@@ -96,14 +96,14 @@ func (s Store) loadAll() (all []*Attachment, err error) {
 	return all, err
 }
 
-// reserve finds or makes the attachment for a disk. Unless another process has its lock,
+// lockAttachment finds or makes the attachment for a disk. Unless another process has its lock,
 // it is returned locked, and stored as wanted.
-func (s Store) reserve(name string, wanted record) (*Attachment, error) {
-	all, err := lockDir(s.dir, unix.LOCK_EX)
+func (s Store) lockAttachment(name string, wanted record) (*Attachment, error) {
+	store, err := lockDir(s.dir, unix.LOCK_EX)
 	if err != nil {
 		return nil, err
 	}
-	defer all.Close()
+	defer store.Close()
 	if name == "" {
 		if name, err = s.nameFor(wanted); err != nil {
 			return nil, err
@@ -179,11 +179,11 @@ func (a *Attachment) forgetIfNew() {
 
 // remove deletes the attachment's folder. The caller has its lock.
 func (a *Attachment) remove() error {
-	all, err := lockDir(filepath.Dir(a.dir), unix.LOCK_EX)
+	store, err := lockDir(filepath.Dir(a.dir), unix.LOCK_EX)
 	if err != nil {
 		return err
 	}
-	defer all.Close()
+	defer store.Close()
 	return os.RemoveAll(a.dir)
 }
 

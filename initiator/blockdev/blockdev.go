@@ -1,9 +1,12 @@
 // Package blockdev makes a remote disk a Linux block device, served by the calling process.
 //
-// That process stands between the kernel's dirty pages and their disk, so none of its allocations
-// may wait for write-back. Set PR_SET_IO_FLUSHER before it starts, since only then do all its
-// threads have it; lock its memory; keep its files off the device; and do not open the device from
-// it, or being killed will wait for writes that nobody serves.
+// The kernel writes the device's dirty pages back through that process, so the process must never wait
+// for write-back itself. Package attach can do the first two of these for you:
+//
+//   - Set PR_SET_IO_FLUSHER before the program starts, since only then do all of its threads have it.
+//   - Lock its memory.
+//   - Keep its files off the device.
+//   - Do not open the device from it. If it were killed, its exit would wait for writes that nobody serves.
 package blockdev
 
 import (
@@ -99,13 +102,13 @@ func (o Options) logger() *zap.Logger { return cmp.Or(o.Initiator.Logger, zap.Ne
 
 func attach(ctx context.Context, url string, options Options, frontend Frontend, orphan *ublk.Device) (*Device, error) {
 	d := &Device{label: options.Label, frontend: frontend, resumed: orphan != nil, logger: options.logger()}
-	shape := options.shape(d.frontend)
+	layout := options.layout(d.frontend)
 	if orphan != nil {
-		shape = orphan.Shape()
+		layout = orphan.QueueLayout()
 	}
-	err := d.connect(ctx, url, options, shape)
+	err := d.connect(ctx, url, options, layout)
 	if err == nil {
-		err = d.serve(ctx, options, shape, orphan)
+		err = d.serve(ctx, options, layout, orphan)
 	}
 	if err != nil {
 		d.disconnect()
@@ -116,14 +119,14 @@ func attach(ctx context.Context, url string, options Options, frontend Frontend,
 	return d, nil
 }
 
-func (d *Device) connect(ctx context.Context, url string, options Options, shape block.Shape) error {
-	for i := range shape.Queues {
+func (d *Device) connect(ctx context.Context, url string, options Options, layout block.QueueLayout) error {
+	for i := range layout.Queues {
 		o := options.Initiator
-		o.Depth = shape.Depth
+		o.Depth = layout.Depth
 		if o.ISID != [6]byte{} {
-			o.ISID[2] ^= byte(i) // A queue counts its own sessions in the next byte.
+			o.ISID[2] ^= byte(i) // This byte tells the queues apart. Each numbers its own sessions in the next.
 		}
-		q, err := initiator.OpenQueue(ctx, url, shape.Depth*shape.BufferSize, o)
+		q, err := initiator.OpenQueue(ctx, url, layout.Depth*layout.BufferSize, o)
 		if err != nil {
 			return err
 		}
@@ -146,7 +149,7 @@ func (d *Device) disconnect() {
 	closing.Wait()
 }
 
-func (d *Device) serve(ctx context.Context, options Options, shape block.Shape, orphan *ublk.Device) (err error) {
+func (d *Device) serve(ctx context.Context, options Options, layout block.QueueLayout, orphan *ublk.Device) (err error) {
 	info := d.queues[0].Info()
 	d.readOnly = info.ReadOnly || options.ReadOnly
 	geometry := block.Geometry{
@@ -158,21 +161,22 @@ func (d *Device) serve(ctx context.Context, options Options, shape block.Shape, 
 	if orphan != nil {
 		d.server, geometry.Size, err = orphan.Resume(geometry, d.queues)
 	} else {
-		err = d.create(ctx, geometry, shape)
+		err = d.create(ctx, geometry, layout)
 	}
 	d.size.Store(geometry.Size)
 	return err
 }
 
 // create makes a new device. The kernel reads its partition table first, which waits as any I/O does.
-func (d *Device) create(ctx context.Context, geometry block.Geometry, shape block.Shape) (err error) {
-	spare := context.AfterFunc(ctx, d.abort)
+func (d *Device) create(ctx context.Context, geometry block.Geometry, layout block.QueueLayout) (err error) {
+	stopAbort := context.AfterFunc(ctx, d.abort)
 	if d.frontend == Ublk {
-		d.server, err = ublk.Serve(d.label, geometry, shape, d.queues)
+		d.server, err = ublk.Serve(d.label, geometry, layout, d.queues)
 	} else {
-		d.server, err = loop.Serve(d.label, geometry, shape, d.queues[0])
+		d.server, err = loop.Serve(d.label, geometry, layout, d.queues[0])
 	}
-	if spared := spare(); !spared && err == nil {
+	aborted := !stopAbort()
+	if aborted && err == nil {
 		return errors.Join(ctx.Err(), d.server.Stop(), d.server.Close())
 	}
 	if errors.Is(err, fs.ErrPermission) {
@@ -181,17 +185,18 @@ func (d *Device) create(ctx context.Context, geometry block.Geometry, shape bloc
 	return err
 }
 
-// followSize grows the device with its disk. It never shrinks it under its users.
+// followSize grows the device when its disk grows. It never shrinks the device, which may be in use.
 func (d *Device) followSize() {
 	ticker := time.NewTicker(watchInterval)
 	defer ticker.Stop()
-	for tried := d.Size(); ; {
+	tried := d.Size()
+	for {
 		select {
 		case <-d.Done():
 			return
 		case <-ticker.C:
 		}
-		// Each queue refuses I/O past the end that it knows.
+		// A queue refuses I/O past the size that it has seen, so use the smallest.
 		size := d.queues[0].Info().Size
 		for _, q := range d.queues[1:] {
 			size = min(size, q.Info().Size)
@@ -199,7 +204,8 @@ func (d *Device) followSize() {
 		if size == tried {
 			continue
 		}
-		if tried = size; size <= d.Size() {
+		tried = size
+		if size <= d.Size() {
 			d.logger.Warn("the disk has changed size, and the device keeps its own", zap.Int64("size", size))
 		} else if err := d.server.Grow(size); err != nil {
 			d.logger.Warn("the disk has grown; attach it again to use the space", zap.Int64("size", size), zap.Error(err))
@@ -210,12 +216,13 @@ func (d *Device) followSize() {
 	}
 }
 
-// logFailures gives the cause of failed requests, since an application often gets only EIO. The
-// threads that serve the device must not wait for a log.
+// logFailures logs why requests have failed, since an application often gets only EIO. It has a goroutine of
+// its own, because the threads that serve the device must not wait for a log.
 func (d *Device) logFailures() {
 	failures := d.server.Failures()
 	var logged int64
-	for pause := watchInterval; ; {
+	pause := watchInterval
+	for {
 		select {
 		case <-d.Done():
 			return

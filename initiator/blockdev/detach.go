@@ -10,8 +10,8 @@ import (
 	"github.com/goiser/goiser/initiator"
 )
 
-// flushPatience bounds each attempt to get data to safety when a device ends.
-const flushPatience = 4 * time.Second
+// flushTimeout bounds each attempt to get data to safety when a device ends.
+const flushTimeout = 4 * time.Second
 
 // ErrNotFlushed means that a device ended while its disk could not be reached.
 var ErrNotFlushed = errors.New("the disk's cache was not flushed")
@@ -22,12 +22,12 @@ var ErrNotFlushed = errors.New("the disk's cache was not flushed")
 // gone.
 func (d *Device) Detach(force bool) error {
 	select {
-	case <-d.Done(): // The path may be another's by now.
+	case <-d.Done(): // Another device may have the same name by now.
 		return nil
 	default:
 	}
 	if force {
-		defer time.AfterFunc(flushPatience, d.abort).Stop()
+		defer time.AfterFunc(flushTimeout, d.abort).Stop()
 		writeBack(d.Path())
 		return d.server.Stop()
 	}
@@ -37,8 +37,8 @@ func (d *Device) Detach(force bool) error {
 	select {
 	case <-d.Done():
 		return nil
-	case <-time.After(udevPatience):
-		return lingers(d.Path())
+	case <-time.After(udevTimeout):
+		return stillOpenError(d.Path())
 	}
 }
 
@@ -64,14 +64,15 @@ func (d *Device) Close() error {
 }
 
 func flush(q *initiator.Queue) error {
-	ctx, cancel := context.WithTimeout(context.Background(), flushPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), flushTimeout)
 	defer cancel()
 	request := &initiator.Request{Op: initiator.OpFlush}
 	q.Submit(request)
 	for {
 		finished, err := q.Wait(ctx)
 		if slices.Contains(finished, request) {
-			if err = request.Err; err == nil {
+			err = request.Err
+			if err == nil {
 				return nil
 			}
 		}

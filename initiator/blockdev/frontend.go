@@ -58,7 +58,7 @@ func privileged() bool {
 	return err != nil || capabilities[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
 }
 
-// server is a front end at work.
+// server is a front end that is serving a device.
 type server interface {
 	Path() string
 	Done() <-chan struct{}
@@ -72,20 +72,21 @@ type server interface {
 const MaxQueues = 16
 
 const (
-	defaultDepth     = 128 // Of all queues together.
+	defaultDepth     = 128 // This is for all queues together.
 	maxDefaultQueues = 4
 	// Each request in flight has a buffer of its own. They share bufferBudget if they can.
 	bufferBudget         = 32 << 20
 	minBuffer, maxBuffer = 32 << 10, 512 << 10
 )
 
-// shapeFor fills in the defaults, for a process with so many processors and bytes that it may pin,
-// and pages of the given size.
-func shapeFor(frontend Frontend, queues, depth, cpus, lockable, pageSize int) block.Shape {
+// layoutFor chooses the size of the buffers, and the number of queues and their depth where those are zero.
+// The process has cpus processors, and may lock lockable bytes.
+func layoutFor(frontend Frontend, queues, depth, cpus, lockable, pageSize int) block.QueueLayout {
 	if queues == 0 {
 		queues = min(max(cpus/2, 1), maxDefaultQueues)
 	}
-	if queues = min(queues, cpus); frontend == Loop {
+	queues = min(queues, cpus)
+	if frontend == Loop {
 		queues = 1
 	}
 	// ublk rounds a buffer down to whole pages. Where they are large, fewer buffers take the same memory.
@@ -97,9 +98,9 @@ func shapeFor(frontend Frontend, queues, depth, cpus, lockable, pageSize int) bl
 		}
 	}
 	share := max(min(budget/(queues*depth), maxBuffer), smallest)
-	return block.Shape{Queues: queues, Depth: depth, BufferSize: 1 << (bits.Len(uint(share)) - 1)}
+	return block.QueueLayout{Queues: queues, Depth: depth, BufferSize: 1 << (bits.Len(uint(share)) - 1)}
 }
 
-func (o Options) shape(frontend Frontend) block.Shape {
-	return shapeFor(frontend, o.Queues, o.Initiator.Depth, runtime.NumCPU(), arena.LockLimit(), os.Getpagesize())
+func (o Options) layout(frontend Frontend) block.QueueLayout {
+	return layoutFor(frontend, o.Queues, o.Initiator.Depth, runtime.NumCPU(), arena.LockLimit(), os.Getpagesize())
 }

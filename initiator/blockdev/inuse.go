@@ -17,15 +17,16 @@ import (
 // ErrInUse means that a device was not removed because something uses it.
 var ErrInUse = errors.New("in use")
 
-// udevPatience outlasts udev, which opens a device for a moment after each change.
-const udevPatience = 2 * time.Second
+// udevTimeout is long enough for udev, which opens a device for a moment after each change.
+const udevTimeout = 2 * time.Second
 
 // whileUnused calls stop if nothing uses the device, and meanwhile keeps it from being mounted.
 func whileUnused(path string, stop func() error) error {
 	var claim int
 	var why string
-	err := block.RetryBusy(udevPatience, func() (err error) {
-		if why = openers(path); why != "" {
+	err := block.RetryBusy(udevTimeout, func() (err error) {
+		why = findUser(path)
+		if why != "" {
 			return unix.EBUSY
 		}
 		why = "it or a partition is mounted, or is part of swap, LVM or RAID"
@@ -43,9 +44,9 @@ func whileUnused(path string, stop func() error) error {
 	return stop()
 }
 
-// openers names a user that makes no exclusive claim, such as a database on the raw device. The
-// kernel shows no count of them.
-func openers(path string) string {
+// findUser describes a user that has the device open without O_EXCL, such as a database on the raw device, or
+// returns an empty string. It has to search, because the kernel does not show how many there are.
+func findUser(path string) string {
 	var numbers []uint64
 	for _, dir := range withPartitions(path) {
 		if number, err := block.Number(dir); err == nil {
@@ -71,7 +72,7 @@ func openers(path string) string {
 			return fmt.Sprintf("process %s (%q) has it open", filepath.Base(process), block.Attribute(process, "comm"))
 		}
 	}
-	// Opening the device to learn which of the two it is could wait for that I/O.
+	// I/O in flight shows that there is a user. Opening the device to learn more could wait for that I/O.
 	if strings.Trim(block.Attribute(block.SysDir(path), "inflight"), " 0") != "" {
 		return "I/O is waiting for the disk, from a mounted filesystem or a process that is closing it"
 	}

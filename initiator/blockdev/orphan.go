@@ -26,8 +26,9 @@ func Find(label string) (path string, frontend Frontend, err error) {
 	return device.Path(), Ublk, nil
 }
 
-// findUblk finds nothing if a security policy keeps this process from the driver. It cannot have made
-// any of the ublk devices, and other programs' devices must not keep it from using loop.
+// findUblk returns the ublk device with the label, or nil. It returns nil too if a security policy keeps this
+// process from the driver: the process cannot have made any ublk device then, and other programs' devices must
+// not keep it from using loop.
 func findUblk(label string) (*ublk.Device, error) {
 	device, err := ublk.Find(label)
 	if errors.Is(err, fs.ErrPermission) && privileged() {
@@ -40,23 +41,23 @@ func findUblk(label string) (*ublk.Device, error) {
 // force it fails with [ErrInUse] if the device is. With force, I/O on it fails from now on, and a
 // loop device keeps its name until its last user has gone.
 func Remove(label string, force bool) error {
-	unless := whileUnused
+	guard := whileUnused
 	if force {
-		unless = func(_ string, stop func() error) error { return stop() }
+		guard = func(_ string, stop func() error) error { return stop() }
 	}
 	if path := loop.Find(label); path != "" {
-		if err := unless(path, func() error { return loop.Clear(path, label) }); err != nil {
+		if err := guard(path, func() error { return loop.Clear(path, label) }); err != nil {
 			return err
 		}
 		if gone := awaitLoop(label); !gone && !force {
-			return lingers(path)
+			return stillOpenError(path)
 		}
 	}
 	device, err := findUblk(label)
 	if device == nil {
 		return err
 	}
-	if err := unless(device.Path(), device.Stop); err != nil {
+	if err := guard(device.Path(), device.Stop); err != nil {
 		return err
 	}
 	return device.Remove()
@@ -64,7 +65,7 @@ func Remove(label string, force bool) error {
 
 // awaitLoop waits a moment for a cleared loop device to go, and reports whether it has.
 func awaitLoop(label string) bool {
-	return block.RetryBusy(udevPatience, func() error {
+	return block.RetryBusy(udevTimeout, func() error {
 		if loop.Find(label) != "" {
 			return unix.EBUSY
 		}
@@ -72,11 +73,12 @@ func awaitLoop(label string) bool {
 	}) == nil
 }
 
-func lingers(path string) error {
+func stillOpenError(path string) error {
 	return fmt.Errorf("%s is %w by a process that cannot be seen from here, and will go when that closes it", path, ErrInUse)
 }
 
-// adopt returns the orphan with the given label if it can be resumed, and removes any other.
+// adopt looks for an orphan, which is a device with the label whose server has died. It returns one that can
+// be resumed, and removes any other.
 func adopt(label string, frontend Frontend) (*ublk.Device, error) {
 	orphan, err := findUblk(label)
 	if err != nil {

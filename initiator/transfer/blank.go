@@ -21,10 +21,10 @@ func IsBlank(ctx context.Context, url string, options initiator.Options) (bool, 
 	if err != nil {
 		return false, err
 	}
-	// A blank disk is a true copy of a source that had no data.
+	// Verifying against an empty list of checksums succeeds only if every byte is zero.
 	c := &copier{to: side{remote: disk}, slots: slots, length: disk.size}
 	defer c.close()
-	err = c.verify(ctx, newDigest())
+	err = c.verify(ctx, newChecksums())
 	if errors.Is(err, ErrMismatch) {
 		return false, nil
 	}

@@ -53,12 +53,12 @@ func (c *copier) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var sums *digest
+	var sums *checksums
 	if offload != nil {
 		err = c.copyOnTarget(ctx, offload)
 	} else {
 		if c.Verify {
-			sums = newDigest()
+			sums = newChecksums()
 		}
 		err = c.copyAll(ctx, sums)
 	}
@@ -66,7 +66,7 @@ func (c *copier) run(ctx context.Context) error {
 		return err
 	}
 	if c.to.remote != nil {
-		err = c.to.remote.await(ctx, initiator.Request{Op: initiator.OpFlush})
+		err = c.to.remote.runExtra(ctx, initiator.Request{Op: initiator.OpFlush})
 	} else {
 		err = c.to.local.flush(c.length)
 	}
@@ -79,8 +79,8 @@ func (c *copier) run(ctx context.Context) error {
 	return err
 }
 
-// copyAll moves every byte through this process, and settles the length of a stream.
-func (c *copier) copyAll(ctx context.Context, sums *digest) error {
+// copyAll moves every byte through this process, and records the length of a stream once that is known.
+func (c *copier) copyAll(ctx context.Context, sums *checksums) error {
 	copied, err := c.copyRange(ctx, 0, c.length, sums)
 	if l := c.from.local; l != nil && !l.stream {
 		_, _ = l.Seek(l.base+copied, io.SeekStart) // Standard input may have a next reader.
@@ -100,9 +100,9 @@ func (c *copier) copyAll(ctx context.Context, sums *digest) error {
 }
 
 // copyRange moves a part of the copy through this process, and returns the position that it reached.
-func (c *copier) copyRange(ctx context.Context, start, end int64, sums *digest) (int64, error) {
+func (c *copier) copyRange(ctx context.Context, start, end int64, sums *checksums) (int64, error) {
 	g := grid{offset: c.Offset, end: end, holes: !c.WriteZeros && c.to.takesHoles()}
-	p := &pipeline{slots: c.slots, start: start, holes: g.holes, digest: sums}
+	p := &pipeline{slots: c.slots, start: start, holes: g.holes, checksums: sums}
 	p.source.worker, p.source.mayHang = c.reader(c.from, g), c.from.isStream()
 	if c.to.remote != nil {
 		p.destination.worker = c.to.remote.writer(g)
@@ -125,14 +125,14 @@ func (c *copier) reader(s side, g grid) worker {
 	return &localReader{s.local, newSleeper(), g, make([]byte, c.slots*cellSize)}
 }
 
-// verify compares the destination with the digest of the source. If the target did the copying
-// there is no digest yet, and the first half of the work is to read the source.
-func (c *copier) verify(ctx context.Context, sums *digest) error {
+// verify compares the destination with the checksums of the source. If the target did the copying
+// there are none yet, and the first half of the work is to read the source.
+func (c *copier) verify(ctx context.Context, sums *checksums) error {
 	g := grid{offset: c.Offset, end: c.length, holes: true}
 	progress := func(position int64) Progress { return Progress{Verifying, position, c.length} }
 	if sums == nil {
-		sums = newDigest()
-		p := &pipeline{slots: c.slots, digest: sums}
+		sums = newChecksums()
+		p := &pipeline{slots: c.slots, checksums: sums}
 		p.source.worker, p.destination.worker = c.reader(c.from, g), idleDisk{c.to.remote}
 		firstHalf := func(position int64) Progress { return Progress{Verifying, position / 2, c.length} }
 		if err := c.watch(ctx, p, firstHalf); err != nil {
@@ -141,7 +141,7 @@ func (c *copier) verify(ctx context.Context, sums *digest) error {
 		progress = func(position int64) Progress { return Progress{Verifying, position + (c.length-position)/2, c.length} }
 	}
 	p := &pipeline{slots: c.slots}
-	p.source.worker, p.destination.worker = c.reader(c.to, g), &comparer{digest: sums, sleeper: newSleeper(), name: c.to.name()}
+	p.source.worker, p.destination.worker = c.reader(c.to, g), &comparer{checksums: sums, sleeper: newSleeper(), name: c.to.name()}
 	return c.watch(ctx, p, progress)
 }
 

@@ -3,6 +3,7 @@ package transfer
 import "bytes"
 
 const (
+	// cellSize is the unit of a copy. Each cell is read, written, hashed or found to be a hole as a whole.
 	cellSize = 256 << 10
 	// longestHole bounds a chunk, so that progress shows while a destination is being zeroed.
 	longestHole = 1 << 30

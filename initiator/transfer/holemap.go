@@ -20,9 +20,9 @@ const (
 
 const (
 	// A target may need a trip to its storage for each run, so a short copy asks for few.
-	firstRuns, mostRuns = 8, 255
-	// longestUnasked is the most that is taken for data without asking.
-	longestUnasked = 256 << 20
+	firstRuns, maxRuns = 8, 255
+	// maxAssumedData is the most bytes that are assumed to be data, without a command to find out.
+	maxAssumedData = 256 << 20
 )
 
 // holeMap finds a disk's holes with GET LBA STATUS, for a caller whose offsets never go back. It
@@ -33,11 +33,12 @@ type holeMap struct {
 	next  int      // The first of them that the caller has not passed.
 	known int64    // The offset from which the disk must be asked again.
 
-	runs int // How many the next question asks for.
-	// unasked doubles with each answer that has no hole. Each question stops the copy for a round
-	// trip, and a fragmented disk would otherwise need one for every few cells.
-	unasked int64
-	cdb     scsi.CDB
+	runs int // How many runs the next command asks for.
+	// assumedData is how many bytes are assumed to be data after an answer with no hole, and doubles with each
+	// such answer. Each command stops the copy for a round trip, and a fragmented disk would otherwise need
+	// one for every few cells.
+	assumedData int64
+	cdb         scsi.CDB
 }
 
 func (r *remote) holeMap() *holeMap {
@@ -94,22 +95,22 @@ func (m *holeMap) ask(ctx context.Context, offset int64) error {
 		return err
 	}
 	m.holes, m.known = appendHoles(m.holes[:0], answer, extent{offset, m.disk.size}, m.disk.blockSize)
-	m.next, m.runs = 0, min(2*m.runs, mostRuns)
+	m.next, m.runs = 0, min(2*m.runs, maxRuns)
 	switch {
 	case m.known == offset: // The disk has told nothing, so it is not asked again.
 		m.known = math.MaxInt64
 	case len(m.holes) > 0:
-		// A hole may go on past the answer, so the next question starts with the cell that it cuts.
-		m.unasked, m.known = 0, m.known/cellSize*cellSize
+		// A hole may go on past the answer, so the next command starts with the cell that it cuts.
+		m.assumedData, m.known = 0, m.known/cellSize*cellSize
 	default:
-		m.unasked = min(max(2*m.unasked, cellSize), longestUnasked)
-		m.known = offset + max(m.known-offset, min(m.unasked, m.disk.size-offset))
+		m.assumedData = min(max(2*m.assumedData, cellSize), maxAssumedData)
+		m.known = offset + max(m.known-offset, min(m.assumedData, m.disk.size-offset))
 	}
 	return nil
 }
 
-// appendHoles reads the answer to a question about the start of a range, and returns how far the
-// answer reaches. It believes the runs only for as long as each follows the one before.
+// appendHoles parses the response to a GET LBA STATUS for the start of a range, and also returns the offset up
+// to which it describes the disk. It stops at a descriptor that does not follow on from the one before.
 func appendHoles(holes []extent, answer []byte, within extent, blockSize int64) (_ []extent, reach int64) {
 	const lengthSize = 4
 	if len(answer) < statusHeaderLength {

@@ -64,5 +64,5 @@ func TestFragmentedDiskIsSeldomAsked(t *testing.T) {
 	disk := newSpy(t, size)
 	must(t, run(t, alone(t, fragmented{disk}), Path(filepath.Join(t.TempDir(), "out")), Options{}))
 	equal(t, "bytes read", disk.read.Load(), size)
-	below(t, "runs asked about", disk.mappings.Load(), 10*mostRuns)
+	below(t, "runs asked about", disk.mappings.Load(), 10*maxRuns)
 }

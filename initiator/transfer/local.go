@@ -16,7 +16,7 @@ import (
 	"github.com/goiser/goiser/internal/imagelock"
 )
 
-// local is a file, a block device or a stream, read or written from where it stands.
+// local is a file, a block device or a stream, read or written from its current offset.
 type local struct {
 	*os.File
 	name     string

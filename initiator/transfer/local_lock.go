@@ -30,7 +30,7 @@ func (l *local) lock(access imagelock.Access) error {
 	if !stat.Mode().IsRegular() && stat.Mode().Type() != fs.ModeDevice {
 		return nil
 	}
-	// The locks get an opening of their own. On a borrowed one they would outlast the copy.
+	// Open the file again for the locks. On the caller's own descriptor they would outlast the copy.
 	again, err := os.Open(fmt.Sprint("/proc/self/fd/", l.Fd()))
 	switch {
 	case err != nil && l.borrowed:

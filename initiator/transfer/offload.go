@@ -14,10 +14,10 @@ import (
 )
 
 // These bound what the target has to do at once, so that on slow media too each command ends well
-// within its time limit.
+// within the command timeout.
 const (
 	longestSegment = 16 << 20 // Its count of blocks must also fit in 16 bits.
-	mostOffloads   = 8
+	maxOffloads    = 8
 )
 
 // errOffload marks the failure of an EXTENDED COPY, after which a copy goes on without that command.
@@ -72,7 +72,7 @@ func (o *offload) takeLimits(parameters []byte) bool {
 		o.segment = min(o.segment, segmentBytes)
 	}
 	o.segment -= o.segment % cellSize
-	o.commands = min(max(concurrent, 1), mostOffloads)
+	o.commands = min(max(concurrent, 1), maxOffloads)
 	return parameters[4]&acceptsNoListID != 0 && disks >= 2 && o.segment > 0 && cellSize>>granularityShift > 0
 }
 
@@ -93,7 +93,7 @@ func (c *copier) copyOnTarget(ctx context.Context, o *offload) error {
 	for again := err == nil; again; {
 		before := position
 		position, err = c.offloadRange(ctx, o, extent{position, cells.end})
-		// The initiator does not repeat a command that a lost session cut off, but this one is safe to.
+		// The initiator does not repeat a command that a lost session cut off, but repeating this one is safe.
 		again = errors.Is(err, errOffload) && errors.Is(err, initiator.ErrInterrupted) && position > before
 	}
 	if errors.Is(err, errOffload) {

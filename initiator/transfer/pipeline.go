@@ -16,7 +16,7 @@ type worker interface {
 	wake()
 }
 
-// sleeper is the waiting half of a worker that finishes each chunk as it starts it.
+// sleeper supplies wait and wake to a worker whose start is synchronous.
 type sleeper chan struct{}
 
 func newSleeper() sleeper { return make(sleeper, 1) }
@@ -51,14 +51,14 @@ type stage struct {
 	prepare, retire func(*chunk)
 }
 
-// pipeline is a ring of chunks that two goroutines go round, one filling and one draining. Each owns
-// its end, so a stalled pipe never keeps a session from answering pings.
+// pipeline is a ring of chunks, which one goroutine fills from the source and another drains to the
+// destination. They are separate so that a stalled pipe never keeps a session from answering pings.
 type pipeline struct {
 	source, destination stage
 	slots               int
-	start               int64   // The position of the first chunk.
-	holes               bool    // Whether a whole cell of zeros becomes a hole.
-	digest              *digest // If it is set, it records every chunk.
+	start               int64      // The position of the first chunk.
+	holes               bool       // Whether a whole cell of zeros becomes a hole.
+	checksums           *checksums // If it is set, it records every chunk.
 	// reached is the position up to which the destination has finished.
 	reached atomic.Int64
 }
@@ -71,7 +71,7 @@ func (p *pipeline) run(ctx context.Context) error {
 		done := make(chan struct{})
 		go func() {
 			defer close(done)
-			if err := s.circle(ctx, ring, other); err != nil {
+			if err := s.run(ctx, ring, other); err != nil {
 				fail(err)
 			}
 		}()
@@ -96,13 +96,13 @@ func (p *pipeline) classify(c *chunk) {
 	if p.holes && len(c.data) == cellSize && c.isZero() {
 		c.data, c.hole = nil, true
 	}
-	if p.digest != nil {
-		p.digest.record(c)
+	if p.checksums != nil {
+		p.checksums.record(c)
 	}
 }
 
-// circle starts chunks as the other stage lets go of them, and hands them on in order.
-func (s *stage) circle(ctx context.Context, ring []chunk, other *stage) error {
+// run starts chunks as the other stage releases them, and passes them on in order as they finish.
+func (s *stage) run(ctx context.Context, ring []chunk, other *stage) error {
 	var started, finished int64
 	slots := int64(len(ring))
 	for last := false; !last || finished < started; {

@@ -58,9 +58,9 @@ func (r *remote) submit(c *chunk, request initiator.Request) {
 	r.Submit(&r.requests[c.slot])
 }
 
-// begin submits the extra request, once the one before it has finished.
-func (r *remote) begin(ctx context.Context, request initiator.Request) error {
-	if err := r.settle(ctx); err != nil {
+// submitExtra submits the extra request, once the one before it has finished.
+func (r *remote) submitExtra(ctx context.Context, request initiator.Request) error {
+	if err := r.awaitExtra(ctx); err != nil {
 		return err
 	}
 	r.extra, r.extraBusy = request, true
@@ -69,26 +69,26 @@ func (r *remote) begin(ctx context.Context, request initiator.Request) error {
 	return nil
 }
 
-func (r *remote) settle(ctx context.Context) (err error) {
+func (r *remote) awaitExtra(ctx context.Context) (err error) {
 	for r.extraBusy && err == nil {
 		err = r.wait(ctx)
 	}
 	return err
 }
 
-// await runs the extra request to its end, while the ring's go on.
-func (r *remote) await(ctx context.Context, request initiator.Request) error {
-	if err := r.begin(ctx, request); err != nil {
+// runExtra submits the extra request and waits for it. The requests of the ring go on meanwhile.
+func (r *remote) runExtra(ctx context.Context, request initiator.Request) error {
+	if err := r.submitExtra(ctx, request); err != nil {
 		return err
 	}
-	return r.settle(ctx)
+	return r.awaitExtra(ctx)
 }
 
 // ask sends a command that a disk need not have, and returns up to size bytes of its answer, which
 // last until the next extra request. The answer is empty if the disk refuses the command.
 func (r *remote) ask(ctx context.Context, cdb []byte, size int) ([]byte, error) {
 	answer := r.scratch[:size]
-	err := r.await(ctx, initiator.Request{Op: initiator.OpCommand, Command: initiator.Command{CDB: cdb, In: answer}})
+	err := r.runExtra(ctx, initiator.Request{Op: initiator.OpCommand, Command: initiator.Command{CDB: cdb, In: answer}})
 	if err != nil || r.extra.Err != nil {
 		return nil, err
 	}
@@ -116,7 +116,7 @@ func (r *remote) wait(ctx context.Context) error {
 
 func (r *remote) wake() { r.Wake() }
 
-// failureOf says what a failed request was for. A question that the disk refused is no failure.
+// failureOf says what a failed request was for. It returns nil if the disk has refused a command from ask.
 func (r *remote) failureOf(request *initiator.Request) error {
 	switch {
 	case request.Err == nil:

@@ -80,13 +80,13 @@ func (w *remoteWriter) write(ctx context.Context, c *chunk) error {
 	// What the copy leaves of its first and last blocks is read, and written back with them.
 	old := w.scratch[:w.blockSize]
 	if first < from {
-		if err := w.await(ctx, initiator.Request{Op: initiator.OpRead, Offset: offset, Data: old}); err != nil {
+		if err := w.runExtra(ctx, initiator.Request{Op: initiator.OpRead, Offset: offset, Data: old}); err != nil {
 			return err
 		}
 		copy(memory[first:from], old)
 	}
 	if to < end {
-		if err := w.await(ctx, initiator.Request{Op: initiator.OpRead, Offset: offset + end - first - w.blockSize, Data: old}); err != nil {
+		if err := w.runExtra(ctx, initiator.Request{Op: initiator.OpRead, Offset: offset + end - first - w.blockSize, Data: old}); err != nil {
 			return err
 		}
 		copy(memory[to:end], old[to%w.blockSize:])
@@ -102,5 +102,5 @@ func (w *remoteWriter) countWritten(ctx context.Context, length int64) error {
 		return nil
 	}
 	w.unflushed = 0
-	return w.begin(ctx, initiator.Request{Op: initiator.OpFlush})
+	return w.submitExtra(ctx, initiator.Request{Op: initiator.OpFlush})
 }

@@ -6,9 +6,9 @@ import (
 	"hash/maphash"
 )
 
-// digest remembers a copy by a 64-bit hash of each cell, since a stream cannot be read twice. It
-// keeps nothing for holes and cells of zeros.
-type digest struct {
+// checksums records a 64-bit hash of each cell of the source, since a stream cannot be read twice. It records
+// nothing for holes and cells of zeros.
+type checksums struct {
 	seed maphash.Seed
 	runs []extent // The positions of the cells that have a hash, in order.
 	sums []uint64
@@ -17,23 +17,23 @@ type digest struct {
 // extent is the bytes from start up to end.
 type extent struct{ start, end int64 }
 
-func newDigest() *digest { return &digest{seed: maphash.MakeSeed()} }
+func newChecksums() *checksums { return &checksums{seed: maphash.MakeSeed()} }
 
-func (d *digest) record(c *chunk) {
+func (s *checksums) record(c *chunk) {
 	if c.isZero() {
 		return
 	}
-	d.sums = append(d.sums, maphash.Bytes(d.seed, c.data))
-	if last := len(d.runs) - 1; last >= 0 && d.runs[last].end == c.position {
-		d.runs[last].end += c.length
+	s.sums = append(s.sums, maphash.Bytes(s.seed, c.data))
+	if last := len(s.runs) - 1; last >= 0 && s.runs[last].end == c.position {
+		s.runs[last].end += c.length
 	} else {
-		d.runs = append(d.runs, extent{c.position, c.position + c.length})
+		s.runs = append(s.runs, extent{c.position, c.position + c.length})
 	}
 }
 
-// comparer is a destination that uses up a digest.
+// comparer is a destination that compares each chunk with the next of the checksums.
 type comparer struct {
-	*digest
+	*checksums
 	sleeper
 	name string
 }

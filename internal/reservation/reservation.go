@@ -1,5 +1,5 @@
-// Package reservation has the subcommands of `iser-init reservation` as values, so that either the
-// command or an attachment's server can run them.
+// Package reservation runs the subcommands of `iser-init reservation`. A [Request] is a plain value, so the
+// command can run it itself or send it to the server of an attached disk.
 package reservation
 
 import (
@@ -66,7 +66,8 @@ func (r Request) Run(ctx context.Context, disk initiator.Reservations) (report *
 	return nil, err
 }
 
-// release looks first, since a disk wants the type named, and answers GOOD to one who holds nothing.
+// release reads the reservation first. RELEASE must name its type, and a disk answers GOOD, without releasing
+// anything, to an initiator that is not the holder.
 func release(ctx context.Context, disk initiator.Reservations, key uint64) error {
 	status, err := disk.Status(ctx)
 	switch held := status.Reservation; {

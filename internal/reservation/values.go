@@ -9,7 +9,8 @@ import (
 	"github.com/goiser/goiser/initiator"
 )
 
-// Key is hexadecimal, as in sg_persist, and a string in JSON, whose numbers are too short.
+// Key is a reservation key. It is written in hexadecimal, as in sg_persist, and is a string in JSON, whose
+// numbers cannot carry 64 bits.
 type Key uint64
 
 // Type implements pflag.Value.
@@ -38,7 +39,7 @@ func (k *Key) Set(text string) error {
 	return nil
 }
 
-// Type goes by its name, or by its number as in sg_persist.
+// Type is a reservation type. It is written as its name, or as its number as in sg_persist.
 type Type initiator.ReservationType
 
 // Type implements pflag.Value.

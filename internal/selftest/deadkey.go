@@ -10,7 +10,7 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-// The bytes that the target writes through a key while it lives, and after it has died.
+// The bytes that the target writes through a key while that is valid, and after it has been invalidated.
 const (
 	liveByte = 0x11
 	deadByte = 0xdd

@@ -12,13 +12,13 @@ import (
 )
 
 const (
-	// leastRequests is how many a verified load finishes before a check counts, however slow the device.
-	leastRequests = 64
+	// minRequests is how many a verified load finishes before a check counts, however slow the device.
+	minRequests   = 64
 	watchInterval = time.Millisecond
 )
 
-// loadDepth is how many requests a verified load has in flight. Both ends pin memory in this process,
-// and the lesser depth fits the usual limit of 8 MiB.
+// loadDepth is how many requests a verified load has in flight. Both ends pin memory in this one process, so
+// under a limit on locked memory the depth is small enough for the usual 8 MiB.
 func loadDepth() int {
 	const ampleMemory = 256 << 20
 	if arena.LockLimit() >= ampleMemory {
@@ -34,7 +34,7 @@ type runningLoad struct {
 	ended <-chan struct{}
 }
 
-// underLoad runs verified I/O while meanwhile does, and then checks every byte of the disk.
+// underLoad runs verified I/O until the function meanwhile returns, and then checks every byte of the disk.
 func (s setup) underLoad(ctx context.Context, step *Step, meanwhile func(runningLoad) error) error {
 	depth := loadDepth()
 	return s.withSession(ctx, depth*verified.LaneSize, step, func(session *session) error {
@@ -49,10 +49,10 @@ func (s setup) underLoad(ctx context.Context, step *Step, meanwhile func(running
 		stop()
 		select {
 		case <-ended:
-		case <-time.After(patience):
+		case <-time.After(waitTimeout):
 			session.queue.Abort()
 			<-ended
-			return errors.Join(err, fmt.Errorf("requests were still unfinished after %v", patience))
+			return errors.Join(err, fmt.Errorf("requests were still unfinished after %v", waitTimeout))
 		}
 		switch {
 		case failure != nil:
@@ -75,15 +75,15 @@ func (l runningLoad) await(condition func() bool) error {
 		}
 		if now := l.Done(); now != done {
 			done, progressed = now, time.Now()
-		} else if time.Since(progressed) > patience {
-			return fmt.Errorf("no request finished for %v", patience)
+		} else if time.Since(progressed) > waitTimeout {
+			return fmt.Errorf("no request finished for %v", waitTimeout)
 		}
 	}
 	return nil
 }
 
 func (l runningLoad) advance() error {
-	goal := l.Done() + leastRequests
+	goal := l.Done() + minRequests
 	return l.await(func() bool { return l.Done() >= goal })
 }
 
@@ -91,7 +91,7 @@ func (l runningLoad) advance() error {
 func (s setup) mixedIO(ctx context.Context, duration time.Duration, step *Step) error {
 	return s.underLoad(ctx, step, func(load runningLoad) error {
 		began := time.Now()
-		if err := load.await(func() bool { return time.Since(began) >= duration && load.Done() >= leastRequests }); err != nil {
+		if err := load.await(func() bool { return time.Since(began) >= duration && load.Done() >= minRequests }); err != nil {
 			return err
 		}
 		done := load.Done()

@@ -50,7 +50,7 @@ func (s setup) withPair(ctx context.Context, use func(*pair) error) (err error) 
 }
 
 func (p *pair) connect(ctx context.Context, s setup) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	provider := newPrivateProvider(s.provider)
 	listener, err := s.listen(provider)
@@ -155,7 +155,7 @@ func (p *pair) idle() bool { return !p.initiator.slot.Busy() && !p.target.slot.B
 
 // pollUntil posts what both ends have queued, and polls them until the condition holds or one fails.
 func (p *pair) pollUntil(condition func() bool) error {
-	for began := time.Now(); time.Since(began) < patience; time.Sleep(pollPause) {
+	for began := time.Now(); time.Since(began) < waitTimeout; time.Sleep(pollPause) {
 		if err := errors.Join(p.initiator.poll(), p.target.poll()); err != nil || condition() {
 			return err
 		}

@@ -21,7 +21,7 @@ var errCut = errors.New("the self-test cut the connection")
 type privateProvider struct {
 	verbs.Provider
 	token []byte
-	// Setting one makes the next Poll at that end fail, whereupon the owner disconnects.
+	// Setting one of these makes the next Poll at that end fail, so that the end disconnects.
 	cutInitiator, cutTarget atomic.Bool
 }
 

@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// patience bounds every wait for the device. Only a failing step reaches it.
-	patience = 20 * time.Second
+	// waitTimeout bounds every wait for the device. Only a failing step reaches it.
+	waitTimeout = 20 * time.Second
 	// giveUpAfter is when a test that has failed stops starting steps, each of which may fail slowly.
 	giveUpAfter = 2 * time.Minute
 )
@@ -134,7 +134,7 @@ func (t *test) findDevice(ctx context.Context, usual *setup, step *Step) (err er
 	if err := listener.Close(); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	endpoint, err := usual.provider.Resolve(ctx, addr)
 	if err != nil {

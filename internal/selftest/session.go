@@ -54,7 +54,7 @@ func (s setup) withSession(ctx context.Context, size int, step *Step, use func(*
 
 	queue, err := initiator.OpenQueue(ctx, server.URLs()[0], size, initiator.Options{
 		InitiatorName: initiatorName, Provider: provider, Registration: s.strategy, Logger: log.Named("initiator"),
-		LoginTimeout: patience, FailAfter: patience, PingInterval: patience / 2, CommandTimeout: patience / 2,
+		LoginTimeout: waitTimeout, FailAfter: waitTimeout, PingInterval: waitTimeout / 2, CommandTimeout: waitTimeout / 2,
 	})
 	if err != nil {
 		return fmt.Errorf("log in: %w", err)

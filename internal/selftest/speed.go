@@ -31,7 +31,7 @@ func (s setup) measure(ctx context.Context, load speedLoad, duration time.Durati
 		for offset := 0; offset < load.size*load.depth; offset += load.size {
 			queue.Submit(&initiator.Request{Op: load.op, Offset: int64(offset), Data: queue.Memory()[offset:][:load.size]})
 		}
-		ctx, cancel := context.WithTimeout(ctx, duration+patience)
+		ctx, cancel := context.WithTimeout(ctx, duration+waitTimeout)
 		defer cancel()
 		done := 0
 		for busy := load.depth; busy > 0; {

@@ -8,7 +8,7 @@ import (
 	"slices"
 )
 
-// BlockSize is that of the disks that a Load works on.
+// BlockSize is the block size of the disks that a Load works on.
 const BlockSize = 512
 
 // ErrWrong means that a disk holds what it must not.
@@ -22,8 +22,8 @@ type version uint32
 type ledger struct {
 	start  int64
 	latest version
-	// By block: the last change that was acknowledged, that is known to be durable, and that tried
-	// to zero it. A later change than the acknowledged one may have landed too.
+	// For each block, these have the last change that was acknowledged, the last that is known to be durable,
+	// and the last that tried to zero it. A change later than the acknowledged one may have landed too.
 	acknowledged, durable, zeroed []version
 }
 
@@ -40,7 +40,7 @@ func (l *ledger) set(of []version, offset, length int64, v version) {
 	}
 }
 
-// flushed notes that what had been acknowledged at some time is durable.
+// flushed records that a flush has made durable what had been acknowledged when it was submitted.
 func (l *ledger) flushed(acknowledged []version) {
 	for i, v := range acknowledged {
 		l.durable[i] = max(l.durable[i], v)
@@ -58,7 +58,7 @@ func stamp(data []byte, offset int64, v version) {
 	}
 }
 
-// check judges data that was read at an offset.
+// check fails if data, which was read at an offset, is not what the disk may hold there.
 func (l *ledger) check(data []byte, offset int64) error {
 	for block := range slices.Chunk(data, BlockSize) {
 		i := (offset - l.start) / BlockSize

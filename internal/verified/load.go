@@ -44,7 +44,7 @@ func New(seed uint64, start int64, depth int) *Load {
 func (l *Load) Done() int64 { return l.done.Load() }
 
 // Run keeps the queue busy until ctx is done or a request fails, and returns when it is empty.
-// Wrong data comes before any other error.
+// If it has found wrong data, it returns that error and no other.
 func (l *Load) Run(ctx context.Context, q *initiator.Queue) (failure error) {
 	for i := range l.lanes {
 		q.Submit(l.next(i, q.Memory()))
@@ -55,7 +55,8 @@ func (l *Load) Run(ctx context.Context, q *initiator.Queue) (failure error) {
 			return cmp.Or(failure, err)
 		}
 		for _, r := range finished {
-			if err := l.finish(&l.lanes[r.Tag]); failure == nil || errors.Is(err, ErrWrong) {
+			err := l.finish(&l.lanes[r.Tag])
+			if failure == nil || errors.Is(err, ErrWrong) {
 				failure = err
 			}
 			if failure == nil && ctx.Err() == nil {
@@ -77,16 +78,16 @@ func (l *Load) next(i int, memory []byte) *initiator.Request {
 	l.latest++
 	lane := &l.lanes[i]
 	lane.version = l.latest
-	switch dice, fua := l.random.IntN(100), l.random.IntN(8) == 0; {
-	case dice < 45:
+	switch percentile, fua := l.random.IntN(100), l.random.IntN(8) == 0; {
+	case percentile < 45:
 		stamp(data, -1, l.latest) // A read that moves nothing must not pass.
 		lane.Request = initiator.Request{Op: initiator.OpRead, Data: data}
-	case dice < 90:
+	case percentile < 90:
 		stamp(data, offset, l.latest)
 		lane.Request = initiator.Request{Op: initiator.OpWrite, Data: data, FUA: fua}
-	case dice < 97:
+	case percentile < 97:
 		l.set(l.zeroed, offset, length, l.latest)
-		lane.Request = initiator.Request{Op: initiator.OpWriteZeroes, Length: length, FUA: fua, KeepAllocated: dice%2 == 0}
+		lane.Request = initiator.Request{Op: initiator.OpWriteZeroes, Length: length, FUA: fua, KeepAllocated: percentile%2 == 0}
 	default:
 		lane.covered = append(lane.covered[:0], l.acknowledged...)
 		lane.Request, offset = initiator.Request{Op: initiator.OpFlush}, 0
@@ -114,7 +115,7 @@ func (l *Load) finish(lane *lane) error {
 	return nil
 }
 
-// Check reads the whole region from the disk, or from what lies behind it, and judges it.
+// Check reads the whole region from the disk, or from what lies behind it, and fails if any block is wrong.
 func (l *Load) Check(disk io.ReaderAt) error {
 	data := make([]byte, len(l.lanes)*LaneSize)
 	if n, err := disk.ReadAt(data, l.start); n < len(data) {

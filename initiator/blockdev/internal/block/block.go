@@ -25,8 +25,8 @@ type Geometry struct {
 	Zeroes, Holes bool
 }
 
-// Shape is how many requests a device can have in flight, and how large.
-type Shape struct {
+// QueueLayout is how many requests a device can have in flight, and how large.
+type QueueLayout struct {
 	Queues, Depth, BufferSize int
 }
 
@@ -35,7 +35,7 @@ func SysDir(path string) string {
 	return "/sys/block/" + filepath.Base(path)
 }
 
-// Attribute returns a file of sysfs, or nothing if it has gone.
+// Attribute returns the text of a file in sysfs, or an empty string if the file has gone.
 func Attribute(dir, name string) string {
 	text, _ := os.ReadFile(filepath.Join(dir, name))
 	return strings.TrimSpace(string(text))
@@ -66,10 +66,10 @@ func MakeNode(path, sysDir string, kind uint32) error {
 	return nil
 }
 
-// RetryBusy calls try until it fails with something other than EBUSY, or patience has passed.
-func RetryBusy(patience time.Duration, try func() error) error {
+// RetryBusy calls try until it fails with something other than EBUSY, or the timeout has passed.
+func RetryBusy(timeout time.Duration, try func() error) error {
 	for start, pause := time.Now(), time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
-		if err := try(); !errors.Is(err, unix.EBUSY) || time.Since(start) > patience {
+		if err := try(); !errors.Is(err, unix.EBUSY) || time.Since(start) > timeout {
 			return err
 		}
 		time.Sleep(pause)

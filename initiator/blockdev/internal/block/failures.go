@@ -9,7 +9,7 @@ import (
 	"github.com/goiser/goiser/initiator"
 )
 
-// Failures is a device's account of the requests that have failed. It is safe for concurrent use.
+// Failures counts a device's failed requests, and keeps the latest error. It is safe for concurrent use.
 type Failures struct {
 	count atomic.Int64
 	last  atomic.Pointer[error]

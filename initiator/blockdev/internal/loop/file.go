@@ -70,7 +70,8 @@ func mountConnection(connection, maxRead int) (root int, err error) {
 	return unix.Fsmount(fs, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_NODEV|unix.MOUNT_ATTR_NOEXEC|unix.MOUNT_ATTR_NOSUID)
 }
 
-// describe answers a request that is about the file and not its contents. Every name leads to it.
+// describe answers a request that is about the file and not its contents. A lookup of any name finds that
+// file.
 func (s *server) describe(in *fuse.InHeader) {
 	switch in.Opcode {
 	case opInit:
@@ -88,7 +89,7 @@ func (s *server) describe(in *fuse.InHeader) {
 		// Without NOFLUSH, a process that is killed with the file open would wait for its own answer.
 		s.reply(in.Unique, 0, bytesOf(&fuse.OpenOut{OpenFlags: fuse.FOPEN_DIRECT_IO | fuse.FOPEN_NOFLUSH}))
 	case opStatFS:
-		// The loop driver takes the block size for the unit of discards, and a refusal for none.
+		// The loop driver uses this block size as its discard granularity, and disables discards if statfs fails.
 		if s.holeSize == 0 {
 			s.reply(in.Unique, unix.ENOSYS, nil)
 		} else {
@@ -110,8 +111,9 @@ func (s *server) attributes(node uint64) fuse.Attr {
 	return fuse.Attr{Ino: node, Mode: unix.S_IFREG | 0o600, Nlink: 1, Size: uint64(s.size.Load())}
 }
 
-// grow lengthens the file. The kernel ignores new attributes that cross with a write, but it never
-// ignores a byte stored past the end. That byte goes to a page cache which direct I/O does not read.
+// grow tells the kernel that the file is longer. The kernel ignores new attributes while a write is in flight,
+// but it always extends the file for a byte that the server stores past the end. That byte goes only to the
+// page cache, which direct I/O does not read.
 func (s *server) grow(size int64) error {
 	s.size.Store(size)
 	store := bytesOf(&fuse.NotifyStoreOut{Nodeid: fileNode, Offset: uint64(size - 1), Size: 1})

@@ -22,11 +22,10 @@ func maxPages() int {
 	return usualMaxPages
 }
 
-// requestSize returns the most bytes to allow in one FUSE request.
-//
-// FUSE ends a request when it has that many bytes or has run out of pages, and only the first is sure
-// to be at the end of a block. A page may carry as little as one sector, so with larger blocks the
-// size must be one that even such pages reach.
+// requestSize returns the most bytes to allow in one FUSE request, such that every request is whole blocks.
+// FUSE cuts a request short at that size, or when the request has as many pages as it may. Only the first kind
+// of cut is sure to fall between blocks. Each page may carry as little as one sector, so with larger blocks
+// the size must be no more than one sector for each page.
 func requestSize(bufferSize, blockSize, pages int) int {
 	if blockSize == sectorSize {
 		return bufferSize

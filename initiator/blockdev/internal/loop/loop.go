@@ -19,8 +19,8 @@ import (
 const (
 	controlPath = "/dev/loop-control"
 
-	// Others may take the free device first.
-	busyPatience = 3 * time.Second
+	// busyTimeout bounds the retries when other programs take the free device first.
+	busyTimeout = 3 * time.Second
 )
 
 // Check says why there can be no loop device here, if so.
@@ -59,8 +59,8 @@ func Clear(path, label string) error {
 	return nil
 }
 
-// control opens the device for one request only: if a server were its last user, closing it while
-// being killed would wait for writes that nobody serves.
+// control sends one ioctl to the device with the label. It keeps the device open only for that. If the server
+// were the device's last user and were killed, its exit would wait for writes that nobody serves.
 func control(path, label string, request uint) error {
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -82,19 +82,19 @@ type Server struct {
 }
 
 // Serve makes a device for disk, and owns the queue until Close returns.
-func Serve(label string, geometry block.Geometry, shape block.Shape, disk *initiator.Queue) (*Server, error) {
-	bufferSize := requestSize(shape.BufferSize, geometry.BlockSize, maxPages())
+func Serve(label string, geometry block.Geometry, layout block.QueueLayout, disk *initiator.Queue) (*Server, error) {
+	bufferSize := requestSize(layout.BufferSize, geometry.BlockSize, maxPages())
 	connection, root, err := mount(bufferSize)
 	if err != nil {
 		return nil, err
 	}
 	defer unix.Close(root)
 	s := &Server{label: label, done: make(chan struct{})}
-	s.file = server{connection: connection, disk: disk, bufferSize: bufferSize, slots: make([]slot, shape.Depth)}
+	s.file = server{connection: connection, disk: disk, bufferSize: bufferSize, slots: make([]slot, layout.Depth)}
 	if geometry.Holes {
 		s.file.holeSize = geometry.DiscardSize
 	}
-	for tag := range shape.Depth {
+	for tag := range layout.Depth {
 		s.file.free = append(s.file.free, tag)
 	}
 	s.file.size.Store(geometry.Size)
@@ -126,7 +126,7 @@ func bind(root int, label string, geometry block.Geometry) (path string, err err
 
 	config := unix.LoopConfig{Fd: uint32(file), Size: uint32(geometry.BlockSize)}
 	config.Info.Flags = unix.LO_FLAGS_DIRECT_IO | unix.LO_FLAGS_PARTSCAN
-	err = block.RetryBusy(busyPatience, func() error {
+	err = block.RetryBusy(busyTimeout, func() error {
 		number, err := unix.IoctlRetInt(loops, unix.LOOP_CTL_GET_FREE)
 		if err != nil {
 			return err
@@ -168,7 +168,7 @@ func (s *Server) Grow(size int64) error {
 	return control(s.path, s.label, unix.LOOP_SET_CAPACITY)
 }
 
-// Failures returns the account of the requests that have failed.
+// Failures returns the count of failed requests, and the latest error.
 func (s *Server) Failures() *block.Failures { return &s.file.failures }
 
 // Stop is [Clear].

@@ -33,7 +33,7 @@ type server struct {
 	failures   block.Failures
 
 	slots []slot
-	free  []int // The slot that was used last, and so is warm, comes first off the end.
+	free  []int // This is a stack, so the next slot to be used is the one most likely to be in the CPU's cache.
 
 	in      fuse.WriteIn // The longest request that matters; a write's data follows it.
 	out     fuse.OutHeader
@@ -119,7 +119,8 @@ func (s *server) finish(r *initiator.Request) {
 	s.free = append(s.free, r.Tag)
 }
 
-// reply fails only if the kernel has given up on the request, or on the connection, which take sees.
+// reply answers a request, and ignores errors. The write fails only if the kernel has given up on the request,
+// which is harmless, or on the connection, which the next read reports.
 func (s *server) reply(unique uint64, errno unix.Errno, body []byte) {
 	s.out = fuse.OutHeader{Length: uint32(outHeaderSize + len(body)), Status: -int32(errno), Unique: unique}
 	_, _ = unix.Writev(s.connection, [][]byte{bytesOf(&s.out), body})

@@ -14,7 +14,7 @@ import (
 	"github.com/goiser/goiser/internal/uring"
 )
 
-// forever is the patience of a command that ends when the disk's own timeouts say so.
+// forever is the timeout of a command that may wait for I/O, which has timeouts of its own.
 const forever = 100 * 365 * 24 * time.Hour
 
 // driver sends control commands. Each gets a ring of its own, so one that blocks delays no other.
@@ -62,16 +62,16 @@ func exchange[T any](d driver, c command, device uint32, buffer *T) error {
 	return d.send(c, controlCommand{device: device, length: uint16(unsafe.Sizeof(*buffer)), address: address}, forever)
 }
 
-func (d driver) send(c command, argument controlCommand, patience time.Duration) error {
+func (d driver) send(c command, argument controlCommand, timeout time.Duration) error {
 	channel, err := d.open()
 	if err != nil {
 		return err
 	}
 	defer channel.close()
-	return channel.send(c, argument, patience)
+	return channel.send(c, argument, timeout)
 }
 
-// channel is what sending one control command takes.
+// channel is the open control device and the ring that one control command is sent on.
 type channel struct {
 	driver  driver
 	control int
@@ -96,13 +96,13 @@ func (ch *channel) close() {
 	_ = unix.Close(ch.control)
 }
 
-func (ch *channel) send(c command, argument controlCommand, patience time.Duration) error {
+func (ch *channel) send(c command, argument controlCommand, timeout time.Duration) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	argument.queue = noQueue
 	*uring.Command[controlCommand](ch.ring, ch.control, ch.driver.encode(c), 0) = argument
-	for start := time.Now(); time.Since(start) < patience; {
-		if err := ch.ring.Enter(patience - time.Since(start)); err != nil {
+	for start := time.Now(); time.Since(start) < timeout; {
+		if err := ch.ring.Enter(timeout - time.Since(start)); err != nil {
 			return err
 		}
 		if done, ok := ch.ring.Pop(); ok && done.Result < 0 {

@@ -18,10 +18,11 @@ import (
 const (
 	charClass = "/sys/class/ublk-char/"
 
-	// maxRange bounds a discard or a write of zeroes, so that it holds its tag for no long time.
+	// maxRange bounds a discard or a write of zeroes, so that none keeps its tag for long.
 	maxRange = 1 << 30
-	// deletePatience is how long to wait for a deleted device's last user, who only keeps its number.
-	deletePatience = 2 * time.Second
+	// deleteTimeout bounds the wait for the last user of a deleted device to close it. After that the device
+	// is gone all the same, and only its number stays taken.
+	deleteTimeout = 2 * time.Second
 )
 
 // Device is the driver's record of a device, which outlives its server.
@@ -66,33 +67,33 @@ func Find(label string) (*Device, error) {
 	return nil, nil
 }
 
-func add(label string, geometry block.Geometry, shape block.Shape) (*Device, error) {
+func add(label string, geometry block.Geometry, layout block.QueueLayout) (*Device, error) {
 	driver, err := findDriver()
 	if err != nil {
 		return nil, err
 	}
 	// The driver drops the features that it lacks.
 	d := &Device{driver: driver, info: deviceInfo{
-		queues: uint16(shape.Queues), depth: uint16(shape.Depth), bufferSize: uint32(shape.BufferSize), id: anyDevice,
+		queues: uint16(layout.Queues), depth: uint16(layout.Depth), bufferSize: uint32(layout.BufferSize), id: anyDevice,
 		features: featureRecovery | featureReissue | featureUpdateSize, label: hash(label),
 	}}
 	if err := exchange(driver, cmdAdd, anyDevice, &d.info); err != nil {
 		return nil, fmt.Errorf("add a ublk device: %w", err)
 	}
-	if err := exchange(driver, cmdSetParams, d.info.id, paramsOf(geometry, shape)); err != nil {
+	if err := exchange(driver, cmdSetParams, d.info.id, paramsOf(geometry, layout)); err != nil {
 		return nil, errors.Join(fmt.Errorf("describe a disk with blocks of %d bytes to ublk: %w", geometry.BlockSize, err), d.Remove())
 	}
 	return d, nil
 }
 
-func paramsOf(g block.Geometry, shape block.Shape) *params {
+func paramsOf(g block.Geometry, layout block.QueueLayout) *params {
 	shift := func(size int) uint8 { return uint8(bits.TrailingZeros(uint(size))) }
 	p := &params{
 		length: uint32(unsafe.Sizeof(params{})), parts: hasBasic | hasDiscard,
 		attributes:   attributeVolatileCache | attributeFUA,
 		logicalShift: shift(g.BlockSize), physicalShift: shift(g.PhysicalBlockSize), minimumShift: shift(g.PhysicalBlockSize),
 		optimalShift: shift(g.PhysicalBlockSize),
-		maxSectors:   uint32(shape.BufferSize >> sectorShift), sectors: uint64(g.Size >> sectorShift),
+		maxSectors:   uint32(layout.BufferSize >> sectorShift), sectors: uint64(g.Size >> sectorShift),
 		discardGranularity: uint32(g.DiscardSize), maxDiscardSegments: 1,
 	}
 	if g.Discards {
@@ -113,9 +114,9 @@ func paramsOf(g block.Geometry, shape block.Shape) *params {
 // Path returns the block device's path.
 func (d *Device) Path() string { return fmt.Sprintf("/dev/ublkb%d", d.info.id) }
 
-// Shape returns what the device was made with.
-func (d *Device) Shape() block.Shape {
-	return block.Shape{Queues: int(d.info.queues), Depth: int(d.info.depth), BufferSize: int(d.info.bufferSize)}
+// QueueLayout returns what the device was made with.
+func (d *Device) QueueLayout() block.QueueLayout {
+	return block.QueueLayout{Queues: int(d.info.queues), Depth: int(d.info.depth), BufferSize: int(d.info.bufferSize)}
 }
 
 // Resumable reports whether the block device waits for a new server when it loses one.
@@ -123,7 +124,7 @@ func (d *Device) Resumable() bool {
 	return d.info.state != stateDead && d.info.features&featureReissue != 0
 }
 
-// check returns the device's size, unless it misdescribes the disk.
+// check returns the device's size. It fails if the device no longer fits the disk.
 func (d *Device) check(g block.Geometry) (size int64, err error) {
 	p := &params{length: uint32(unsafe.Sizeof(params{}))}
 	if err := exchange(d.driver, cmdGetParams, d.info.id, p); err != nil {
@@ -158,7 +159,7 @@ func (d *Device) Remove() error {
 	if err := d.Stop(); err != nil {
 		return err
 	}
-	err := d.driver.send(cmdDelete, controlCommand{device: d.info.id}, deletePatience)
+	err := d.driver.send(cmdDelete, controlCommand{device: d.info.id}, deleteTimeout)
 	if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, unix.ENODEV) {
 		return fmt.Errorf("delete %s: %w", d.Path(), err)
 	}

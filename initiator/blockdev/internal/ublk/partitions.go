@@ -9,20 +9,20 @@ import (
 	"github.com/goiser/goiser/initiator/blockdev/internal/block"
 )
 
-// scanPatience is how long an idle device may go without a sign of its partition scan. A kernel that
+// scanTimeout is how long an idle device may go without a sign of its partition scan. A kernel that
 // knows no kind of partition table never gives one.
-const scanPatience = 2 * time.Second
+const scanTimeout = 2 * time.Second
 
 // awaitPartitions returns when the kernel has read a new device's partition table, or done is closed.
 // Older kernels read it before the device's start returns, and newer ones afterwards, on a worker.
 //
 // The scan holds a lock that opening the device needs, so opening it waits for the scan to end. That
 // comes last, because a server that is killed in that wait leaves nobody to answer the scan's reads.
-func awaitPartitions(path, sysDir string, patience time.Duration, done <-chan struct{}) {
+func awaitPartitions(path, sysDir string, timeout time.Duration, done <-chan struct{}) {
 	ticker := time.NewTicker(time.Millisecond)
 	defer ticker.Stop()
 	for start := time.Now(); !scanHasRead(sysDir); {
-		if idle := strings.Trim(block.Attribute(sysDir, "inflight"), " 0") == ""; idle && time.Since(start) > patience {
+		if idle := strings.Trim(block.Attribute(sysDir, "inflight"), " 0") == ""; idle && time.Since(start) > timeout {
 			return
 		}
 		select {

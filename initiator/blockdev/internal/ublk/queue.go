@@ -61,10 +61,11 @@ func (q *queue) release() {
 	}
 }
 
-// serve fetches every tag, even after abandon, and sends the outcome to fetched. It returns when the
-// driver has taken back every tag, or after abandon.
+// serve first sends a fetch for every tag, even after abandon, and reports on the channel whether that worked.
+// It then serves requests, until the driver has taken back every tag or abandon is called.
 func (q *queue) serve(fetched chan<- error) error {
-	// The tags belong to the thread that fetches them. It is never unlocked, and so ends with them.
+	// The driver ties each tag to the thread that fetches it. That thread is never unlocked, so it ends when
+	// this goroutine does, and no other goroutine runs on it.
 	runtime.LockOSThread()
 	defer q.release()
 
@@ -91,21 +92,21 @@ func (q *queue) abandon() {
 
 // turn hands back what the disk has finished and takes new requests, in one system call.
 func (q *queue) turn() error {
-	var patience time.Duration
+	var timeout time.Duration
 	finished := q.disk.Poll()
 	for _, r := range finished {
 		q.push(cmdCommitAndFetch, r.Tag, q.result(r))
 	}
 	if len(finished) == 0 {
 		q.slice.Renew(time.Now()) // No request waits for this thread now.
-		patience = q.arm()
+		timeout = q.arm()
 	}
-	return q.exchange(patience)
+	return q.exchange(timeout)
 }
 
-// exchange submits what was pushed, and begins the requests that arrive within patience.
-func (q *queue) exchange(patience time.Duration) error {
-	if err := q.ring.Enter(patience); err != nil {
+// exchange submits what was pushed, and begins the requests that arrive within the timeout.
+func (q *queue) exchange(timeout time.Duration) error {
+	if err := q.ring.Enter(timeout); err != nil {
 		return err
 	}
 	for c, ok := q.ring.Pop(); ok; c, ok = q.ring.Pop() {

@@ -18,11 +18,13 @@ import (
 )
 
 const (
-	// If a server dies holding every tag, the driver notices only when a request times out. While
-	// the server lives a timeout does nothing, so a short one is free.
+	// timeoutMilliseconds is the device's io_timeout. If a server dies with a request on every tag, the driver
+	// notices only when one times out. While the server lives a timeout does nothing, so a short one costs
+	// nothing.
 	timeoutMilliseconds = "1000"
-	// quiescePatience covers the default timeout too.
-	quiescePatience = 45 * time.Second
+	// quiesceTimeout is how long Resume waits for the driver to notice that. It is enough even for the
+	// kernel's default io_timeout.
+	quiesceTimeout = 45 * time.Second
 )
 
 // Server serves one ublk device.
@@ -35,15 +37,15 @@ type Server struct {
 
 	failures block.Failures
 
-	// Nothing is sent to a stopped device: its number may be another's, and resizing it crashes
-	// the first kernels that can resize.
+	// control guards stopped. No command is sent to a stopped device, because another device may have its
+	// number by then, and because resizing a stopped device crashes the first kernels that can resize at all.
 	control sync.Mutex
 	stopped bool
 }
 
 // Serve makes a device for disks, which are queues to one disk, and owns them until Close returns.
-func Serve(label string, geometry block.Geometry, shape block.Shape, disks []*initiator.Queue) (*Server, error) {
-	d, err := add(label, geometry, shape)
+func Serve(label string, geometry block.Geometry, layout block.QueueLayout, disks []*initiator.Queue) (*Server, error) {
+	d, err := add(label, geometry, layout)
 	if err != nil {
 		return nil, err
 	}
@@ -55,7 +57,7 @@ func Serve(label string, geometry block.Geometry, shape block.Shape, disks []*in
 	if err := block.MakeNode(d.Path(), block.SysDir(d.Path()), unix.S_IFBLK); err != nil {
 		return nil, errors.Join(err, s.Stop(), s.Close())
 	}
-	awaitPartitions(d.Path(), block.SysDir(d.Path()), scanPatience, s.done)
+	awaitPartitions(d.Path(), block.SysDir(d.Path()), scanTimeout, s.done)
 	return s, nil
 }
 
@@ -65,8 +67,8 @@ func (d *Device) Resume(geometry block.Geometry, disks []*initiator.Queue) (s *S
 	if size, err = d.check(geometry); err != nil {
 		return nil, 0, err
 	}
-	err = block.RetryBusy(quiescePatience, func() error { return d.driver.tell(cmdStartRecovery, d.info.id, 0) })
-	// EINVAL: an earlier attempt got this far.
+	err = block.RetryBusy(quiesceTimeout, func() error { return d.driver.tell(cmdStartRecovery, d.info.id, 0) })
+	// EINVAL from a quiesced device means that an earlier attempt has started the recovery already.
 	if err != nil && (!errors.Is(err, unix.EINVAL) || d.info.state != stateQuiesced) {
 		return nil, 0, fmt.Errorf("take over %s: %w", d.Path(), err)
 	}
@@ -124,15 +126,15 @@ func (s *Server) prepare(disks []*initiator.Queue) (err error) {
 			}
 		}
 	}()
-	shape := s.device.Shape()
+	layout := s.device.QueueLayout()
 	for i, disk := range disks {
-		ring, err := uring.New(shape.Depth+1, uring.LockedThread)
+		ring, err := uring.New(layout.Depth+1, uring.LockedThread)
 		if err != nil {
 			return err
 		}
 		s.queues = append(s.queues, &queue{
-			driver: s.device.driver, number: uint16(i), bufferSize: shape.BufferSize, ring: ring,
-			disk: disk, requests: make([]initiator.Request, shape.Depth), failures: &s.failures,
+			driver: s.device.driver, number: uint16(i), bufferSize: layout.BufferSize, ring: ring,
+			disk: disk, requests: make([]initiator.Request, layout.Depth), failures: &s.failures,
 		})
 	}
 	name := fmt.Sprintf("ublkc%d", s.device.info.id)
@@ -190,7 +192,7 @@ func (s *Server) Grow(size int64) error {
 	return s.device.driver.tell(cmdUpdateSize, s.device.info.id, uint64(size>>sectorShift))
 }
 
-// Failures returns the account of the requests that have failed.
+// Failures returns the count of failed requests, and the latest error.
 func (s *Server) Failures() *block.Failures { return &s.failures }
 
 // Stop ends the block device, once the requests in flight are done.

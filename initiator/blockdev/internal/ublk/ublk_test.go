@@ -34,7 +34,7 @@ func TestDenialIsNotTakenForAnOldDriver(t *testing.T) {
 
 // The folder stands in for sysfs on a kernel that scans after the start has returned.
 func TestAttachWaitsForALatePartitionScan(t *testing.T) {
-	const patience = 10 * time.Millisecond
+	const timeout = 10 * time.Millisecond
 	dir := t.TempDir()
 	show := func(partscan, reads, inFlight int) {
 		for name, text := range map[string]string{
@@ -51,7 +51,7 @@ func TestAttachWaitsForALatePartitionScan(t *testing.T) {
 			returned = make(chan struct{})
 			go func() {
 				defer close(returned)
-				awaitPartitions(os.DevNull, dir, patience, done)
+				awaitPartitions(os.DevNull, dir, timeout, done)
 			}()
 		}
 		after := func(span time.Duration, what string, want bool) {
@@ -71,15 +71,15 @@ func TestAttachWaitsForALatePartitionScan(t *testing.T) {
 
 		show(0, 1, 0)
 		await(nil)
-		after(patience/2, "udev has read, but the scan has not begun", false)
+		after(timeout/2, "udev has read, but the scan has not begun", false)
 		show(1, 0, 1)
-		after(3*patience, "the scan waits for the disk", false)
+		after(3*timeout, "the scan waits for the disk", false)
 		show(1, 1, 0)
-		after(patience/2, "the scan has read", true)
+		after(timeout/2, "the scan has read", true)
 
 		show(1, 0, 0)
 		await(nil)
-		after(2*patience, "the kernel reads no tables", true)
+		after(2*timeout, "the kernel reads no tables", true)
 
 		show(1, 0, 1)
 		done := make(chan struct{})

@@ -1,4 +1,4 @@
-package main
+package bench
 
 import (
 	"slices"
@@ -31,7 +31,7 @@ func TestBucketsHoldEveryIO(t *testing.T) {
 	for _, ns := range []int64{500, 1500, 1900, 9000} {
 		_ = tally.latency.RecordValue(ns)
 	}
-	want := []bucket{{1, 1}, {2, 2}, {4, 0}, {8, 0}, {16, 1}}
+	want := []Bucket{{1, 1}, {2, 2}, {4, 0}, {8, 0}, {16, 1}}
 	if got := buckets(tally.latency); !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
@@ -42,7 +42,7 @@ func TestBenchAllocatesNothingPerIO(t *testing.T) {
 	const size, ios = 1 << 40, 1000
 	server, err := target.Start(target.Config{
 		Portals: []target.Portal{{Address: "127.0.0.1:0", Transports: []target.Transport{target.TCP}}},
-		Targets: []target.Target{{Name: scriptTarget, Disks: []target.Disk{{Backend: backend.NewNull(size)}}}},
+		Targets: []target.Target{{Name: "iqn.2026-01.test.lab:disk", Disks: []target.Disk{{Backend: backend.NewNull(size)}}}},
 	})
 	if err != nil {
 		t.Fatal(err)

@@ -1,9 +1,8 @@
-package main
+package doctor
 
 import (
 	"net"
 	"regexp"
-	"strings"
 	"testing"
 	"testing/fstest"
 )
@@ -23,9 +22,9 @@ func TestDoctorNamesEachMissingPiece(t *testing.T) {
 	} {
 		machine[stage.file] = &fstest.MapFile{Data: []byte(stage.text)}
 		d := doctor{host: host{root: machine}}
-		var out strings.Builder
-		if err := walk(&out, d.steps()); err == nil || !regexp.MustCompile(stage.want).MatchString(err.Error()) {
-			t.Errorf("with %s: %v; want %q\n%s", stage.file, err, stage.want, &out)
+		var findings []Finding
+		if err := runSteps(d.steps(), func(f Finding) { findings = append(findings, f) }); err == nil || !regexp.MustCompile(stage.want).MatchString(err.Error()) {
+			t.Errorf("with %s: %v; want %q\n%v", stage.file, err, stage.want, findings)
 		}
 	}
 }

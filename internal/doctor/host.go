@@ -1,4 +1,4 @@
-package main
+package doctor
 
 import (
 	"bytes"
@@ -70,7 +70,8 @@ func (h *host) checkPorts() (string, error) {
 		}
 	}
 	found := strings.Join(states, ", ")
-	if h.ports = slices.DeleteFunc(h.ports, func(p rdmaPort) bool { return p.state != "ACTIVE" }); len(h.ports) == 0 {
+	h.ports = slices.DeleteFunc(h.ports, func(p rdmaPort) bool { return p.state != "ACTIVE" })
+	if len(h.ports) == 0 {
 		return "", fmt.Errorf("%s; %s", found, remedy)
 	}
 	return found, nil
@@ -100,6 +101,7 @@ func (h *host) checkGIDs() (string, error) {
 	return strings.Join(found, ", "), nil
 }
 
+// serves reports whether one of the port's GIDs belongs to the network interface.
 func (h *host) serves(p rdmaPort, link *net.Interface) bool {
 	// An IPoIB hardware address ends in its port's GID.
 	if gid, err := netip.ParseAddr(h.read(p.dir(), "gids/0")); err == nil && bytes.HasSuffix(link.HardwareAddr, gid.AsSlice()) {
@@ -162,7 +164,7 @@ func (h *host) checkMTU(p rdmaPort) (string, error) {
 	}
 	found += fmt.Sprintf(", so RoCE packets carry %d bytes", payload)
 	if payload < largest {
-		return "", caution(fmt.Sprintf("%s; for %d, %s", found, largest, remedy))
+		return "", warning(fmt.Sprintf("%s; for %d, %s", found, largest, remedy))
 	}
 	return found, nil
 }

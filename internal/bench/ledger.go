@@ -1,4 +1,4 @@
-package main
+package bench
 
 import (
 	"encoding/binary"
@@ -11,7 +11,7 @@ import (
 // often it was written, so that misplaced, lost and stale writes all show.
 type ledger struct {
 	seed   uint64
-	blocks []byte // A generation, zero until written, and the flag blockBusy.
+	blocks []byte // Each block's generation, which is zero until it is written, and the flag blockBusy.
 }
 
 const (

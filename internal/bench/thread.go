@@ -1,4 +1,4 @@
-package main
+package bench
 
 import (
 	"context"
@@ -8,11 +8,11 @@ import (
 )
 
 // thread drives some jobs from one goroutine. Their queues are siblings, and a request's tag says
-// which job it is of.
+// which job it belongs to.
 type thread struct {
 	tally
 	jobs  []*job
-	depth int // Of each job.
+	depth int // The depth of each job.
 }
 
 // open returns the queue for the thread's next job.
@@ -25,7 +25,7 @@ func (t *thread) open(ctx context.Context, url string, memory int, options initi
 
 // wait returns the requests of any job that have finished.
 func (t *thread) wait(ctx context.Context) ([]*initiator.Request, error) {
-	// A busy queue never sleeps, and so need not look at the context.
+	// Wait looks at the context only if no request has finished, which may never be so in a busy run.
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
