@@ -20,16 +20,16 @@ import (
 
 // exercise compares a seeded history of operations of any size and alignment with a model.
 func exercise(t *testing.T, disk *initiator.Disk, steps int) {
-	model, source, dice := make([]byte, diskSize), random(1, 3<<20), rand.New(rand.NewPCG(1, 2))
+	model, source, generator := make([]byte, diskSize), random(1, 3<<20), rand.New(rand.NewPCG(1, 2))
 	for range steps {
-		length := dice.IntN([]int{600, 20 << 10, 200 << 10, 2 << 20}[dice.IntN(4)])
-		offset := dice.IntN(diskSize - length)
-		switch part := model[offset : offset+length]; dice.IntN(5) {
+		length := generator.IntN([]int{600, 20 << 10, 200 << 10, 2 << 20}[generator.IntN(4)])
+		offset := generator.IntN(diskSize - length)
+		switch part := model[offset : offset+length]; generator.IntN(5) {
 		case 0:
 			clear(part)
 			check(t, disk.WriteZeroes(t.Context(), int64(offset), int64(length)))
 		case 1, 2:
-			copy(part, source[dice.IntN(1<<20):])
+			copy(part, source[generator.IntN(1<<20):])
 			check(t, write(disk, part, int64(offset)))
 		default:
 			wantBytes(t, disk, part, int64(offset))

@@ -12,7 +12,7 @@ import (
 	"github.com/goiser/goiser/verbs/iwarp"
 )
 
-// These wrap a provider so that its registrations draw on a budget, as a device's do.
+// These wrap a provider so that its registrations count against a limit on locked memory, as a device's do.
 type (
 	pinningProvider struct {
 		verbs.Provider

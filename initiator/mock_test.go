@@ -120,7 +120,8 @@ func (m *mock) serve(c *mockConn) {
 			return
 		}
 		pdu.Data = padded[:pdu.DataLength()]
-		if c.sequence.ExpCmdSN = pdu.Get(iscsi.CmdSN); !pdu.Immediate() {
+		c.sequence.ExpCmdSN = pdu.Get(iscsi.CmdSN)
+		if !pdu.Immediate() {
 			c.sequence.ExpCmdSN++
 		}
 		c.sequence.MaxCmdSN = c.sequence.ExpCmdSN + 7
@@ -187,7 +188,8 @@ func (c *command) fail(key scsi.SenseKey, code scsi.Code) {
 func (c *command) answer(data []byte) {
 	h, expected := reply(iscsi.OpDataIn, c.PDU), int(c.Get(iscsi.ExpectedLength))
 	h.Raise(iscsi.HasStatus)
-	if data = data[:min(len(data), expected)]; len(data) < expected {
+	data = data[:min(len(data), expected)]
+	if len(data) < expected {
 		h.Raise(iscsi.Underflow)
 		h.Set(iscsi.Residual, uint32(expected-len(data)))
 	}

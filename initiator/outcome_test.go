@@ -217,7 +217,8 @@ func FuzzTarget(f *testing.F) {
 		m := newMock(t, &medium{bytes: make([]byte, mockSize), active: 1})
 		m.change(func() { m.group = 1 })
 		m.onPDU(func(c *mockConn, pdu iscsi.PDU) bool {
-			switch n--; {
+			n--
+			switch {
 			case n != 0xff:
 				return false
 			case asData && pdu.Opcode() == iscsi.OpLogin:

@@ -51,7 +51,7 @@ func TestOwnerSleepsOnTheDescriptor(t *testing.T) {
 		queue := open(t, serveMemory(t).url(scheme), initiator.Options{PingInterval: time.Hour})
 		sleep := func() {
 			if fd, _, idle := queue.Arm(); idle {
-				if n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(patience.Milliseconds())); n == 0 && err == nil {
+				if n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(testTimeout.Milliseconds())); n == 0 && err == nil {
 					t.Fatal("a wake-up was lost")
 				}
 			}
@@ -120,7 +120,8 @@ func BenchmarkQueue(b *testing.B) {
 				finished, err := queue.Wait(b.Context())
 				check(b, err)
 				for _, r := range finished {
-					if n++; r.Err != nil {
+					n++
+					if r.Err != nil {
 						b.Fatal(r.Err)
 					}
 					queue.Submit(r)

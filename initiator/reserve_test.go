@@ -12,7 +12,8 @@ func wantStatus(t *testing.T, disk *initiator.Disk, held initiator.Reservation, 
 	t.Helper()
 	status, err := disk.Reservations().Status(t.Context())
 	check(t, err)
-	if slices.Sort(status.Keys); status.Reservation != held || !slices.Equal(status.Keys, keys) {
+	slices.Sort(status.Keys)
+	if status.Reservation != held || !slices.Equal(status.Keys, keys) {
 		t.Fatalf("the status is %+v, want %+v and keys %v", status, held, keys)
 	}
 }

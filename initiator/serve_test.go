@@ -18,9 +18,9 @@ import (
 )
 
 const (
-	targetName = "iqn.2026-01.test:disk"
-	diskSize   = 8 << 20
-	patience   = 30 * time.Second
+	targetName  = "iqn.2026-01.test:disk"
+	diskSize    = 8 << 20
+	testTimeout = 30 * time.Second
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -32,7 +32,7 @@ func check(t testing.TB, err error) {
 	}
 }
 
-// wantError also holds every error to one line.
+// wantError also checks that the message is a single line.
 func wantError(t testing.TB, err, kind error, mentions string) {
 	t.Helper()
 	if err == nil || kind != nil && !errors.Is(err, kind) || !strings.Contains(err.Error(), mentions) || strings.Contains(err.Error(), "\n") {
@@ -42,7 +42,7 @@ func wantError(t testing.TB, err, kind error, mentions string) {
 
 func eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !condition(); time.Sleep(2 * time.Millisecond) {
+	for deadline := time.Now().Add(testTimeout); !condition(); time.Sleep(2 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatal("never happened:", what)
 		}

@@ -104,7 +104,7 @@ func scriptSilent(ts *testscript.TestScript, _ bool, _ []string) {
 	ts.Defer(func() { _ = listener.Close() })
 	ts.Setenv("SILENT", listener.Addr().String())
 
-	// A socket that is bound and no more keeps the port from everybody else.
+	// A socket that is bound and does not listen refuses connections, and nobody else can take its port.
 	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 	ts.Check(err)
 	ts.Defer(func() { _ = syscall.Close(fd) })
@@ -129,7 +129,8 @@ func scriptServe(ts *testscript.TestScript, _ bool, args []string) {
 	ts.Check(err)
 	ts.Defer(func() { _ = file.Close() })
 	broken := &faultyDisk{Backend: file, fault: *fault}
-	if disk.Backend = file; *fault != "" {
+	disk.Backend = file
+	if *fault != "" {
 		disk.Backend = broken
 	}
 	if *chap {
@@ -158,15 +159,15 @@ type faultyDisk struct {
 	server atomic.Pointer[target.Server]
 }
 
-func (f *faultyDisk) strikes(fault string, p []byte, off int64) bool {
+func (f *faultyDisk) applies(fault string, p []byte, off int64) bool {
 	return strings.Contains(f.fault, fault) && off+int64(len(p)) > 1<<20
 }
 
 func (f *faultyDisk) ReadAt(p []byte, off int64) (int, error) {
-	if f.strikes("read-error", p, off) {
+	if f.applies("read-error", p, off) {
 		return 0, syscall.EIO
 	}
-	if f.strikes("vanish", p, off) {
+	if f.applies("vanish", p, off) {
 		if server := f.server.Swap(nil); server != nil {
 			go server.Close()
 		}
@@ -176,11 +177,11 @@ func (f *faultyDisk) ReadAt(p []byte, off int64) (int, error) {
 
 func (f *faultyDisk) WriteAt(p []byte, off int64) (int, error) {
 	switch {
-	case f.strikes("full", p, off):
+	case f.applies("full", p, off):
 		return 0, syscall.ENOSPC
-	case f.strikes("forget", p, off):
+	case f.applies("forget", p, off):
 		return len(p), nil
-	case f.strikes("corrupt", p, off):
+	case f.applies("corrupt", p, off):
 		p = bytes.Clone(p)
 		p[len(p)-1]++
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/goiser/goiser/initiator/blockdev/internal/block"
 )
 
-func TestShape(t *testing.T) {
+func TestQueueLayout(t *testing.T) {
 	for name, c := range map[string]struct {
 		frontend                      Frontend
 		queues, depth, cpus, lockable int

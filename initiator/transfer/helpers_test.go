@@ -21,8 +21,8 @@ import (
 const (
 	targetName = "iqn.2026-01.test.lab:disk"
 	mib        = 1 << 20
-	// patience ends a test that would otherwise hang.
-	patience = time.Minute
+	// testTimeout ends a test that would otherwise hang.
+	testTimeout = time.Minute
 )
 
 func must(t *testing.T, err error) {
@@ -68,8 +68,8 @@ func same(t *testing.T, what string, got, want []byte) {
 }
 
 func random(seed uint64, n int) []byte {
-	data, dice := make([]byte, n), rand.NewPCG(seed, 0)
-	_, _ = rand.NewChaCha8([32]byte{byte(dice.Uint64()), byte(dice.Uint64()), byte(dice.Uint64())}).Read(data)
+	data, generator := make([]byte, n), rand.NewPCG(seed, 0)
+	_, _ = rand.NewChaCha8([32]byte{byte(generator.Uint64()), byte(generator.Uint64()), byte(generator.Uint64())}).Read(data)
 	return data
 }
 
@@ -180,7 +180,7 @@ func alone(t *testing.T, b backend.Backend) End {
 }
 
 func run(t *testing.T, from, to End, options Options) error {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), testTimeout)
 	defer cancel()
 	options.Initiator.InitiatorName = "iqn.2026-01.test.lab:copier"
 	return Copy(ctx, from, to, options)

@@ -20,9 +20,9 @@ func TestCopyAgreesWithModel(t *testing.T) {
 	disks[1].put(t, models[1], 0)
 	s := serve(t, target.Disk{Backend: disks[0], BlockSize: 4096}, target.Disk{Backend: disks[1]})
 
-	dice := rand.New(rand.NewPCG(1, 2))
+	generator := rand.New(rand.NewPCG(1, 2))
 	edge := func() int {
-		return max(0, dice.IntN(13)*cellSize+[]int{0, 0, 1, -1, 4095, 4096, -4097, 70000}[dice.IntN(8)])
+		return max(0, generator.IntN(13)*cellSize+[]int{0, 0, 1, -1, 4095, 4096, -4097, 70000}[generator.IntN(8)])
 	}
 	in, out := filepath.Join(t.TempDir(), "in"), filepath.Join(t.TempDir(), "out")
 	for round := range 20 {
@@ -30,19 +30,19 @@ func TestCopyAgreesWithModel(t *testing.T) {
 		want := make([]byte, length)
 		file, err := os.Create(in)
 		must(t, err)
-		for range dice.IntN(4) {
+		for range generator.IntN(4) {
 			from := min(edge(), length)
 			island := want[from:min(from+edge()/3, length)]
-			copy(island, random(dice.Uint64(), len(island)))
+			copy(island, random(generator.Uint64(), len(island)))
 			_, err = file.WriteAt(island, int64(from))
 			must(t, err)
 		}
 		must(t, file.Truncate(int64(length)))
 		must(t, file.Close())
 
-		options := Options{Offset: int64(offset), Length: new(int64(length)), Verify: true, WriteZeros: dice.IntN(4) == 0}
-		options.Initiator.Depth = 1 + dice.IntN(8)
-		first, scheme := dice.IntN(2), []string{"iscsi", "iser+tcp"}[round%2]
+		options := Options{Offset: int64(offset), Length: new(int64(length)), Verify: true, WriteZeros: generator.IntN(4) == 0}
+		options.Initiator.Depth = 1 + generator.IntN(8)
+		first, scheme := generator.IntN(2), []string{"iscsi", "iser+tcp"}[round%2]
 		ends := []End{Path(in), s.disk(scheme, first), s.disk(scheme, 1-first), Path(out)}
 		what := fmt.Sprintf("round %d, %d bytes at %d", round, length, offset)
 		for i := range ends[1:] {

@@ -28,7 +28,7 @@ func TestDepthIsInFlight(t *testing.T) {
 			select {
 			case <-full:
 				return nil
-			case <-time.After(patience / 4):
+			case <-time.After(testTimeout / 4):
 				return errors.New("too few commands are in flight")
 			}
 		}
@@ -59,7 +59,7 @@ func TestRingFitsLockedMemory(t *testing.T) {
 	}
 }
 
-// Any work for each cell of these holes would outlast the test's patience.
+// Any work for each cell of these holes would outlast the test's timeout.
 func TestHolesAreNeitherReadNorWritten(t *testing.T) {
 	const size = 8 << 40
 	data, islands := random(1, 4096), []int64{0, 5*cellSize + 512, 3 << 40, size - 4096}
@@ -153,7 +153,7 @@ func TestVerifyFindsEachKindOfDifference(t *testing.T) {
 	}
 }
 
-// It counts for the whole process, the target included.
+// The count of allocations is for the whole process, the target included.
 func TestCopyAllocatesNothingPerIO(t *testing.T) {
 	const ios = 400
 	from, to := alone(t, backend.NewNull(2*ios*cellSize)), alone(t, backend.NewNull(2*ios*cellSize))

@@ -49,7 +49,7 @@ const boot = `
 	exec env -i container=test /lib/systemd/systemd --unit=use.service --log-target=console --log-color=no --show-status=no
 `
 
-// The files are those of the manual, as it has them.
+// The test takes its configuration files from docs/attach.md.
 func TestGuestBoot(t *testing.T) {
 	guest.Inside(t)
 	guest.Need(t, "/lib/systemd/systemd", "/lib/systemd/systemd-udevd")

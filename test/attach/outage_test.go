@@ -10,7 +10,7 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// The path falls silent twice. The second time it keeps a write, and delivers it once overtaken.
+// The first path falls silent twice. The second time its proxy keeps a write, and delivers it after a newer one.
 func TestSilentPath(t *testing.T) {
 	const offset = 12 * mib
 	m := loopMachine(t)

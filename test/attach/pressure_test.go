@@ -73,7 +73,8 @@ func isGuarded(t *testing.T, pid int) {
 	for _, path := range threads {
 		var flags int
 		if text, err := os.ReadFile(path); err == nil {
-			if _, _ = fmt.Sscan(strings.Fields(string(text))[8], &flags); flags&memallocNoIO == 0 {
+			_, _ = fmt.Sscan(strings.Fields(string(text))[8], &flags)
+			if flags&memallocNoIO == 0 {
 				t.Errorf("a thread may wait for write-back: %s", text)
 			}
 		}

@@ -10,7 +10,7 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// rotation is a disk under load, whose two ends have mutual CHAP secrets that go by generations.
+// rotation is a disk under load, whose two ends have mutual CHAP secrets that are numbered by generation.
 type rotation struct {
 	t            *testing.T
 	machine      *machine

@@ -50,7 +50,7 @@ func TestGuestBondFailsOver(t *testing.T) {
 				t.Fatalf("before any login, the buffers are registered on %q, want %s", got, bond.Device())
 			}
 
-			// No ping or timeout comes within the test's patience, so it is the provider that ends the session.
+			// No ping or timeout comes within the test's timeout, so it is the provider that ends the session.
 			disk := rig.Dial(t, server.URL("iser", 0), initiator.Options{PingInterval: 10 * rig.Timeout, CommandTimeout: 10 * rig.Timeout})
 			load := rig.StartLoad(t, disk, 4, 4<<10, 64<<10)
 			for range 2 {

@@ -97,23 +97,23 @@ func TestCopyOnTheTargetSurvivesFaults(t *testing.T) {
 	const size, place = 64 * mib, 35 * mib
 	data := rig.Random(1, size)
 	for name, c := range map[string]struct {
-		// strike runs ahead of the writes at one place.
-		strike func(count int32, p []byte, proxy *rig.Proxy) error
+		// inject runs ahead of the writes at one place.
+		inject func(count int32, p []byte, proxy *rig.Proxy) error
 		sync   error
 		want   string
 	}{
-		"one failed write": {strike: func(count int32, _ []byte, _ *rig.Proxy) error {
+		"one failed write": {inject: func(count int32, _ []byte, _ *rig.Proxy) error {
 			return map[int32]error{1: syscall.EIO}[count]
 		}},
-		"a lost session": {strike: func(count int32, _ []byte, proxy *rig.Proxy) error {
+		"a lost session": {inject: func(count int32, _ []byte, proxy *rig.Proxy) error {
 			if count == 1 {
 				proxy.Cut()
 			}
 			return nil
 		}},
-		"no space":       {want: initiator.ErrNoSpace.Error(), strike: func(int32, []byte, *rig.Proxy) error { return syscall.ENOSPC }},
-		"a failed flush": {want: "cannot flush", sync: syscall.EIO, strike: func(int32, []byte, *rig.Proxy) error { return nil }},
-		"a wrong byte": {want: transfer.ErrMismatch.Error(), strike: func(_ int32, p []byte, _ *rig.Proxy) error {
+		"no space":       {want: initiator.ErrNoSpace.Error(), inject: func(int32, []byte, *rig.Proxy) error { return syscall.ENOSPC }},
+		"a failed flush": {want: "cannot flush", sync: syscall.EIO, inject: func(int32, []byte, *rig.Proxy) error { return nil }},
+		"a wrong byte": {want: transfer.ErrMismatch.Error(), inject: func(_ int32, p []byte, _ *rig.Proxy) error {
 			p[0]++
 			return nil
 		}},
@@ -126,7 +126,7 @@ func TestCopyOnTheTargetSurvivesFaults(t *testing.T) {
 				if offset != place {
 					return nil
 				}
-				return c.strike(count.Add(1), p, proxy.Load())
+				return c.inject(count.Add(1), p, proxy.Load())
 			}}
 			proxy.Store(rig.NewProxy(t, rig.Serve(t, rig.Disks(filled(t, data), faulty)).Address))
 			err := copyLUNs(t, proxy.Load().Address, transfer.Options{Verify: true})

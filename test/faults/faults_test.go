@@ -44,9 +44,11 @@ func do(t *testing.T, q *initiator.Queue, r initiator.Request) error {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), rig.Timeout)
 	defer cancel()
-	for q.Submit(&r); ; {
+	q.Submit(&r)
+	for {
 		finished, err := q.Wait(ctx)
-		if rig.Check(t, err); len(finished) > 0 {
+		rig.Check(t, err)
+		if len(finished) > 0 {
 			return r.Err
 		}
 	}
@@ -113,7 +115,8 @@ func (r *running) stop() {
 func (r *running) kill(q *initiator.Queue) {
 	r.t.Helper()
 	q.Abort()
-	if <-r.ended; !errors.Is(r.failure, initiator.ErrClosed) {
+	<-r.ended
+	if !errors.Is(r.failure, initiator.ErrClosed) {
 		r.t.Fatal(r.failure)
 	}
 	q.Close()

@@ -69,16 +69,18 @@ func TestCutAtAnyByte(t *testing.T) {
 			t.Fatal("the conversation fails without a cut")
 		}
 		for direction, length := range []int{rig.ToTarget: n.Bytes(rig.ToTarget), rig.ToInitiator: n.Bytes(rig.ToInitiator)} {
-			cuts, felt := 0, 0
+			cuts, noticed := 0, 0
 			for at := 0; at < length; at += *stride {
 				n.CutAfter(rig.Direction(direction), at)
-				if cuts++; !converse(uint64(direction*length + at + 1)) {
-					felt++
+				cuts++
+				if !converse(uint64(direction*length + at + 1)) {
+					noticed++
 				}
 				awaitIdle(t, n.server)
 			}
-			if t.Logf("%d cuts in %d bytes", cuts, length); felt < cuts*3/4 {
-				t.Errorf("the initiator felt only %d", felt)
+			t.Logf("%d cuts in %d bytes", cuts, length)
+			if noticed < cuts*3/4 {
+				t.Errorf("the initiator noticed only %d", noticed)
 			}
 		}
 	})

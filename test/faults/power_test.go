@@ -30,7 +30,7 @@ func TestPowerCutKeepsWhatWasDurable(t *testing.T) {
 
 func cutPower(t *testing.T, scheme string, seed uint64) (lost int) {
 	disk := newVolatile(seed, make([]byte, 2*loadSize))
-	s := rig.Serve(t, rig.Disks([]backend.Backend{disk, ableVolatile{disk}}[seed%2]))
+	s := rig.Serve(t, rig.Disks([]backend.Backend{disk, extendedVolatile{disk}}[seed%2]))
 	loads := []*verified.Load{verified.New(seed, 0, depth), verified.New(seed, loadSize, depth)}
 	queues := []*initiator.Queue{open(t, s.URL(scheme, 0), initiator.Options{}), open(t, s.URL(scheme, 0), initiator.Options{})}
 	failures := make(chan error)

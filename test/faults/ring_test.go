@@ -60,7 +60,8 @@ func TestDirectFileWithoutARing(t *testing.T) {
 	load := start(t, q, verified.New(1, 0, depth))
 	load.progress()
 	load.stop()
-	if rig.Check(t, errors.Join(restore(), load.Check(file))); hasRing() {
+	rig.Check(t, errors.Join(restore(), load.Check(file)))
+	if hasRing() {
 		t.Error("the session has a ring after all")
 	}
 }

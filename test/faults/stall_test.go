@@ -132,7 +132,7 @@ func TestWriteThatStallsWithoutWarningHoldsUpNothing(t *testing.T) {
 	const writes = 8
 	for round := range byte(3) {
 		data := bytes.Repeat([]byte{round + 1}, block)
-		for range 20 { // The disk earns its reputation back.
+		for range 20 { // After enough quick writes, the reactor runs them inline again.
 			peer.Do(0, scsi.Write(0, 1, false), 0, data)
 		}
 		resume := disk.Stall(t)

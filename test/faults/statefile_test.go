@@ -46,7 +46,8 @@ func TestStateFileSurvivesKillAtEveryStep(t *testing.T) {
 					rig.Check(t, statefile.Save(path, 1, before))
 				}
 				result := traceSave(t, path, "-e", "trace="+call, "-e", fmt.Sprintf("inject=%s:signal=KILL:when=%d", call, nth))
-				if killed = result.Status < 0; result.Status > 0 {
+				killed = result.Status < 0
+				if result.Status > 0 {
 					t.Fatal(result.Stderr)
 				}
 				var got string

@@ -41,7 +41,8 @@ func newVolatile(seed uint64, content []byte) *volatile {
 func (v *volatile) step(f func()) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if v.steps--; v.steps == 0 {
+	v.steps--
+	if v.steps == 0 {
 		share := v.random.Float64()
 		kept := slices.DeleteFunc(slices.Clone(v.dirty), func(change) bool { return v.random.Float64() > share })
 		v.store(kept)
@@ -95,10 +96,10 @@ func (v *volatile) Sync() error {
 func (v *volatile) Size() int64 { return int64(len(v.cache)) }
 func (*volatile) Close() error  { return nil }
 
-// ableVolatile has the optional interfaces too, which take a write along other ways.
-type ableVolatile struct{ *volatile }
+// extendedVolatile has the optional interfaces too, so that writes take the other routes through the target.
+type extendedVolatile struct{ *volatile }
 
-func (v ableVolatile) TryWriteAt(p []byte, off int64) bool {
+func (v extendedVolatile) TryWriteAt(p []byte, off int64) bool {
 	if off/block%2 == 0 {
 		return false
 	}
@@ -106,11 +107,11 @@ func (v ableVolatile) TryWriteAt(p []byte, off int64) bool {
 	return err == nil
 }
 
-func (v ableVolatile) WriteDurableAt(p []byte, off int64) (int, error) {
+func (v extendedVolatile) WriteDurableAt(p []byte, off int64) (int, error) {
 	return len(p), v.step(func() { v.store(v.write(p, off)) })
 }
 
-func (v ableVolatile) Discard(off, length int64) error {
+func (v extendedVolatile) Discard(off, length int64) error {
 	_, err := v.WriteAt(make([]byte, length), off)
 	return err
 }

@@ -130,7 +130,8 @@ func TestReturningPathCatchesUpWithTheRegistration(t *testing.T) {
 			proxy.Release()
 			awaitState(t, disk, 1, initiator.PathActive)
 			status, err := rival.Status(ctx)
-			if slices.Sort(status.Keys); err != nil || !slices.Equal(status.Keys, want) {
+			slices.Sort(status.Keys)
+			if err != nil || !slices.Equal(status.Keys, want) {
 				t.Errorf("the status is %+v, %v", status, err)
 			}
 		})

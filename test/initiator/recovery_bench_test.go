@@ -9,7 +9,7 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// BenchmarkFailover times a write whose path falls silent, with the default limits.
+// BenchmarkFailover times a write whose path falls silent, with the default timeouts.
 func BenchmarkFailover(b *testing.B) {
 	s := rig.Serve(b, rig.Disks(rig.Memory(b, diskSize)))
 	proxy, first := proxied(b, s.Address, s.URL("iser+tcp", 0))
@@ -51,7 +51,7 @@ func BenchmarkResumeAfterSilence(b *testing.B) {
 		b.StopTimer()
 		before := proxy.Connections()
 		proxy.BlackHole()
-		rig.Eventually(b, "a knock is lost", func() bool { return proxy.Connections() > before+1 })
+		rig.Eventually(b, "a probe is lost", func() bool { return proxy.Connections() > before+1 })
 		proxy.Readmit()
 		b.StartTimer()
 		write(b, disk, make([]byte, 4096))
