@@ -161,6 +161,7 @@ func (s *fixture) remote(token string, certificate ...certtest.Files) *api.Clien
 func (s *fixture) send(token, request string, body io.Reader, headers ...string) (status int, answer string) {
 	s.t.Helper()
 	transport, base := &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: s.authority.Pool()}}, "https://"+s.addr()
+	transport.ExpectContinueTimeout = time.Minute // With zero, it would ignore Expect and send the body at once.
 	if token == "" {
 		base = "http://server"
 		transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) { return controlsocket.Dial(ctx, s.stateDir) }
