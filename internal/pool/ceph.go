@@ -26,16 +26,16 @@ const (
 	// maxImageSize follows from the most objects that an object map can describe.
 	maxImageSize = 256_000_000 * objectSize
 
-	// Clones need layering, and gateways the lock. The object map spares Delete and Allocated a request
-	// for each object of a thin disk.
+	// Clones need layering, and gateways need the exclusive lock. With the object map, Delete and Allocated need
+	// not send a request for each object of a thin disk.
 	imageFeatures = librbd.FeatureLayering | librbd.FeatureExclusiveLock | librbd.FeatureObjectMap |
 		librbd.FeatureFastDiff | librbd.FeatureDeepFlatten
 	// With this format a snapshot needs no protection, and Ceph keeps a deleted one until its last clone goes.
 	cloneFormat = 2
 )
 
-// cephPool is a pool whose disks are RBD images, DISK.disk, with RBD's own snapshots and clones.
-// Ceph answers a change only once it is durable.
+// cephPool is a pool whose disks are RBD images, DISK.disk, with RBD's own snapshots and clones. Ceph acknowledges
+// a change only once it is durable.
 type cephPool struct {
 	config config.Pool
 	link   cephLink
@@ -85,7 +85,7 @@ func (p *cephPool) withImage(image Image, open func(*rados.IOContext, string, st
 // change opens a disk for a call that takes its lock.
 func (p *cephPool) change(disk string, call func(*librbd.Image) error) error {
 	err := p.withImage(Image{Disk: disk}, librbd.OpenImage, call)
-	if errors.Is(err, syscall.EROFS) { // The holder of the lock will not give it up.
+	if errors.Is(err, syscall.EROFS) { // The client that holds the lock refuses to release it.
 		return backend.ErrInUse
 	}
 	return err
@@ -118,7 +118,7 @@ func (p *cephPool) Clone(disk string, from Image, size int64) error {
 	return p.Grow(disk, size, nil)
 }
 
-// add checks that there is room for a disk, and has create make it.
+// add checks that there is room for a disk, and then calls create.
 func (p *cephPool) add(size int64, create func(*rados.IOContext, *librbd.ImageOptions) error) error {
 	if size > maxImageSize {
 		return syscall.EFBIG
@@ -219,7 +219,7 @@ func (p *cephPool) Open(image Image) (backend.Backend, error) {
 	return b, nil
 }
 
-// Allocated counts whole objects, since the object map knows no more.
+// Allocated counts whole objects, because the object map does not record how full each is.
 func (p *cephPool) Allocated(image Image) (bytes int64, err error) {
 	err = p.withImage(image, librbd.OpenImageReadOnly, func(handle *librbd.Image) error {
 		size, err := handle.GetSize()
@@ -254,7 +254,7 @@ func (p *cephPool) Space() (space Space, err error) {
 func (p *cephPool) checkRoom() error {
 	space, err := p.Space()
 	if err != nil {
-		return nil // The change itself finds out whether the cluster can be used.
+		return nil // If the cluster cannot be used, the change itself reports that.
 	}
 	return space.checkRoom()
 }

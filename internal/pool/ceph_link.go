@@ -13,8 +13,8 @@ import (
 	"github.com/goiser/goiser/internal/config"
 )
 
-// cephLink is a pool's own connection to its cluster, which it replaces if the cluster blocklists it.
-// The disks that are served have theirs.
+// cephLink is a pool's own connection to its cluster. It connects again if the cluster blocklists the connection.
+// Each disk that is served has a separate connection.
 type cephLink struct {
 	config config.Pool
 
@@ -22,7 +22,8 @@ type cephLink struct {
 	current *countedConn // Nil until it is needed.
 }
 
-// countedConn is shut down by the last of its users, of which the link is one while it is current.
+// countedConn is a reference-counted connection. The link holds one reference while the connection is its current
+// one, and the last release shuts it down.
 type countedConn struct {
 	*cephconn.Conn
 	users int // The link's lock guards this.
@@ -54,7 +55,8 @@ func (l *cephLink) acquire() (*countedConn, error) {
 	defer l.mu.Unlock()
 	if l.current == nil {
 		options := l.config.Ceph
-		// A disk that has clones then gives up its name at once, and Ceph removes it with the last of them.
+		// With this setting, deleting a disk that has clones frees its name at once, and Ceph removes it with the
+		// last clone.
 		conn, err := cephconn.Dial(options.ConfigFile, options.User, options.Keyring, map[string]string{"rbd_move_parent_to_trash_on_remove": "true"})
 		if err != nil {
 			return nil, err
@@ -88,10 +90,11 @@ func (l *cephLink) retire(conn *countedConn) {
 	}
 }
 
-// close follows all calls.
+// close must come after all other calls have returned.
 func (l *cephLink) close() { l.retire(l.current) }
 
-// checkAccess finds a missing namespace or a lack of rights before the first disk does.
+// checkAccess reports a missing namespace or a lack of rights when the pool is opened, instead of at its first
+// disk.
 func (l *cephLink) checkAccess(_ *cephconn.Conn, pool *rados.IOContext) error {
 	if _, err := pool.Stat("rbd_directory"); !errors.Is(err, rados.ErrNotFound) {
 		return err

@@ -57,21 +57,22 @@ func sweep(ctx context.Context, pool *rados.IOContext) error {
 	entries, err := librbd.GetTrashList(pool)
 	for _, entry := range entries {
 		if ctx.Err() == nil && strings.HasSuffix(entry.Name, config.PoolSuffix) && isKeptForClones(pool, entry.Id) && lacksClones(pool, entry.Id) {
-			_ = librbd.TrashRemove(pool, entry.Id, false) // One that is stuck must not keep the others.
+			_ = librbd.TrashRemove(pool, entry.Id, false) // One failure must not keep the others from being removed.
 		}
 	}
 	return err
 }
 
-// isKeptForClones is false for an image that an administrator has put in the trash, and may want back.
-// go-ceph does not say which is which.
+// isKeptForClones reports whether Ceph put an image in the trash because it has clones. It is false for one that
+// an administrator has put there, and may want back. go-ceph does not expose that difference.
 func isKeptForClones(pool *rados.IOContext, id string) bool {
 	cID := C.CString(id)
 	defer C.free(unsafe.Pointer(cID))
 	return C.trash_source(C.rados_ioctx_t(pool.Pointer()), cID) == C.RBD_TRASH_IMAGE_SOURCE_USER_PARENT
 }
 
-// lacksClones only spares the cluster an attempt: Ceph itself refuses to remove an image that has any.
+// lacksClones reports whether an image has no clones. It only saves a failed attempt, because Ceph itself refuses
+// to remove an image that has any.
 func lacksClones(pool *rados.IOContext, id string) bool {
 	handle, err := librbd.OpenImageByIdReadOnly(pool, id, librbd.NoSnapshot)
 	if err != nil {

@@ -11,8 +11,8 @@ import (
 	"github.com/goiser/goiser/internal/imagelock"
 )
 
-// Whoever can write to a pool's folder could put a link or a device under an image's name. Nothing
-// here follows the one or opens the other.
+// Anyone who can write to a pool's folder could put a symbolic link or a device under an image's name. The
+// functions here neither follow links nor open devices.
 var errNotRegular = errors.New("it is not a regular file; put the image's own file back under that name")
 
 func statRegular(path string) (stat unix.Stat_t, err error) {

@@ -108,7 +108,7 @@ func (f *folder) Snapshot(image Image, open backend.Backend) (persist func() err
 		return nil, f.explain("take a snapshot of", disk, err)
 	}
 	defer source.Close()
-	path, deadline := f.pathOf(image), time.Now().Add(snapshotPatience)
+	path, deadline := f.pathOf(image), time.Now().Add(snapshotTimeout)
 	if err = f.checkRoom(); err == nil {
 		err = createFile(path, snapshotMode, func(file *os.File) error {
 			if open == nil {
@@ -162,7 +162,8 @@ func (f *folder) Grow(disk string, size int64, open backend.Backend) error {
 	return f.explain("grow", image, err)
 }
 
-// openBeside opens a disk's file. If the disk is being served, its backend has the locks already.
+// openBeside opens a disk's file. It locks the file unless the disk is being served, in which case its backend
+// holds the locks already.
 func (f *folder) openBeside(disk Image, open backend.Backend, access imagelock.Access) (*os.File, error) {
 	if open == nil {
 		return openLocked(f.pathOf(disk), access)
@@ -192,7 +193,7 @@ func (f *folder) delete(image Image) error {
 	if err := unlink(f.pathOf(image)); err != nil {
 		return err
 	}
-	// Even if there was no file, an earlier call may have removed it and not lived to flush that.
+	// Flush even if there was no file, because an earlier call may have removed it and crashed before flushing.
 	return syncPath(f.path)
 }
 

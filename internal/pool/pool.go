@@ -1,5 +1,5 @@
-// Package pool keeps thin disks and their snapshots in a folder or a Ceph pool. It knows nothing of
-// hosts or exports, and stores no records of its own.
+// Package pool keeps thin disks and their snapshots in a folder or a Ceph pool. Get a [Pool] from [Open]. A pool
+// knows nothing of hosts or exports, and stores no records of its own.
 //
 // Every call goes to storage, so any can block for ever. Calls on different disks may run at once.
 package pool
@@ -47,7 +47,8 @@ type Space struct {
 	Filesystem string
 }
 
-// fullBelow is the free space under which a large pool counts as full. A small one does under a hundredth.
+// fullBelow is the free space under which a large pool counts as full. A small pool counts as full when less than
+// 1% of it is free.
 const fullBelow = 8 << 20
 
 // checkRoom refuses a new image in a pool that is full. A thin image takes no room, so the storage
@@ -70,12 +71,12 @@ type Pool interface {
 	Exists(Image) (bool, error)
 	// Create makes a disk that reads as zeros. After an error or a crash, Delete removes what is left.
 	Create(disk string, size int64) error
-	// Clone makes a disk of at least the snapshot's size, on the terms of Create. It outlives the
-	// snapshot and that one's disk.
+	// Clone makes a disk of at least the snapshot's size. As with Create, Delete cleans up after an error or a
+	// crash. The clone outlives the snapshot and the snapshot's disk.
 	Clone(disk string, from Image, size int64) error
-	// Snapshot copies a disk that nobody is writing to, on the terms of Create. The backend is the
-	// disk's if it is open, and otherwise nil. The caller holds I/O meanwhile, so Snapshot does only what must be
-	// done at that instant, and leaves to persist whatever else makes the snapshot durable.
+	// Snapshot copies a disk that nobody is writing to. As with Create, Delete cleans up after an error or a
+	// crash. open is the disk's backend if it is open, and otherwise nil. The caller holds I/O during the call, so
+	// Snapshot does only what must happen at that instant. Call persist afterwards to make the snapshot durable.
 	Snapshot(image Image, open backend.Backend) (persist func() error, err error)
 	// Revert gives a disk that is not open the contents of its snapshot, and the given size, which is at
 	// least the snapshot's. After an error or a crash it must be repeated before the disk is used.
@@ -91,6 +92,6 @@ type Pool interface {
 	// Allocated returns the bytes that an image takes, those that it shares included.
 	Allocated(Image) (int64, error)
 	Space() (Space, error)
-	// Close follows all other calls, and the closing of all backends.
+	// Close must come after all other calls, and after all backends have been closed.
 	Close() error
 }

@@ -13,14 +13,15 @@ var errNoReflinks = fmt.Errorf("%w, because its filesystem has no reflinks; "+
 	"put the pool on XFS (mkfs.xfs -m reflink=1) or Btrfs, or use a Ceph pool", ErrNoSnapshots)
 
 const (
-	// snapshotPatience is half of the 30 seconds after which hosts commonly give up on a command.
-	snapshotPatience = 15 * time.Second
-	// reflinkStep has at most 65,536 extents, which take a second or two.
+	// snapshotTimeout is half of the 30 seconds after which hosts commonly give up on a command.
+	snapshotTimeout = 15 * time.Second
+	// reflinkStep is how many bytes one reflink covers. That is at most 65,536 extents, which take a second or
+	// two.
 	reflinkStep = 256 << 20
 )
 
 var errTooSlow = fmt.Errorf("it would hold the disk's I/O for over %v, because the file has too many extents or its storage is slow; "+
-	"take the snapshot while the disk has no exports, and defragment the file then", snapshotPatience)
+	"take the snapshot while the disk has no exports, and defragment the file then", snapshotTimeout)
 
 // reflink makes an empty file share all the blocks of another.
 func reflink(file, source *os.File) error {
@@ -72,7 +73,7 @@ func cloneOf(source *os.File, size int64) func(*os.File) error {
 	}
 }
 
-// reflinkProbe is what has been learnt of one filesystem.
+// reflinkProbe records whether one filesystem has reflinks.
 type reflinkProbe struct {
 	filesystem filesystemID
 	supported  bool
@@ -100,7 +101,7 @@ func (f *folder) hasReflinks() bool {
 		return true
 	}
 	defer file.Close()
-	err = reflink(file, file) // The file is empty, so all that is tested is whether the filesystem knows how.
+	err = reflink(file, file) // The file is empty, so this tests only whether the filesystem supports reflinks.
 	supported := !errors.Is(err, ErrNoSnapshots)
 	if err == nil || !supported {
 		f.probed.Store(&reflinkProbe{filesystem, supported})

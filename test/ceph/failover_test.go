@@ -95,7 +95,8 @@ func TestFailoverUnderVerifiedWrites(t *testing.T) {
 			first.Signal(fault)
 			job := wait()
 			pause := max(job.Read.Latency.Max, job.Write.Latency.Max)
-			if t.Logf("I/O paused for %v", pause); pause >= longestPause {
+			t.Logf("I/O paused for %v", pause)
+			if pause >= longestPause {
 				t.Errorf("that is not under %v", longestPause)
 			}
 
