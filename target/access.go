@@ -9,23 +9,24 @@ import (
 	"sync/atomic"
 )
 
-// A caller can get disks in two ways: by a target's rules, and as a host, by its exports. Each way has
-// its own credentials. The session sees the disks of those ways that its login has satisfied.
+// An initiator can get disks in two ways: through a target's access rules, and through the exports of the host
+// that it belongs to. Each way has its own credentials. A session sees the disks of each way whose credentials
+// its login has satisfied.
 
-// grantsFor returns all that a caller may log in to a target under. It accepts a nil target.
-func (s *Server) grantsFor(t *servedTarget, who caller) []*grant {
+// grantsFor returns all grants under which a peer may log in to a target. The target may be nil.
+func (s *Server) grantsFor(t *servedTarget, who peer) []*grant {
 	return slices.Concat(s.exportsAt(t, who), t.grantsFor(who))
 }
 
-func (s *Server) exportsAt(t *servedTarget, who caller) []*grant {
+func (s *Server) exportsAt(t *servedTarget, who peer) []*grant {
 	if t == nil || !t.Exports {
 		return nil
 	}
 	return s.hostOf(who.name).grantsFor(who)
 }
 
-// admit returns what a caller that has authenticated sees of a target, or nil if it may not log in.
-func (s *Server) admit(t *servedTarget, who caller) *grant {
+// admit returns what a peer that has authenticated sees of a target, or nil if it may not log in.
+func (s *Server) admit(t *servedTarget, who peer) *grant {
 	ruled, exported := t.admit(who), firstProved(s.exportsAt(t, who), who)
 	switch {
 	case exported == nil:
@@ -41,9 +42,10 @@ func (s *Server) admit(t *servedTarget, who caller) *grant {
 	return both
 }
 
-// follower tells a session that its access may have changed, and others when it has followed that.
-type follower struct {
-	stale   atomic.Bool
+// accessUpdates lets other goroutines tell a session that its access may have changed, and wait until the
+// session has applied the change.
+type accessUpdates struct {
+	pending atomic.Bool
 	mu      sync.Mutex
 	waiting []chan struct{}
 }
@@ -51,42 +53,42 @@ type follower struct {
 // recheckAccess makes the session look up its grant before its next request. The channel is closed
 // once that grant is in force, unless the session ends instead. Any goroutine may call it.
 func (s *session) recheckAccess() <-chan struct{} {
-	f, followed := &s.follower, make(chan struct{})
+	f, followed := &s.accessUpdates, make(chan struct{})
 	f.mu.Lock()
 	f.waiting = append(f.waiting, followed)
-	f.stale.Store(true)
+	f.pending.Store(true)
 	f.mu.Unlock()
 	s.member.Wake()
 	return followed
 }
 
 // take returns the channels to close after the look-up that is about to begin.
-func (f *follower) take() (waiting []chan struct{}) {
+func (f *accessUpdates) take() (waiting []chan struct{}) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.stale.Store(false)
+	f.pending.Store(false)
 	waiting, f.waiting = f.waiting, nil
 	return waiting
 }
 
-// followAccess applies the latest reload and the latest change to the caller's host, if there were any.
-func (c *connection) followAccess() error {
+// applyAccessChanges applies the latest reload and the latest change to the initiator's host, if there were any.
+func (c *connection) applyAccessChanges() error {
 	s := c.session
-	if c.server.catalog.Load() == c.catalog && (s == nil || !s.follower.stale.Load()) {
+	if c.server.catalog.Load() == c.catalog && (s == nil || !s.accessUpdates.pending.Load()) {
 		return nil
 	}
 	var waiting []chan struct{}
 	if s != nil {
-		waiting = s.follower.take()
+		waiting = s.accessUpdates.take()
 	}
 	c.catalog = c.server.catalog.Load()
 	switch {
-	case c.catalog.serving(c.transport, c.local) == nil, s == nil && c.login == nil && !c.catalog.allowsDiscovery(c.caller):
+	case c.catalog.serving(c.transport, c.local) == nil, s == nil && c.login == nil && !c.catalog.allowsDiscovery(c.peer):
 		return errRevoked
 	case s == nil:
 		return nil
 	}
-	if err := s.regrant(c.server.admit(c.catalog.byName[c.key.target], c.caller)); err != nil {
+	if err := s.applyGrant(c.server.admit(c.catalog.byName[c.key.target], c.peer)); err != nil {
 		return err
 	}
 	for _, followed := range waiting {
@@ -95,15 +97,15 @@ func (c *connection) followAccess() error {
 	return nil
 }
 
-// awaitAccess returns once each session has the access that the server gives it now, or has ended. The
-// commands that it has lost are then aborted, so that a fence of their volume waits for them.
+// awaitAccess returns once each session has applied its present access, or has ended. By then its commands to
+// disks that it has lost are aborted, so fencing those volumes waits for them.
 func awaitAccess(ctx context.Context, sessions []*session) error {
 	for _, s := range sessions {
 		select {
 		case <-s.recheckAccess():
 		case <-s.gone:
 		case <-ctx.Done():
-			return fmt.Errorf("a session of %s has yet to follow the change: %w", s.caller.name, context.Cause(ctx))
+			return fmt.Errorf("a session of %s has yet to follow the change: %w", s.peer.name, context.Cause(ctx))
 		}
 	}
 	return nil

@@ -7,8 +7,9 @@ import (
 	"fmt"
 )
 
-// Disks can be added to a running server one at a time, beside those of its configuration. Such a change
-// costs the same however many disks there are, and waits for no other disk. Only an export shows such a disk.
+// Disks can be added to a running server one at a time, beside those of its configuration. Such a change costs
+// the same however many disks there are, and waits for no other disk. Initiators see an added disk only through
+// an export.
 
 // ErrNoDisk is the cause of an error about a disk that the server does not have.
 var ErrNoDisk = errors.New("there is no such disk")
@@ -16,7 +17,7 @@ var ErrNoDisk = errors.New("there is no such disk")
 // addedDisk is a disk from SetDisk. The server's lock guards it.
 type addedDisk struct {
 	disk *disk
-	luns map[string]uint16 // Those of its exports, by host.
+	luns map[string]uint16 // The LUN of each of its exports, by the host's name.
 }
 
 // SetDisk adds a disk that no configuration lists, or changes the one of that Name as a reload would.
@@ -73,8 +74,8 @@ func (s *Server) changeDisk(ctx context.Context, name string, entry *Disk) error
 func (s *Server) claimDisk(ctx context.Context, name string) (old *disk, release func(), err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.settling[name] != nil && ctx.Err() == nil {
-		earlier := s.settling[name]
+	for s.changingDisks[name] != nil && ctx.Err() == nil {
+		earlier := s.changingDisks[name]
 		s.mu.Unlock()
 		select {
 		case <-earlier:
@@ -94,12 +95,12 @@ func (s *Server) claimDisk(ctx context.Context, name string) (old *disk, release
 		old = added.disk
 	}
 	settled := make(chan struct{})
-	s.settling[name] = settled
+	s.changingDisks[name] = settled
 	s.diskChanges.Add(1)
 	return old, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		delete(s.settling, name)
+		delete(s.changingDisks, name)
 		close(settled)
 		s.diskChanges.Done()
 	}, nil
@@ -113,10 +114,10 @@ func (r *reload) openAdded(ctx context.Context, entry Disk) error {
 	if d != r.old.disks[entry.Name] {
 		d.added = true
 	}
-	r.next.disks[entry.Name], r.entries = d, []placedDisk{{disk: d, entry: entry}}
+	r.next.disks[entry.Name], r.entries = d, []configuredDisk{{disk: d, entry: entry}}
 	err = r.checkSizes(ctx)
 	if placed, ok := errors.AsType[*ConfigError](err); ok {
-		return placed.Err // It has no place in a configuration.
+		return placed.Err // An added disk is not in a Config, so the position would mislead.
 	}
 	return err
 }
@@ -125,9 +126,9 @@ func (r *reload) commitAdded(name string) error {
 	releases, d := r.holdSuccessors(), r.next.disks[name]
 	limitChanged := d != nil && r.entries[0].entry.Limit.applyTo(d.limiter)
 	if err := r.publishAdded(name, d, limitChanged); err != nil {
-		return err // Only a removal is refused, and that holds nothing.
+		return err // Only a removal can be refused, and a removal holds no volume that would need releasing.
 	}
-	r.settleDisks(releases)
+	r.finishDiskChanges(releases)
 	return nil
 }
 

@@ -19,7 +19,7 @@ const (
 
 // authentication is the target's side of the security stage.
 type authentication struct {
-	grants    []*grant // What the caller may log in under.
+	grants    []*grant // The grants under which the peer may log in.
 	next      authStep
 	challenge *iscsi.Challenge
 	proved    Credentials
@@ -29,7 +29,7 @@ func (a *authentication) passed() bool {
 	return a.next == authenticated || a.next == wantMethod && a.optional()
 }
 
-// optional reports whether the caller may log in without CHAP.
+// optional reports whether the peer may log in without CHAP.
 func (a *authentication) optional() bool {
 	return slices.ContainsFunc(a.grants, func(g *grant) bool { return !g.needsCHAP() })
 }
@@ -87,7 +87,7 @@ func (a *authentication) verify(text, reply *iscsi.Text) error {
 	name, _ := text.Take(iscsi.KeyCHAPName)
 	response, _ := text.Take(iscsi.KeyCHAPResponse)
 	var granted *grant
-	for _, g := range a.grants { // All of them, so that the time taken names no user.
+	for _, g := range a.grants { // Every grant is checked, so that the time taken does not reveal which users exist.
 		if g.needsCHAP() && a.challenge.Verify(g.CHAP, name, response) && granted == nil {
 			granted = g
 		}

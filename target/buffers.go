@@ -1,142 +1,53 @@
 package target
 
 import (
-	"maps"
 	"slices"
 	"time"
 
 	"github.com/goiser/goiser/internal/arena"
-	"github.com/goiser/goiser/internal/fifo"
-	"github.com/goiser/goiser/internal/scsi"
-	"github.com/goiser/goiser/target/internal/throttle"
 )
-
-// noNumber stands for a disk that has no LUN in the configuration.
-const noNumber = -1
-
-// unit is a session's dealings with one LUN and its volume. Its commands get their buffers in order,
-// so one that waits for an older one never holds what that one needs. The arena bounds what all
-// accounts of a volume hold, so a disk that stalls cannot take the buffers of the others.
-type unit struct {
-	key              diskKey
-	storage          *storage
-	account          *arena.Account
-	waiting          fifo.Queue[*task]
-	starved, caching bool               // Whether it is in the session's list of that name.
-	meters           *[operations]meter // Nil if there is no disk.
-	stopCounting     func()             // Stops crediting the meters to the disk's log pages.
-
-	flow       throttle.Flow
-	unpaid     fifo.Queue[*task] // The tasks that its limits have yet to allow, oldest first.
-	retry      time.Time         // When the first of those next asks to pass.
-	throttling bool              // Whether it is in the session's list of units with such tasks.
-}
-
-func (s *session) unitOf(address uint64) *unit {
-	if s.lastUnit != nil && s.lastLUN == address {
-		return s.lastUnit
-	}
-	seen, valid := scsi.DecodeLUN(address)
-	d := s.grant.entries[seen]
-	if !valid || d == nil {
-		return &s.noUnit
-	}
-	key := s.grant.keyOf(seen)
-	u := s.units[key]
-	if u == nil {
-		u = s.newUnit(key, d)
-		s.units[key] = u
-	}
-	s.lastLUN, s.lastUnit = address, u
-	return u
-}
-
-func (s *session) newUnit(key diskKey, d *disk) *unit {
-	u := &unit{key: key, storage: d.storage}
-	var owner arena.Owner
-	owner.Disk, owner.Domain = u.storage.queue.IDs()
-	u.account = s.buffers.Open(owner, s.quota, s.member.Wake)
-	s.metersMu.Lock()
-	u.meters = s.meters.of(meterKey{s.targetName, key, s.transport})
-	s.metersMu.Unlock()
-	u.stopCounting = d.CountTraffic(trafficOf(u.meters))
-	s.limit(u, d)
-	return u
-}
-
-// retireUnits follows a new grant. A LUN that has a new volume starts a new unit, so that it is not
-// charged for what the old one still holds.
-func (s *session) retireUnits() {
-	if len(s.units)+len(s.former) == 0 {
-		return
-	}
-	disks := make(map[diskKey]*disk, len(s.units))
-	for seen, d := range s.grant.entries {
-		if key := s.grant.keyOf(seen); s.units[key] != nil {
-			disks[key] = d
-		}
-	}
-	for key, u := range s.units {
-		u.stopCounting() // The same volume may now be another logical unit.
-		if d := disks[key]; d == nil || d.storage != u.storage {
-			delete(s.units, key)
-			s.former = append(s.former, u)
-			u.liftLimits()
-		} else {
-			u.stopCounting = d.CountTraffic(trafficOf(u.meters))
-			s.limit(u, d)
-		}
-	}
-	s.former = slices.DeleteFunc(s.former, func(u *unit) bool {
-		unused := u.account.Lent() == 0 && u.waiting.Len()+u.unpaid.Len() == 0
-		if unused {
-			u.account.Close()
-		}
-		return unused
-	})
-}
 
 // borrow gives a new task its buffer, or queues it for one and returns false.
 func (s *session) borrow(t *task) bool {
 	u := t.unit
-	if t.need == 0 || s.takeEarlyLoan(t) || u.waiting.Len() == 0 && s.lendTo(t) {
+	if t.bufferSize == 0 || s.takeEarlyLoan(t) || u.bufferQueue.Len() == 0 && s.lendTo(t) {
 		return true
 	}
 	s.awaitBuffer(t)
 	return false
 }
 
-// awaitBuffer queues a task for feedStarved.
+// awaitBuffer queues a task for lendToWaiting.
 func (s *session) awaitBuffer(t *task) {
 	u := t.unit
-	t.enter(starved)
-	u.waiting.Push(t)
-	if !u.starved {
-		u.setStarved(true)
-		s.starved = append(s.starved, u)
+	t.enter(awaitingBuffer)
+	u.bufferQueue.Push(t)
+	if !u.needsBuffer {
+		u.setNeedsBuffer(true)
+		s.needingBuffers = append(s.needingBuffers, u)
 	}
 }
 
-func (u *unit) setStarved(starved bool) {
+func (u *unitState) setNeedsBuffer(needs bool) {
 	switch {
-	case u.starved == starved || u.storage == nil:
-	case starved:
-		u.storage.queue.CountStarved(1)
+	case u.needsBuffer == needs || u.storage == nil:
+	case needs:
+		u.storage.queue.CountBufferWaiters(1)
 	default:
-		u.storage.queue.CountStarved(-1)
+		u.storage.queue.CountBufferWaiters(-1)
 	}
-	u.starved = starved
+	u.needsBuffer = needs
 }
 
 // lendTo tries to give a task its buffer.
 func (s *session) lendTo(t *task) bool {
-	t.Data = s.lend(t.unit, t.need)
+	t.Data = s.lend(t.unit, t.bufferSize)
 	return t.Data != nil
 }
 
-// lend returns a buffer, or nil. A unit may hold the largest buffer whatever the session's other units
-// hold, since those may be stalled.
-func (s *session) lend(u *unit, size int) []byte {
+// lend returns a buffer, or nil if the task must wait. Even when the session is over its quota, each LUN may
+// hold as much as the largest buffer, because the LUNs that hold the rest may be stalled.
+func (s *session) lend(u *unitState, size int) []byte {
 	if s.lent+size > 2*s.quota && u.account.Lent()+size > arena.MaxBuffer {
 		u.account.StopWaiting()
 		return nil
@@ -146,30 +57,30 @@ func (s *session) lend(u *unit, size int) []byte {
 	return buffer
 }
 
-// feedStarved moves on the tasks that there now are buffers for, and reports whether there were any.
-func (s *session) feedStarved() (fed bool) {
-	for _, u := range s.starved {
-		for u.waiting.Len() > 0 && s.lendTo(u.waiting.Front()) {
-			t := u.waiting.Pop()
+// lendToWaiting lends buffers to the tasks that wait for them, oldest first, and reports whether any got one.
+func (s *session) lendToWaiting() (lent bool) {
+	for _, u := range s.needingBuffers {
+		for u.bufferQueue.Len() > 0 && s.lendTo(u.bufferQueue.Front()) {
+			t := u.bufferQueue.Pop()
 			copy(t.Data, t.spill)
-			s.fetch(t)
-			fed = true
+			s.solicitData(t)
+			lent = true
 		}
-		u.setStarved(u.waiting.Len() > 0)
+		u.setNeedsBuffer(u.bufferQueue.Len() > 0)
 	}
-	s.starved = slices.DeleteFunc(s.starved, func(u *unit) bool { return !u.starved })
-	if fed && len(s.starved) > 1 { // Units take turns at the session's quota.
-		first := s.starved[0]
-		s.starved = append(slices.Delete(s.starved, 0, 1), first)
+	s.needingBuffers = slices.DeleteFunc(s.needingBuffers, func(u *unitState) bool { return !u.needsBuffer })
+	if lent && len(s.needingBuffers) > 1 { // Rotate the LUNs, so that each gets its share of the session's quota.
+		first := s.needingBuffers[0]
+		s.needingBuffers = append(slices.Delete(s.needingBuffers, 0, 1), first)
 	}
-	return fed
+	return lent
 }
 
-// stopWaiting takes a task out of its unit's queue, if it is there.
-func (s *session) stopWaiting(t *task) {
-	if u := t.unit; t.stage == starved {
-		u.waiting.DeleteFunc(func(other *task) bool { return other == t })
-		if u.waiting.Len() == 0 {
+// leaveBufferQueue takes a task out of its LUN's queue, if it is there.
+func (s *session) leaveBufferQueue(t *task) {
+	if u := t.unit; t.stage == awaitingBuffer {
+		u.bufferQueue.DeleteFunc(func(other *task) bool { return other == t })
+		if u.bufferQueue.Len() == 0 {
 			u.account.StopWaiting()
 		}
 	}
@@ -184,30 +95,7 @@ func (s *session) trimBuffers() {
 	s.caching = s.caching[:0]
 }
 
-// spillOver holds data for a task that has no buffer, unless the server holds too much already. The
-// space stays with the slot until the session is idle, so steady traffic allocates nothing.
-func (s *session) spillOver(t *task, data []byte) bool {
-	if !s.reserveSpill(t, maxSpill) {
-		return false
-	}
-	t.spill = append(t.spill, data...)
-	return true
-}
-
-// reserveSpill makes room for all that a task may get unasked, unless the server would then hold more than bound.
-func (s *session) reserveSpill(t *task, bound int64) bool {
-	if size := min(t.OfferedOut, s.params.FirstBurst); size > cap(t.spill) {
-		extra := int64(size - cap(t.spill))
-		if s.server.spilled.Add(extra) > bound {
-			s.server.spilled.Add(-extra)
-			return false
-		}
-		t.spill = make([]byte, 0, size)
-	}
-	return true
-}
-
-func (s *session) giveBack(u *unit, buffer []byte) {
+func (s *session) giveBack(u *unitState, buffer []byte) {
 	s.lent -= cap(buffer)
 	u.account.Put(buffer)
 	if !u.caching {
@@ -228,35 +116,4 @@ func (s *session) returnBuffer(t *task) {
 		s.dropSpill(t)
 	}
 	t.spill, t.arrived = t.spill[:0], time.Time{}
-}
-
-// keptSpill returns how much the server may hold for the unit's tasks to keep their space.
-func (u *unit) keptSpill() int64 {
-	if u.flow.Limited() {
-		return maxThrottledSpill
-	}
-	return keptSpill
-}
-
-func (s *session) dropSpill(t *task) {
-	s.server.spilled.Add(-int64(cap(t.spill)))
-	t.spill = nil
-}
-
-// dropTasks frees the tasks of a session that has none in flight.
-func (s *session) dropTasks() {
-	for _, t := range s.tasks {
-		s.dropSpill(t)
-	}
-	s.tasks = nil
-}
-
-// closeAccounts is the last step of a session, once every buffer is back.
-func (s *session) closeAccounts() {
-	for _, u := range s.units {
-		u.stopCounting()
-	}
-	for _, u := range slices.AppendSeq(append(s.former, &s.noUnit), maps.Values(s.units)) {
-		u.account.Close()
-	}
 }

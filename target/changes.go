@@ -34,7 +34,8 @@ func describeChanges(old, next *catalog, sizes map[*disk]int64) (c changeLog) {
 	}
 	for _, t := range next.targets {
 		was := old.byName[iscsi.FoldName(t.Name)]
-		if c.note(was == nil, "added target %s", t.Name); was == nil {
+		c.note(was == nil, "added target %s", t.Name)
+		if was == nil {
 			was = &servedTarget{Target: t.Target}
 		}
 		c.note(len(was.Access)+len(t.Access) > 0 && !reflect.DeepEqual(was.Access, t.Access), "changed access to %s", t.Name)

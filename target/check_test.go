@@ -66,22 +66,22 @@ func TestFirstMatchingRuleDecides(t *testing.T) {
 		{CHAP: bob},
 	}}, nil)
 	for _, c := range []struct {
-		who  caller
+		who  peer
 		rule int
 	}{
-		{caller{name: "iqn.a", address: near}, 0},
-		{caller{name: "iqn.a", address: far}, -1},
-		{caller{name: "iqn.a", address: far, proved: alice}, 1},
-		{caller{name: "iqn.a", address: far, proved: bob}, 3},
-		{caller{name: "iqn.b", address: far}, 2},
-		{caller{name: "iqn.b", address: near, proved: alice}, -1},
+		{peer{name: "iqn.a", address: near}, 0},
+		{peer{name: "iqn.a", address: far}, -1},
+		{peer{name: "iqn.a", address: far, proved: alice}, 1},
+		{peer{name: "iqn.a", address: far, proved: bob}, 3},
+		{peer{name: "iqn.b", address: far}, 2},
+		{peer{name: "iqn.b", address: near, proved: alice}, -1},
 	} {
 		if got := target.admit(c.who); (got == nil) != (c.rule < 0) || got != nil && got != target.grants[c.rule] {
 			t.Errorf("%+v got %+v, want rule %d", c.who, got, c.rule)
 		}
 	}
 	open := newServedTarget(Target{}, nil)
-	if open.admit(caller{loopback: true}) == nil || open.admit(caller{}) != nil {
+	if open.admit(peer{loopback: true}) == nil || open.admit(peer{}) != nil {
 		t.Error("a target without rules must admit on loopback, and only there")
 	}
 }

@@ -9,12 +9,12 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 )
 
-// close ends a connection that is in no loop. Its transport is freed at once, and each buffer as soon as its disk has
-// let go of it, so a stalled disk keeps only its own.
+// close ends a connection that no reactor serves any longer. It frees the transport at once, and each buffer as
+// soon as its disk has finished with it, so a stalled disk keeps only its own buffers.
 func (c *connection) close() {
 	defer c.server.running.Done()
-	if c.lastWord != iscsi.NoSlot {
-		c.cause = c.parting // The peer may be the quicker to hang up.
+	if c.finalSlot != iscsi.NoSlot {
+		c.cause = c.finalCause // The initiator may hang up first, which must not hide the real cause.
 	}
 	s := c.session
 	if s != nil {
@@ -25,11 +25,11 @@ func (c *connection) close() {
 		c.log(zap.ErrorLevel, "a connection did not close cleanly, so its buffers will not be used again", zap.Error(err))
 	}
 	if s != nil {
-		s.exposed = err != nil
+		s.buffersExposed = err != nil
 		s.endEarlyLoan()
 		s.leaveLimits()
 		s.dropUnstarted()
-		s.awaitDisks(time.Now().Add(closePatience))
+		s.awaitDisks(time.Now().Add(closeTimeout))
 	}
 	c.server.remove(c, c.cause)
 	if s != nil {
@@ -42,20 +42,20 @@ func (c *connection) close() {
 func (s *session) dropUnstarted() {
 	for _, t := range s.tasks {
 		if t.withdrawable() {
-			s.stopWaiting(t)
+			s.leaveBufferQueue(t)
 			s.nexus.Withdraw(&t.Command)
 		}
 		if t.stage != running {
 			s.dropTask(t)
 		}
 	}
-	for _, u := range s.starved {
-		u.setStarved(false)
+	for _, u := range s.needingBuffers {
+		u.setNeedsBuffer(false)
 	}
 }
 
-// awaitDisks frees the tasks that disks have as they come back, until all have or the deadline
-// passes. The zero deadline never does.
+// awaitDisks frees the running tasks as their disks finish them, until none is left or the deadline passes. With
+// a zero deadline it waits for all.
 func (s *session) awaitDisks(deadline time.Time) {
 	for {
 		done, _ := s.nexus.Collect()
@@ -75,7 +75,7 @@ func (s *session) awaitDisks(deadline time.Time) {
 func (s *session) dropTask(t *task) {
 	t.enter(idle)
 	t.EndView()
-	if s.exposed && t.Data != nil {
+	if s.buffersExposed && t.Data != nil {
 		t.unit.account.Forfeit(t.Data)
 		t.Data = nil
 	}

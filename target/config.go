@@ -1,11 +1,13 @@
-// Package target serves disks over iSCSI and iSER.
+// Package target serves disks over iSCSI and iSER from inside a Go program.
 //
-// [Start] turns a [Config] into a running [Server]. Servers share nothing, so a process may have
-// several.
+// Open a backend for each disk (package [github.com/goiser/goiser/target/backend]), list the disks in a
+// [Config], and call [Start]. The [Server] runs until [Server.Shutdown] or [Server.Close], after which you close
+// the backends. Servers share nothing, so a process may have several.
 //
-// One goroutine owns each connection, from its login to its end. It works in turns: take a batch of
-// PDUs from the datamover, run what is not expected to block, collect what has finished elsewhere, and
-// send all the replies at once. turn.go has that loop, and task.go the path of a command.
+// There are two ways to change a running server. [Server.Reload] replaces the whole configuration, and sessions
+// that it still allows carry on. [Server.SetDisk], [Server.SetHost] and [Server.Export] each change one thing,
+// at a cost that does not grow with the number of disks. [Server.Status] reports the sessions, the disks and
+// their counters.
 package target
 
 import (
@@ -33,7 +35,7 @@ const (
 // Credentials are a CHAP user name and its secret. The zero value means none.
 type Credentials = iscsi.Credentials
 
-// Config is all that a server does. The server keeps its slices and maps, so leave them unchanged.
+// Config describes a server. The server keeps its slices and maps, so leave them unchanged.
 type Config struct {
 	// Portals is where to listen. Without any, it is 127.0.0.1:3260.
 	Portals []Portal
@@ -55,10 +57,10 @@ type Config struct {
 	// which an earlier reload has taken from the host, since the host may still have its device.
 	GuardLUNs bool
 
-	// AllowDegraded makes a fault of one disk or portal at [Start] cost only that one, and [Status]
-	// then gives the cause. Such a disk reports that it is not ready until a reload opens it. Such a
-	// portal is tried again every second. Start still fails if no portal can listen, and a reload if a
-	// disk or portal has a fault that was not down before it.
+	// AllowDegraded lets [Start] go on without a disk or portal that it cannot open, and [Status] then gives the
+	// cause. Such a disk reports that it is not ready until a reload opens it. Such a portal is tried again every
+	// second. Start still fails if no portal can listen. A reload still fails on a fault of any disk or portal
+	// that was not already down.
 	AllowDegraded bool
 
 	// Prepare, if set, is called by [Start] before any login is answered. It is for restoring hosts,
@@ -99,9 +101,10 @@ type Portal struct {
 type Target struct {
 	Name  string
 	Disks []Disk
-	// Access says who may log in. The first rule that matches an initiator decides; if that one has
-	// CHAP, any later matching rule's CHAP user may log in too, under that rule. Without rules the
-	// target is open to all, which is allowed only if every portal is on a loopback address.
+	// Access says who may log in. Only the rules that match an initiator's name and address count. If the first
+	// of those has no CHAP, the initiator gets that rule. Otherwise it must authenticate, and gets the first
+	// matching rule whose CHAP credentials it proves. Without rules the target is open to all, which is allowed
+	// only if every portal is on a loopback address.
 	Access []Rule
 	// Redirect, if set, is the host:port to which initiators are sent once they have authenticated.
 	Redirect string
@@ -145,14 +148,14 @@ type Rule struct {
 	// PreviousCHAP, if set, is accepted as well as CHAP, while a secret is being changed. An initiator
 	// that proves it is answered with PreviousMutualCHAP, or without that with MutualCHAP.
 	PreviousCHAP, PreviousMutualCHAP Credentials
-	// LUNs, if not nil, is the only disks that the initiator sees: from its number for each to the
-	// target's.
+	// LUNs, if not nil, limits the initiator to these disks. Each key is a LUN as the initiator sees it, and its
+	// value is the [Disk.LUN]: {0: 7} shows only disk 7, as LUN 0.
 	LUNs map[uint16]uint16
 	// ReadOnly lets the initiator read its disks, and change nothing that another can see: neither
 	// their data, nor their reservations or settings. ReadOnlyLUNs does the same for some of them,
 	// by the initiator's numbers.
 	ReadOnly     bool
 	ReadOnlyLUNs []uint16
-	// Limit applies to each initiator name apart, and is shared by its sessions under this rule.
+	// Limit applies to each initiator name separately. That name's sessions under this rule share it.
 	Limit Limit
 }

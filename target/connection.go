@@ -40,35 +40,35 @@ type connection struct {
 	capacity iscsi.Capacity
 	sequence iscsi.Sequence
 	params   iscsi.Params
-	catalog  *catalog // The latest that it has been checked against.
+	catalog  *catalog // The latest catalog that its access has been checked against.
 
 	login   *login   // Nil once login has ended.
-	session *session // Nil until then, and for discovery.
-	caller  caller
+	session *session // Nil during login, and for a discovery session.
+	peer    peer
 	key     sessionKey
 	cid     uint16
 	text    textExchange
 
 	immediates int          // Requests outside the window that are not yet answered.
-	reply      iscsi.Header // Scratch: a local would escape to the heap.
+	reply      iscsi.Header // Space to build a reply in, because a local variable would escape to the heap.
 
 	now      time.Time // The start of this turn.
-	deadline time.Time // When chores are next due.
-	retry    time.Time // When a command that waits for a limit next asks to pass. Zero if none waits.
+	deadline time.Time // When housekeeping is next due.
+	retry    time.Time // When to try the throttled commands again. Zero if there are none.
 
-	// Once lastWord is on the wire, the connection ends with parting.
-	lastWord iscsi.Slot
-	parting  error
+	// Once the PDU in finalSlot has been sent, the connection ends with finalCause.
+	finalSlot  iscsi.Slot
+	finalCause error
 
 	cause error // Why it has ended, once it has.
 }
 
-// serve takes a connection through its handshake and its login, and gives its session to a reactor.
-// The caller has taken a login place for it, and counted it as running.
-func (s *Server) serve(a arrival) {
+// serve takes a connection through its handshake and its login, and gives its session to a reactor. The caller
+// has put a token in s.logins for it, and added it to s.running.
+func (s *Server) serve(a incoming) {
 	c := &connection{
 		server: s, remote: a.RemoteAddr(), since: time.Now(),
-		gone: make(chan struct{}), member: reactor.NewMember(), lastWord: iscsi.NoSlot,
+		gone: make(chan struct{}), member: reactor.NewMember(), finalSlot: iscsi.NoSlot,
 	}
 	c.ctx, c.end = context.WithCancelCause(s.ctx)
 	context.AfterFunc(c.ctx, c.member.Wake)
@@ -96,7 +96,7 @@ func (c *connection) node() int {
 	return c.terms.NUMANode
 }
 
-func (c *connection) open(a arrival) error {
+func (c *connection) open(a incoming) error {
 	c.deadline = c.since.Add(loginTimeout)
 	ctx, cancel := context.WithDeadlineCause(c.ctx, c.deadline, errLoginTimeout)
 	defer cancel()
@@ -107,51 +107,40 @@ func (c *connection) open(a arrival) error {
 	if err := a.handshake(ctx, c); err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
-	c.caller = caller{address: c.remote.Addr(), loopback: c.local.Addr().IsLoopback()}
+	c.peer = peer{address: c.remote.Addr(), loopback: c.local.Addr().IsLoopback()}
 	c.capacity, c.params, c.catalog = c.mover.Capacity(), iscsi.LoginParams(), c.server.catalog.Load()
 	c.login = &login{connection: c, negotiation: iscsi.NewNegotiation(iscsi.BaseWishes())}
 	c.mover.Attach(c, &c.sequence)
 	return nil
 }
 
-// heed looks at what other goroutines may have changed.
-func (c *connection) heed() error {
+// checkForChanges acts on what other goroutines have asked for: an end, a shutdown or a change of access.
+func (c *connection) checkForChanges() error {
 	if c.ctx.Err() != nil {
 		return context.Cause(c.ctx)
 	}
-	if c.server.draining.Load() {
+	if c.server.stopping.Load() {
 		if c.session == nil {
 			return errStopped
 		}
 		c.session.askForLogout()
 	}
-	return c.followAccess()
+	return c.applyAccessChanges()
 }
 
-func (c *connection) chores() error {
+func (c *connection) housekeeping() error {
 	switch {
 	case c.login != nil:
-		return cmp.Or(c.parting, errLoginTimeout)
+		return cmp.Or(c.finalCause, errLoginTimeout)
 	case c.session == nil:
 		return fmt.Errorf("a discovery session may last %v", discoveryTimeout)
 	}
-	return c.session.chores()
+	return c.session.housekeeping()
 }
 
-// partWith makes the PDU that is about to be sent in slot the connection's last.
-func (c *connection) partWith(slot iscsi.Slot, cause error) { c.lastWord, c.parting = slot, cause }
-
-// Released implements [iscsi.Events].
-func (c *connection) Released(slot iscsi.Slot) {
-	if slot == c.lastWord {
-		c.end(c.parting)
-		if errors.Is(c.parting, errColdReset) && len(c.session.grant.readOnly) == 0 { // A reader must not end the writers' sessions.
-			c.server.endEach(errColdReset, func(other *connection) bool { return other.session != nil && other.key.target == c.key.target })
-		}
-	}
-	if c.session != nil {
-		c.session.released(slot)
-	}
+// closeAfter makes the PDU that is about to be sent in slot the connection's last.
+func (c *connection) closeAfter(slot iscsi.Slot, cause error) {
+	c.finalSlot, c.finalCause = slot, cause
 }
 
 // Backlog implements [iscsi.Backlogger].
@@ -162,18 +151,6 @@ func (c *connection) Backlog() int {
 	return c.session.nexus.Channel().Backlog()
 }
 
-// DataReceived implements [iscsi.TargetEvents].
-func (c *connection) DataReceived(slot iscsi.Slot) { c.session.start(c.session.tasks[slot]) }
-
-// PieceSent implements [iscsi.PieceEvents].
-func (c *connection) PieceSent(slot iscsi.Slot) { c.session.start(c.session.tasks[slot]) }
-
-// Recalled implements [iscsi.RecallEvents].
-func (c *connection) Recalled(slot iscsi.Slot) { c.session.returnData(c.session.tasks[slot]) }
-
-// DataLost implements [iscsi.TargetEvents].
-func (c *connection) DataLost(slot iscsi.Slot) { c.session.loseData(c.session.tasks[slot]) }
-
 func (c *connection) log(level zapcore.Level, message string, fields ...zap.Field) {
 	c.server.peerLog.Log(level, message, append(c.logFields(), fields...)...)
 }
@@ -181,7 +158,7 @@ func (c *connection) log(level zapcore.Level, message string, fields ...zap.Fiel
 // logFields says who is at the other end, as far as that is known.
 func (c *connection) logFields() []zap.Field {
 	about := []zap.Field{zap.Stringer("peer", c.remote)}
-	for _, known := range [][2]string{{"transport", string(c.transport)}, {"initiator", c.caller.name}, {"target", c.key.target}} {
+	for _, known := range [][2]string{{"transport", string(c.transport)}, {"initiator", c.peer.name}, {"target", c.key.target}} {
 		if known[1] != "" {
 			about = append(about, zap.String(known[0], known[1]))
 		}

@@ -25,7 +25,8 @@ func (c *connection) answerText(slot iscsi.Slot, pdu iscsi.PDU) error {
 	if len(x.request)+len(pdu.Data) > iscsi.MaxLoginText {
 		return iscsi.Violation("a text request may have %d bytes", iscsi.MaxLoginText)
 	}
-	if x.request = append(x.request, pdu.Data...); !pdu.Has(iscsi.Continue) && len(x.reply) == 0 {
+	x.request = append(x.request, pdu.Data...)
+	if !pdu.Has(iscsi.Continue) && len(x.reply) == 0 {
 		text, err := iscsi.ParseText(x.request)
 		if err != nil {
 			return err
@@ -45,7 +46,8 @@ func (c *connection) answerText(slot iscsi.Slot, pdu iscsi.PDU) error {
 	part := x.reply[:size]
 	c.reply = iscsi.NewHeader(iscsi.OpTextResponse, 0, x.taskTag)
 	c.reply.Set(iscsi.TransferTag, x.transferTag)
-	switch x.reply, x.open = x.reply[size:], true; {
+	x.reply, x.open = x.reply[size:], true
+	switch {
 	case len(x.reply) > 0:
 		c.reply.Raise(iscsi.Continue)
 	case pdu.Has(iscsi.Final):
@@ -57,8 +59,8 @@ func (c *connection) answerText(slot iscsi.Slot, pdu iscsi.PDU) error {
 	return nil
 }
 
-// sendTargets lists the targets that the caller asks for and may use. A session with a target learns
-// of no other.
+// sendTargets lists the targets that the initiator asks for and may use. A normal session learns only of its own
+// target.
 func (c *connection) sendTargets(which string, reply *iscsi.Text) {
 	all, name := which == iscsi.ValueAll, iscsi.FoldName(which)
 	if c.session != nil {
@@ -72,7 +74,7 @@ func (c *connection) sendTargets(which string, reply *iscsi.Text) {
 	}
 	addresses := c.portalAddresses()
 	for _, t := range c.catalog.targets {
-		if (all || t == c.catalog.byName[name]) && len(c.server.grantsFor(t, c.caller)) > 0 {
+		if (all || t == c.catalog.byName[name]) && len(c.server.grantsFor(t, c.peer)) > 0 {
 			reply.Add(iscsi.KeyTargetName, t.Name)
 			for _, address := range addresses {
 				reply.Add(iscsi.KeyTargetAddress, address+","+portalGroup)
@@ -81,8 +83,8 @@ func (c *connection) sendTargets(which string, reply *iscsi.Text) {
 	}
 }
 
-// portalAddresses returns the portals that the caller can reach, the one that it uses first. Over
-// iSER, those are the ones with the same transport.
+// portalAddresses returns the portals that the initiator can reach, starting with the one that it is using. Over
+// iSER, it returns only portals with the same transport.
 func (c *connection) portalAddresses() (addresses []string) {
 	local := c.local.Addr().WithZone("")
 	used, listed := c.catalog.serving(c.transport, c.local), map[string]bool{}
@@ -91,7 +93,7 @@ func (c *connection) portalAddresses() (addresses []string) {
 			continue
 		}
 		host := p.addr.Addr()
-		unreachable := host.IsLoopback() && !c.caller.loopback || host.IsUnspecified() && !p.covers(local) ||
+		unreachable := host.IsLoopback() && !c.peer.loopback || host.IsUnspecified() && !p.covers(local) ||
 			needsZone(host) && !needsZone(local)
 		if address := targetAddress(p.advertised(local)); !listed[address] && (p == used || p.Advertise != "" || !unreachable) {
 			addresses, listed[address] = append(addresses, address), true

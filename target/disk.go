@@ -15,9 +15,9 @@ import (
 type disk struct {
 	*lun.Disk
 	config   Disk
-	defaults lun.Defaults // Zero if its state could not be had.
+	defaults lun.Defaults // Zero if its stored state could not be read.
 	storage  *storage
-	limiter  *throttle.Limiter // It has the limit in force, which config may not. A successor takes it over.
+	limiter  *throttle.Limiter // It has the limit in force, which may be newer than config's. A replacement disk takes it over.
 	// fault is why it could not be opened as configured, in which case config has no backend. That
 	// needs Config.AllowDegraded.
 	fault error
@@ -53,8 +53,8 @@ func (r *reload) openOrDegrade(entry Disk, replaces *disk) (d *disk, fresh bool,
 	return d, fresh, nil
 }
 
-// openDisk opens a disk, in place of another unless that is nil, and reports whether its storage is
-// new. It may block, unless the two have the same backend.
+// openDisk opens a disk, and reports whether its storage is new. The disk replaces another unless replaces is
+// nil. It may block, unless the two have the same backend.
 func (s *Server) openDisk(config Disk, replaces *disk) (_ *disk, fresh bool, err error) {
 	found, stored, err := s.defaultsOf(config, replaces)
 	if err != nil {
@@ -115,7 +115,8 @@ func (s *Server) closeDisk(d *disk) error {
 func (s *Server) defaultsOf(config Disk, replaces *disk) (_ lun.Defaults, stored bool, err error) {
 	switch {
 	case s.stateDir == nil:
-		// Nothing tells a new disk from one that initiators know, so the block size stays as it always was.
+		// Without stored state, a new disk looks like one that initiators already know, so it gets the default
+		// block size.
 		generated := lun.NewDefaults()
 		generated.BlockSize = lun.DefaultBlockSize
 		kept, _ := s.identities.LoadOrStore(config.Name, generated)

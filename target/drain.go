@@ -2,8 +2,9 @@ package target
 
 import "sync"
 
-// drains runs, in the background, whatever must wait for a disk's earlier commands. The drains of one
-// name, or of one backend, end in the order in which they began, so the latest stands for all.
+// drains runs, in the background, the work that must wait for a disk's earlier commands, such as closing it. The
+// drains of one name, or of one backend, run in the order in which they were started, so waiting for the latest
+// waits for all.
 type drains struct {
 	running sync.WaitGroup
 

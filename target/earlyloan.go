@@ -5,23 +5,25 @@ import (
 	"github.com/goiser/goiser/internal/iscsi"
 )
 
-// On TCP, a write with long immediate data gets its buffer as soon as its header has come. The data then
-// goes there from the socket, which saves a copy. The command is admitted only once it is whole, as any other.
+// On TCP, a write with long immediate data gets its buffer as soon as its header has come. The data then goes
+// there straight from the socket, which saves a copy. Like any other command, it enters the task set only once
+// its whole PDU has arrived.
 
 // earlyLoan is the buffer of a command that has yet to be received.
 type earlyLoan struct {
-	unit *unit
+	unit *unitState
 	data []byte
 }
 
-// LendEarly implements [iscsi.Lender]. It never waits, and no older command can be waiting for the buffer.
+// LendEarly implements [iscsi.Lender]. It never waits, and it lends nothing while an older command to the same
+// LUN waits, since that one must get its buffer first.
 func (c *connection) LendEarly(command *iscsi.Header) []byte {
 	s, size := c.session, int(min(command.Get(iscsi.ExpectedLength), arena.MaxBuffer))
 	if s == nil || command.DataLength() > size {
 		return nil
 	}
 	u := s.unitOf(command.LUN())
-	if u.waiting.Len()+u.unpaid.Len() > 0 {
+	if u.bufferQueue.Len()+u.throttleQueue.Len() > 0 {
 		return nil
 	}
 	data := s.lend(u, size)
@@ -35,7 +37,7 @@ func (c *connection) LendEarly(command *iscsi.Header) []byte {
 
 // takeEarlyLoan gives a new task the buffer that its data is in, if that is one it could have borrowed.
 func (s *session) takeEarlyLoan(t *task) bool {
-	if s.early.unit != t.unit || len(s.early.data) != t.need {
+	if s.early.unit != t.unit || len(s.early.data) != t.bufferSize {
 		return false
 	}
 	t.Data, s.early = s.early.data, earlyLoan{}

@@ -20,8 +20,9 @@ type Export struct {
 	ReadOnly bool
 }
 
-// Export adds an export, or changes whether it is read-only, on the terms of SetHost. The host's other
-// LUNs announce it. Once an export has become read-only, the host's writes have ended and are flushed.
+// Export adds an export, or changes whether it is read-only. It waits for the host's sessions as
+// [Server.SetHost] does, and the host's other LUNs announce the new one with a unit attention. Once an export
+// has become read-only, the host's writes have ended and are flushed.
 func (s *Server) Export(ctx context.Context, e Export) error {
 	var protected *disk
 	err := s.changeHost(ctx, e.Host, func(h *host) (*host, error) {
@@ -45,7 +46,8 @@ func (s *Server) Export(ctx context.Context, e Export) error {
 	})
 }
 
-// checkExport needs the server's lock.
+// checkExport returns the reason why an export cannot be made, if there is one. The caller holds the server's
+// lock.
 func (s *Server) checkExport(h *host, e Export) error {
 	added := s.added[e.Disk]
 	switch {
@@ -115,7 +117,7 @@ func (s *Server) RulesShowLUN(h Host, lun uint16) bool {
 	return s.catalog.Load().exports.mayShow(h, lun)
 }
 
-// mayShow accepts a nil target.
+// mayShow reports whether any rule shows one of a host's initiator names a disk at a LUN. The target may be nil.
 func (t *servedTarget) mayShow(h Host, lun uint16) bool {
 	if t == nil {
 		return false
@@ -134,7 +136,7 @@ func (t *servedTarget) mayShow(h Host, lun uint16) bool {
 // behind one of their LUNs. It needs the server's lock.
 func (s *Server) checkExports(old, next *catalog) error {
 	for name := range next.disks {
-		if s.added[name] != nil || s.settling[name] != nil {
+		if s.added[name] != nil || s.changingDisks[name] != nil {
 			return fmt.Errorf("the name %q is that of a disk which was added to the running server; choose another", name)
 		}
 	}

@@ -95,18 +95,18 @@ func (s *swapSearch) examine(sessions map[sessionKey]*connection, lost map[sessi
 			continue
 		}
 		s.examined[c] = true
-		was := s.old.byName[key.target].admit(c.caller)
+		was := s.old.byName[key.target].admit(c.peer)
 		if was == nil { // An earlier reload has revoked it, and it is about to end.
 			continue
 		}
-		grants, stays := s.next.byName[key.target].grantsOnReturn(c.caller)
-		if !stays && c.server.admit(s.next.byName[key.target], c.caller) == nil {
-			s.ended = append(s.ended, fmt.Sprintf("ended the sessions of %s with %s", c.caller.name, s.old.byName[key.target].Name))
+		grants, stays := s.next.byName[key.target].grantsAfterReload(c.peer)
+		if !stays && c.server.admit(s.next.byName[key.target], c.peer) == nil {
+			s.ended = append(s.ended, fmt.Sprintf("ended the sessions of %s with %s", c.peer.name, s.old.byName[key.target].Name))
 		}
 		for _, next := range grants {
 			found := s.compare(was, next, lost[key])
 			for _, swapped := range found.swaps {
-				swapped.initiator, swapped.target = c.caller.name, s.next.byName[key.target].Name
+				swapped.initiator, swapped.target = c.peer.name, s.next.byName[key.target].Name
 				s.swaps = append(s.swaps, swapped)
 			}
 			for _, d := range found.protected {
@@ -119,9 +119,10 @@ func (s *swapSearch) examine(sessions map[sessionKey]*connection, lost map[sessi
 	}
 }
 
-// grantsOnReturn returns the grant under which a logged-in caller goes on. If its session would end
-// for want of a CHAP secret, it returns those that the host can get by logging in again at once.
-func (t *servedTarget) grantsOnReturn(who caller) (grants []*grant, stays bool) {
+// grantsAfterReload returns the grant that a logged-in peer keeps in this target of the next catalog. If its
+// CHAP secret is no longer accepted, so that its session ends, it returns the grants that the host could get by
+// logging in again at once.
+func (t *servedTarget) grantsAfterReload(who peer) (grants []*grant, stays bool) {
 	if g := t.admit(who); g != nil {
 		return []*grant{g}, true
 	}
@@ -159,8 +160,8 @@ func (s *swapSearch) compare(was, next *grant, lost lostLUNs) comparison {
 	return found
 }
 
-// mayBeInUse reports whether a host can have read from the disk, even before a restart or from another
-// server. A path that has never led to anything, such as a mistyped one, can be corrected freely.
+// mayBeInUse reports whether a host can have read from the disk, even before a restart or from another server. A
+// disk whose file has never been opened, because of a mistyped name for example, can be corrected freely.
 func (d *disk) mayBeInUse() bool {
 	return d.config.Backend != nil || d.known().serial != "" || d.config.hasIdentity() || d.fault != nil
 }

@@ -58,17 +58,17 @@ type host struct {
 	limiter *throttle.Limiter // The host that replaces it takes this over.
 }
 
-// grantsFor returns what a caller with one of the host's initiator names may log in under. It accepts nil.
-func (h *host) grantsFor(who caller) []*grant {
+// grantsFor returns what a peer with one of the host's initiator names may log in under. It accepts nil.
+func (h *host) grantsFor(who peer) []*grant {
 	if h == nil || len(h.Networks) > 0 && !slices.ContainsFunc(h.Networks, who.isIn) {
 		return nil
 	}
 	return h.grants
 }
 
-// SetHost adds a host, or changes the one of that name and keeps its exports. The server keeps its
-// slices. It returns once the sessions that the change concerns have followed it, or ctx ends. The
-// change is in force even then, so an error that wraps the cause of ctx is no refusal.
+// SetHost adds a host, or changes the one of that name and keeps its exports. The server keeps its slices. It
+// returns once the host's sessions have applied the change, or ctx ends. The change is in force in both cases,
+// so an error that wraps the cause of ctx does not mean that it was refused.
 func (s *Server) SetHost(ctx context.Context, h Host) error {
 	if err := h.Check(); err != nil {
 		return err
@@ -86,7 +86,8 @@ func (s *Server) SetHost(ctx context.Context, h Host) error {
 	})
 }
 
-// RemoveHost removes a host that has no exports, on the terms of SetHost. It is no error if there is none.
+// RemoveHost removes a host that has no exports, and waits for its sessions as SetHost does. It is no error if
+// there is no such host.
 func (s *Server) RemoveHost(ctx context.Context, name string) error {
 	return s.changeHost(ctx, name, func(old *host) (*host, error) {
 		if old != nil && len(old.exports) > 0 {
@@ -112,8 +113,8 @@ func (s *Server) changeHost(ctx context.Context, name string, edit func(old *hos
 	return awaitAccess(ctx, concerned)
 }
 
-// newHost needs the server's lock. Until Prepare has returned nobody can log in, so it leaves out the grants,
-// which would make restoring a host's exports cost the square of their number.
+// newHost returns a host with its grants. The caller holds the server's lock. Until Prepare has returned nobody
+// can log in, so it leaves out the grants: building them after each restored export would take quadratic time.
 func (s *Server) newHost(config Host, exports map[uint16]Export) *host {
 	h := &host{Host: config, exports: exports, limiter: new(throttle.Limiter)}
 	if old := s.hosts[config.Name]; old != nil {

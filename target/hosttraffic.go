@@ -5,15 +5,15 @@ import (
 	"slices"
 )
 
-// A command is counted once, in the meter of its session and its disk. Totals for sessions and hosts are
-// added up from those meters when somebody asks, so they cost an I/O nothing. All that is here needs the
-// server's lock, but for hostTable.status.
+// A command is counted once, in the meter of its session and its disk. Totals for sessions and hosts are added
+// up from those meters when somebody asks, so they cost an I/O nothing. Every function in this file except
+// hostTable.status needs the server's lock.
 
 // total returns all that the session has done.
 func (s *session) total() *tallies {
 	done := new(tallies)
-	if s.forgotten != nil {
-		*done = *s.forgotten
+	if s.removedDiskTraffic != nil {
+		*done = *s.removedDiskTraffic
 	}
 	s.metersMu.Lock()
 	defer s.metersMu.Unlock()
@@ -43,8 +43,8 @@ func (s *session) forget(disk diskKey) {
 	defer s.metersMu.Unlock()
 	key := meterKey{s.targetName, disk, s.transport}
 	if m := s.meters[key]; m != nil {
-		s.forgotten = cmp.Or(s.forgotten, new(tallies))
-		s.forgotten.add(m)
+		s.removedDiskTraffic = cmp.Or(s.removedDiskTraffic, new(tallies))
+		s.removedDiskTraffic.add(m)
 		delete(s.meters, key)
 	}
 }
@@ -55,21 +55,21 @@ func (s *Server) hostName(of *session) (name string, configured bool) {
 		return h.Name, true
 	}
 	_, configured = s.catalog.Load().named[of.key.initiator]
-	if !configured && s.hosts[of.key.initiator] != nil { // A stranger must not pass for the host of that name.
+	if !configured && s.hosts[of.key.initiator] != nil { // An unknown initiator must not be counted as the host of that name.
 		return "initiator " + of.key.initiator, false
 	}
 	return of.key.initiator, configured
 }
 
-// credit adds to a host's counters what a session has done since it was last credited. So they never
-// fall, even if the session's initiator name moves to another host.
+// credit adds to a host's counters what a session has done since it was last credited. Adding only the
+// difference keeps the counters from falling when an initiator name moves to another host.
 func (s *Server) credit(host string, from *session, done *tallies) {
 	if s.hostTraffic[host] == nil {
 		s.hostTraffic[host] = new(tallies)
 	}
 	earlier := cmp.Or(from.credited, new(tallies))
-	for op := range operations {
-		s.hostTraffic[host][op].addGain(done[op], earlier[op])
+	for kind := range commandKinds {
+		s.hostTraffic[host][kind].addDifference(done[kind], earlier[kind])
 	}
 	from.credited = done
 }
@@ -109,7 +109,7 @@ func (s *Server) countSession(hosts hostTable, live *session, done *tallies) {
 		hosts[name] = &hostRow{HostStatus: HostStatus{Name: name}}
 	}
 	hosts[name].Sessions++
-	hosts[name].InFlight += int(live.shownInFlight.Load())
+	hosts[name].InFlight += int(live.publishedInFlight.Load())
 	s.credit(name, live, done)
 }
 
@@ -131,7 +131,7 @@ func (hosts hostTable) status() []HostStatus {
 		if row.done != (tallies{}) {
 			for op, t := range row.done {
 				row.Traffic = append(row.Traffic, HostTraffic{
-					Operation: operation(op).String(), Commands: t.commands, Bytes: t.bytes, Errors: t.errors, Throttled: t.throttled, Latency: t.latency(),
+					Operation: commandKind(op).String(), Commands: t.commands, Bytes: t.bytes, Errors: t.errors, Throttled: t.throttled, Latency: t.latency(),
 				})
 			}
 		}

@@ -5,10 +5,10 @@ import "time"
 // The limits on logins. Those on their size and rounds are in package iscsi.
 const (
 	loginTimeout = 15 * time.Second
-	// maxLogins bounds the connections that have not logged in to a target. While a newcomer waits
-	// for a place, those older than crowdedLoginTimeout are ended, unless a login has succeeded since.
-	maxLogins           = 256
-	crowdedLoginTimeout = 2 * time.Second
+	// maxLogins bounds the connections that have not logged in to a target. While a new connection waits for
+	// room, those older than busyLoginTimeout are ended, unless some login has succeeded in that time.
+	maxLogins        = 256
+	busyLoginTimeout = 2 * time.Second
 	// discoveryTimeout is the whole life of a discovery session.
 	discoveryTimeout = time.Minute
 	maxSessions      = 4096
@@ -21,8 +21,8 @@ const (
 	// maxEcho is the most data that the reply to a ping repeats.
 	maxEcho = 64 << 10
 
-	// A silent initiator is pinged after pingInterval. It has peerTimeout to answer, as it has to
-	// send or take any command's data.
+	// A silent initiator is pinged after pingInterval. It has peerTimeout to answer, and as long to send or take
+	// any command's data.
 	pingInterval = 15 * time.Second
 	peerTimeout  = 30 * time.Second
 	// logoutGrace is how long a stopping server waits for an initiator to log out.
@@ -42,22 +42,23 @@ const (
 	// is answered BUSY. Up to keptSpill, its space is kept for reuse.
 	maxSpill  = 384 << 20
 	keptSpill = 16 << 20
-	// maxThrottledSpill is the part of that which writes may take, and keep for reuse, to wait for a Limit.
+	// maxThrottledSpill is how much of maxSpill the writes that wait for a Limit may use, and keep for reuse.
 	maxThrottledSpill = 64 << 20
 )
 
-// windowPatience is the longest that a Limit may make a full window wait without a warning.
-const windowPatience = 10 * time.Second
+// maxWindowWait is the longest that a Limit may make a full window wait without a warning.
+const maxWindowWait = 10 * time.Second
 
 // The limits on waiting for storage.
 const (
-	// A reload waits sizePatience in all for the disks to give their sizes. Once only stalled ones are
-	// left, it waits stalledSizePatience for the next.
-	sizePatience        = 2 * time.Second
-	stalledSizePatience = 200 * time.Millisecond
-	// closePatience is how long a session that has ended stays in the registry while disks have its
-	// commands. Those keep their range locks, so a successor's commands cannot overtake them.
-	closePatience = time.Second
+	// A reload waits sizeTimeout in all for the disks to give their sizes. Once only stalled disks are left, it
+	// waits only stalledSizeTimeout for each further answer.
+	sizeTimeout        = 2 * time.Second
+	stalledSizeTimeout = 200 * time.Millisecond
+	// closeTimeout is how long an ended session stays in the registry, and so delays a login that replaces it,
+	// while disks still run its commands. Those commands keep their range locks after that, so the new session's
+	// commands cannot overtake them.
+	closeTimeout = time.Second
 )
 
 // logBurst is how often in a second the same message is logged.

@@ -17,7 +17,7 @@ import (
 	"github.com/goiser/goiser/verbs"
 )
 
-// acceptPause is the wait after a failed accept, or between looks at a full house of logins.
+// acceptPause is the wait after a failed accept, and between checks while maxLogins connections are logging in.
 const acceptPause = 100 * time.Millisecond
 
 // listener is a TCP or an RDMA listener. The server's changing lock guards its last two fields.
@@ -30,14 +30,14 @@ type listener struct {
 	accepting bool
 }
 
-// source yields connections that have yet to shake hands.
+// source accepts connections, before their transport's handshake.
 type source interface {
-	accept() (arrival, error)
+	accept() (incoming, error)
 	io.Closer
 }
 
-// arrival is a new connection. Its handshake gives c a datamover, or closes it and fails.
-type arrival interface {
+// incoming is a new connection. Its handshake gives c a datamover, or closes the connection and fails.
+type incoming interface {
 	handshake(ctx context.Context, c *connection) error
 	RemoteAddr() netip.AddrPort
 	io.Closer
@@ -115,18 +115,18 @@ func (s *Server) startAccepting(l *listener) {
 
 type tcpSource struct{ *net.TCPListener }
 
-func (t tcpSource) accept() (arrival, error) {
+func (t tcpSource) accept() (incoming, error) {
 	conn, err := t.AcceptTCP()
-	return tcpArrival{conn}, err
+	return tcpIncoming{conn}, err
 }
 
-type tcpArrival struct{ *net.TCPConn }
+type tcpIncoming struct{ *net.TCPConn }
 
-func (a tcpArrival) RemoteAddr() netip.AddrPort { return socket.AddrPort(a.TCPConn.RemoteAddr()) }
+func (a tcpIncoming) RemoteAddr() netip.AddrPort { return socket.AddrPort(a.TCPConn.RemoteAddr()) }
 
-func (a tcpArrival) handshake(ctx context.Context, c *connection) (err error) {
+func (a tcpIncoming) handshake(ctx context.Context, c *connection) (err error) {
 	c.local = socket.AddrPort(a.LocalAddr())
-	if c.transport, err = a.sniff(ctx); err != nil {
+	if c.transport, err = a.detectTransport(ctx); err != nil {
 		_ = a.Close()
 		return err
 	}
@@ -149,9 +149,9 @@ func (a tcpArrival) handshake(ctx context.Context, c *connection) (err error) {
 	return err
 }
 
-// sniff tells the transports apart by the first byte, which it leaves unread. iWARP opens with
+// detectTransport tells the transports apart by the first byte, which it leaves unread. iWARP opens with
 // "MPA ID Req Frame", and no iSCSI opcode looks like that.
-func (a tcpArrival) sniff(ctx context.Context) (Transport, error) {
+func (a tcpIncoming) detectTransport(ctx context.Context) (Transport, error) {
 	raw, err := a.SyscallConn()
 	if err != nil {
 		return "", err

@@ -45,7 +45,8 @@ type login struct {
 
 // receive answers one PDU of the login phase.
 func (l *login) receive(slot iscsi.Slot, pdu iscsi.PDU) error {
-	if l.rounds++; l.rounds == 1 {
+	l.rounds++
+	if l.rounds == 1 {
 		if pdu.Opcode() != iscsi.OpLogin {
 			return iscsi.Violation("the first PDU is not a login request")
 		}
@@ -64,7 +65,7 @@ func (l *login) receive(slot iscsi.Slot, pdu iscsi.PDU) error {
 	status := iscsi.LoginOK
 	if err != nil {
 		next = l.stage
-		status, reply = l.turnAway(slot, err)
+		status, reply = l.fail(slot, err)
 	}
 	response := iscsi.NewHeader(iscsi.OpLoginResponse, iscsi.StageFlags(l.stage, next), pdu.Get(iscsi.TaskTag))
 	*response.ISID() = l.key.isid
@@ -75,10 +76,10 @@ func (l *login) receive(slot iscsi.Slot, pdu iscsi.PDU) error {
 	return nil
 }
 
-// turnAway ends the connection after the response, and returns what that should say.
-func (l *login) turnAway(slot iscsi.Slot, cause error) (iscsi.LoginStatus, iscsi.Text) {
+// fail makes the connection end after this login response, and returns the response's status and keys.
+func (l *login) fail(slot iscsi.Slot, cause error) (iscsi.LoginStatus, iscsi.Text) {
 	if errors.Is(cause, errRedirected) {
-		l.partWith(slot, cause)
+		l.closeAfter(slot, cause)
 		// RFC 7143 section 13.8 forbids a portal group tag here, and FreeBSD would take one as part of the port.
 		return iscsi.LoginMovedTemporarily, iscsi.Text{{Key: iscsi.KeyTargetAddress, Value: targetAddress(l.redirect)}}
 	}
@@ -86,7 +87,7 @@ func (l *login) turnAway(slot iscsi.Slot, cause error) (iscsi.LoginStatus, iscsi
 	if !ok {
 		refused = &refusal{iscsi.LoginInitiatorError, cause.Error()}
 	}
-	l.partWith(slot, refused)
+	l.closeAfter(slot, refused)
 	return refused.status, nil
 }
 
@@ -96,11 +97,13 @@ func (l *login) round(pdu iscsi.PDU, reply *iscsi.Text) (iscsi.Stage, error) {
 	if err != nil {
 		return 0, err
 	}
-	if l.request = append(l.request, pdu.Data...); pdu.Has(iscsi.Continue) {
+	l.request = append(l.request, pdu.Data...)
+	if pdu.Has(iscsi.Continue) {
 		return l.stage, nil
 	}
 	text, err := iscsi.ParseText(l.request)
-	if l.request = nil; err != nil {
+	l.request = nil
+	if err != nil {
 		return 0, err
 	}
 	if err := l.identify(pdu, &text, reply); err != nil {
@@ -115,7 +118,7 @@ func (l *login) round(pdu iscsi.PDU, reply *iscsi.Text) (iscsi.Stage, error) {
 	case l.auth.passed() && l.redirect != "":
 		return 0, errRedirected
 	case l.auth.passed():
-		l.caller.proved = l.auth.proved
+		l.peer.proved = l.auth.proved
 	case l.auth.underWay() || l.stage == iscsi.SecurityStage && next == l.stage:
 		next = l.stage
 	default:
@@ -148,7 +151,8 @@ func (l *login) checkHeader(pdu iscsi.PDU) (iscsi.Stage, error) {
 	return next, nil
 }
 
-// identify takes the keys that say who wants what. Some initiators repeat them in later requests.
+// identify takes the keys that name the initiator, the target and the session type. Some initiators repeat them
+// in later requests.
 func (l *login) identify(pdu iscsi.PDU, text, reply *iscsi.Text) error {
 	first := l.declared == nil
 	if first {
@@ -171,7 +175,7 @@ func (l *login) identify(pdu iscsi.PDU, text, reply *iscsi.Text) error {
 	if err != nil {
 		return err
 	}
-	l.caller.name, l.key.initiator = initiator, iscsi.FoldName(initiator)
+	l.peer.name, l.key.initiator = initiator, iscsi.FoldName(initiator)
 	switch kind := l.declared[iscsi.KeySessionType]; kind {
 	case iscsi.ValueDiscovery:
 		l.discovery, l.auth.grants = true, l.catalog.discovery
@@ -210,7 +214,8 @@ func (l *login) findTarget() error {
 	if target == nil {
 		return refuse(iscsi.LoginNotFound, "discovery lists the names that exist")
 	}
-	if l.auth.grants = l.server.grantsFor(target, l.caller); len(l.auth.grants) == 0 {
+	l.auth.grants = l.server.grantsFor(target, l.peer)
+	if len(l.auth.grants) == 0 {
 		return refuse(iscsi.LoginForbidden, "no access rule or host matches this initiator's name and address")
 	}
 	l.redirect = target.Redirect
@@ -230,7 +235,8 @@ func (l *login) negotiate(text iscsi.Text, reply *iscsi.Text) error {
 	if err := l.negotiation.Receive(text, reply); err != nil {
 		return err
 	}
-	// Discovery declares a limit too. Until FreeBSD has ours, it takes less than it has declared itself.
+	// A discovery session declares MaxRecvDataSegmentLength too. Until FreeBSD has the target's value, it accepts
+	// less data than it has declared itself.
 	if l.stage == iscsi.OperationalStage && l.transport == TCP {
 		l.negotiation.Offer(reply, iscsi.MaxRecvDataSegmentLength)
 	}
@@ -251,19 +257,19 @@ func (l *login) finish() error {
 		return refuse(iscsi.LoginNoResources, "%v", err)
 	}
 	if l.discovery {
-		if !l.catalog.allowsDiscovery(l.caller) {
+		if !l.catalog.allowsDiscovery(l.peer) {
 			return refuse(iscsi.LoginAuthFailed, "the credentials changed during the login")
 		}
 		l.login, l.deadline = nil, l.now.Add(discoveryTimeout)
 		return nil
 	}
-	ctx, cancel := context.WithDeadline(l.ctx, l.deadline.Add(-tick))
+	ctx, cancel := context.WithDeadline(l.ctx, l.deadline.Add(-housekeepingInterval))
 	defer cancel()
 	if err := l.server.register(ctx, l.connection); err != nil {
 		return err
 	}
 	l.sequence.MaxCmdSN += uint32(l.capacity.Commands - 1)
-	l.login, l.deadline = nil, l.now.Add(tick)
+	l.login, l.deadline = nil, l.now.Add(housekeepingInterval)
 	l.log(zap.InfoLevel, "session started")
 	return nil
 }

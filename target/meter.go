@@ -12,31 +12,31 @@ import (
 	"github.com/goiser/goiser/target/internal/lun"
 )
 
-// operation is a kind of command, as far as statistics care.
-type operation byte
+// commandKind is a kind of command, as far as statistics care.
+type commandKind byte
 
 const (
-	opRead operation = iota
-	opWrite
-	opFlush
-	opOther
-	operations
+	kindRead commandKind = iota
+	kindWrite
+	kindFlush
+	kindOther
+	commandKinds
 )
 
-func (op operation) String() string {
-	return [operations]string{"read", "write", "flush", "other"}[op]
+func (kind commandKind) String() string {
+	return [commandKinds]string{"read", "write", "flush", "other"}[kind]
 }
 
-func operationOf(opcode scsi.Opcode) operation {
+func kindOf(opcode scsi.Opcode) commandKind {
 	switch opcode {
 	case scsi.OpRead6, scsi.OpRead10, scsi.OpRead12, scsi.OpRead16:
-		return opRead
+		return kindRead
 	case scsi.OpWrite6, scsi.OpWrite10, scsi.OpWrite12, scsi.OpWrite16:
-		return opWrite
+		return kindWrite
 	case scsi.OpSynchronizeCache10, scsi.OpSynchronizeCache16:
-		return opFlush
+		return kindFlush
 	}
-	return opOther
+	return kindOther
 }
 
 // Each bucket of latency reaches twice as far as the one before: from 2 µs to 17 s, then the rest.
@@ -66,7 +66,7 @@ type tally struct {
 }
 
 // tallies has a tally for each kind of command.
-type tallies [operations]tally
+type tallies [commandKinds]tally
 
 func (m *meter) read() tally {
 	t := tally{
@@ -79,8 +79,8 @@ func (m *meter) read() tally {
 	return t
 }
 
-// addGain adds what one tally has more than an earlier one.
-func (t *tally) addGain(now, earlier tally) {
+// addDifference adds now minus earlier to t.
+func (t *tally) addDifference(now, earlier tally) {
 	t.commands += now.commands - earlier.commands
 	t.bytes += now.bytes - earlier.bytes
 	t.errors += now.errors - earlier.errors
@@ -91,11 +91,11 @@ func (t *tally) addGain(now, earlier tally) {
 	}
 }
 
-func (t *tally) add(other tally) { t.addGain(other, tally{}) }
+func (t *tally) add(other tally) { t.addDifference(other, tally{}) }
 
-func (ts *tallies) add(m *[operations]meter) {
-	for op := range operations {
-		ts[op].add(m[op].read())
+func (ts *tallies) add(m *[commandKinds]meter) {
+	for kind := range commandKinds {
+		ts[kind].add(m[kind].read())
 	}
 }
 
@@ -112,16 +112,16 @@ func (t *tally) latency() Latency {
 
 func (ts *tallies) counters() Counters {
 	var all, timed tally
-	for op := range operations {
-		all.add(ts[op])
-		if op != opOther {
-			timed.add(ts[op])
+	for kind := range commandKinds {
+		all.add(ts[kind])
+		if kind != kindOther {
+			timed.add(ts[kind])
 		}
 	}
 	latency := timed.latency()
 	c := Counters{
-		Reads: ts[opRead].commands, Writes: ts[opWrite].commands, Flushes: ts[opFlush].commands, Others: ts[opOther].commands,
-		BytesRead: ts[opRead].bytes, BytesWritten: ts[opWrite].bytes, Errors: all.errors, Throttled: all.throttled,
+		Reads: ts[kindRead].commands, Writes: ts[kindWrite].commands, Flushes: ts[kindFlush].commands, Others: ts[kindOther].commands,
+		BytesRead: ts[kindRead].bytes, BytesWritten: ts[kindWrite].bytes, Errors: all.errors, Throttled: all.throttled,
 		LatencySamples: latency.Samples, LatencySum: latency.Sum,
 	}
 	if latency.Samples > 0 {
@@ -134,11 +134,11 @@ func (ts *tallies) counters() Counters {
 }
 
 // trafficOf returns a function that reads a session's counters of one LUN, for the disk's log pages.
-func trafficOf(m *[operations]meter) func() lun.Traffic {
+func trafficOf(m *[commandKinds]meter) func() lun.Traffic {
 	return func() lun.Traffic {
 		return lun.Traffic{
-			Reads: m[opRead].commands.Load(), Writes: m[opWrite].commands.Load(),
-			BytesRead: m[opRead].bytes.Load(), BytesWritten: m[opWrite].bytes.Load(),
+			Reads: m[kindRead].commands.Load(), Writes: m[kindWrite].commands.Load(),
+			BytesRead: m[kindRead].bytes.Load(), BytesWritten: m[kindWrite].bytes.Load(),
 		}
 	}
 }
@@ -150,19 +150,19 @@ type meterKey struct {
 }
 
 // meters is the counters of many disks.
-type meters map[meterKey]*[operations]meter
+type meters map[meterKey]*[commandKinds]meter
 
-func (ms meters) of(key meterKey) *[operations]meter {
+func (ms meters) of(key meterKey) *[commandKinds]meter {
 	if ms[key] == nil {
-		ms[key] = new([operations]meter)
+		ms[key] = new([commandKinds]meter)
 	}
 	return ms[key]
 }
 
-// ledger is the sums of many sessions' meters.
-type ledger map[meterKey]*tallies
+// trafficTotals is the sums of many sessions' meters.
+type trafficTotals map[meterKey]*tallies
 
-func (l ledger) add(ms meters) {
+func (l trafficTotals) add(ms meters) {
 	for key, m := range ms {
 		if l[key] == nil {
 			l[key] = new(tallies)
@@ -171,27 +171,27 @@ func (l ledger) add(ms meters) {
 	}
 }
 
-func (l ledger) clone() ledger {
-	copied := make(ledger, len(l))
+func (l trafficTotals) clone() trafficTotals {
+	copied := make(trafficTotals, len(l))
 	for key, ts := range l {
 		copied[key] = new(*ts)
 	}
 	return copied
 }
 
-func (l ledger) traffic() []Traffic {
+func (l trafficTotals) traffic() []Traffic {
 	all := []Traffic{}
 	for _, key := range slices.SortedFunc(maps.Keys(l), func(a, b meterKey) int {
 		return cmp.Or(cmp.Compare(a.target, b.target), cmp.Compare(a.disk.added, b.disk.added), cmp.Compare(a.disk.number, b.disk.number),
 			cmp.Compare(a.transport, b.transport))
 	}) {
-		for op := range operations {
-			t := &l[key][op]
+		for kind := range commandKinds {
+			t := &l[key][kind]
 			if key.disk.added != "" && t.commands+t.throttled == 0 { // There may be thousands of these disks.
 				continue
 			}
 			all = append(all, Traffic{
-				Target: key.target, LUN: uint16(max(key.disk.number, 0)), Exported: key.disk.added, Transport: key.transport, Operation: op.String(),
+				Target: key.target, LUN: uint16(max(key.disk.number, 0)), Exported: key.disk.added, Transport: key.transport, Operation: kind.String(),
 				Commands: t.commands, Bytes: t.bytes, Errors: t.errors, Throttled: t.throttled, Latency: t.latency(),
 			})
 		}

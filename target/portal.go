@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"strconv"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
@@ -24,7 +23,7 @@ var errLoopbackRDMA = errors.New("the kernel takes a loopback address as every R
 type portal struct {
 	Portal
 	addr       netip.AddrPort // Not valid until its host name has been resolved.
-	transports []Transport    // Those that work.
+	transports []Transport    // The transports that it serves now.
 	tcp, rdma  *listener      // Either may be nil.
 	builtin    *iwarp.Provider
 	// fault is why a transport that it must serve does not work. That needs Config.AllowDegraded.
@@ -63,7 +62,7 @@ func (p Portal) wantedTransports() []Transport {
 	return slices.DeleteFunc([]Transport{TCP, ISER, ISERTCP}, func(t Transport) bool { return !p.wants(t) })
 }
 
-// mayDegrade reports whether a fault costs only this portal, instead of the whole configuration.
+// mayDegrade reports whether the server may go on without this portal if it has a fault.
 func (p *portal) mayDegrade(next, old *catalog) bool {
 	return next.config.AllowDegraded && (old.isInitial() || p.predecessor != nil && p.predecessor.fault != nil)
 }
@@ -82,18 +81,18 @@ func planPortals(next, old *catalog) (portals []*portal, err error) {
 	for i, config := range configs {
 		p := &portal{Portal: config, builtin: iwarp.New(config.Builtin)}
 		if earlier := spare[config.Address]; len(earlier) > 0 {
-			p.succeed(earlier[0])
+			p.inherit(earlier[0])
 			spare[config.Address] = earlier[1:]
 		} else if p.fault = p.resolve(context.Background()); p.fault != nil && !p.mayDegrade(next, old) {
-			return nil, at(p.fault, "Portals", i, "Address")
+			return nil, inField(p.fault, "Portals", i, "Address")
 		}
 		portals = append(portals, p)
 	}
 	return portals, nil
 }
 
-// succeed takes over the address of a portal, and those of its listeners that are still wanted.
-func (p *portal) succeed(was *portal) {
+// inherit takes over the address of a portal, and those of its listeners that are still wanted.
+func (p *portal) inherit(was *portal) {
 	p.predecessor, p.addr = was, was.addr
 	if !p.addr.IsValid() {
 		p.fault = was.fault
@@ -113,7 +112,7 @@ func (s *Server) openPortals(next, old *catalog) error {
 		return err
 	}
 	defer s.registerBuffers() // Last, so that it knows of every device.
-	// A listener that is going may hold the port of one that is coming.
+	// Close the old listeners first where a new one needs the port.
 	ports, kept := map[uint16]bool{}, map[*listener]bool{}
 	for _, p := range portals {
 		ports[p.addr.Port()], kept[p.tcp], kept[p.rdma] = true, true, true
@@ -126,7 +125,7 @@ func (s *Server) openPortals(next, old *catalog) error {
 	err = s.listenOnAll(portals, func(p *portal) bool { return p.mayDegrade(next, old) })
 	next.portalSet = newPortalSet(portals)
 	if err == nil && len(next.portals) == 0 {
-		err = at(portals[0].fault, "Portals", 0)
+		err = inField(portals[0].fault, "Portals", 0)
 	}
 	if err != nil {
 		closeListeners(next, old)
@@ -145,7 +144,7 @@ func (s *Server) listenOnAll(portals []*portal, mayDegrade func(*portal) bool) e
 			s.listen(p, ipv4)
 		}
 		if p.fault != nil && !mayDegrade(p) {
-			return at(p.fault, "Portals", i)
+			return inField(p.fault, "Portals", i)
 		}
 	}
 	return nil
@@ -204,7 +203,7 @@ func (s *Server) openListeners(p *portal, ipv4Ports map[uint16]bool) error {
 		p.tcp, p.addr = l, l.addr
 	}
 	if p.wants(ISER) && p.rdma == nil {
-		if err := s.listenRDMA(p); err != nil && !s.doesWithoutRDMA(p, err) {
+		if err := s.listenRDMA(p); err != nil && !s.continuesWithoutRDMA(p, err) {
 			return err
 		}
 	}
@@ -238,8 +237,8 @@ func (s *Server) listenRDMA(p *portal) (err error) {
 	return nil
 }
 
-// doesWithoutRDMA reports whether a portal goes on with TCP alone, and if so logs why.
-func (s *Server) doesWithoutRDMA(p *portal, cause error) bool {
+// continuesWithoutRDMA reports whether a portal goes on with TCP alone, and if so logs why.
+func (s *Server) continuesWithoutRDMA(p *portal, cause error) bool {
 	asked, loopback := len(p.Transports) > 0, errors.Is(cause, errLoopbackRDMA)
 	switch {
 	case p.tcp == nil:
@@ -253,51 +252,6 @@ func (s *Server) doesWithoutRDMA(p *portal, cause error) bool {
 		s.log.Info("not serving iser", zap.Stringer("portal", p.addr), zap.NamedError("reason", cause))
 	}
 	return true
-}
-
-// advertised returns the address to give an initiator. host stands in for a wildcard.
-func (p *portal) advertised(host netip.Addr) string {
-	if p.Advertise != "" {
-		name, port, _ := splitAddress(p.Advertise, p.addr.Port())
-		return joinAddress(name, port)
-	}
-	if !p.addr.Addr().IsUnspecified() {
-		host = p.addr.Addr()
-	}
-	return netip.AddrPortFrom(host, p.addr.Port()).String()
-}
-
-// typicalHost returns an address of this machine that a wildcard portal listens on.
-func (p *portal) typicalHost() netip.Addr {
-	for _, addr := range interfaceAddresses() {
-		if addr.IsGlobalUnicast() && p.covers(addr) {
-			return addr
-		}
-	}
-	if ipv4 := netip.AddrFrom4([4]byte{127, 0, 0, 1}); p.covers(ipv4) {
-		return ipv4
-	}
-	return netip.IPv6Loopback()
-}
-
-// interfaceAddresses returns this machine's addresses, or none if they cannot be listed.
-func interfaceAddresses() (addrs []netip.Addr) {
-	networks, _ := net.InterfaceAddrs()
-	for _, network := range networks {
-		if prefix, err := netip.ParsePrefix(network.String()); err == nil {
-			addrs = append(addrs, prefix.Addr())
-		}
-	}
-	return addrs
-}
-
-// covers reports whether a wildcard portal listens on a local address.
-func (p *portal) covers(local netip.Addr) bool {
-	return local.Is4() == p.addr.Addr().Is4() || local.Is4() && p.tcp != nil && !p.tcp.ipv6Only
-}
-
-func joinAddress(host string, port uint16) string {
-	return net.JoinHostPort(host, strconv.Itoa(int(port)))
 }
 
 func (c *catalog) findPortal(match func(*portal) bool) *portal {

@@ -9,7 +9,7 @@ import (
 // Preview returns what [Server.Apply] would report for a configuration, and changes nothing. It
 // opens no disk and no portal, so Apply can still fail on one of those.
 func (s *Server) Preview(ctx context.Context, config Config) (Change, error) {
-	return s.inTurn(ctx, config, func(ctx context.Context, r *reload) error {
+	return s.withReloadLock(ctx, config, func(ctx context.Context, r *reload) error {
 		if err := r.checkSettings(); err != nil {
 			return err
 		}
@@ -33,9 +33,9 @@ func (s *Server) Preview(ctx context.Context, config Config) (Change, error) {
 	})
 }
 
-// outline returns the targets of the next catalog without opening anything, so it must never be
-// served. It also returns those of its disks whose storage is open already.
-func (r *reload) outline() (outline *catalog, open []placedDisk) {
+// outline builds the targets of the next catalog without opening anything, so the result is only for comparing
+// and must never be served. It also returns those of its disks whose storage is open already.
+func (r *reload) outline() (outline *catalog, open []configuredDisk) {
 	outline = newCatalog(r.next.config)
 	for i, config := range outline.config.Targets {
 		disks := map[uint16]*disk{}
@@ -45,7 +45,7 @@ func (r *reload) outline() (outline *catalog, open []placedDisk) {
 				d := outlineDisk(entry, r.old.disks[entry.Name])
 				outline.disks[entry.Name] = d
 				if d.storage != nil {
-					open = append(open, placedDisk{disk: d, entry: entry, target: i, index: j})
+					open = append(open, configuredDisk{disk: d, entry: entry, target: i, index: j})
 				}
 			}
 			disks[entry.LUN] = outline.disks[entry.Name]

@@ -35,7 +35,7 @@ func (c Config) ProbePortals(ctx context.Context, running []PortalStatus) (fault
 			p.fault = p.probe(held, wildcards)
 		}
 		if p.fault != nil {
-			faults = append(faults, at(p.fault, "Portals", i))
+			faults = append(faults, inField(p.fault, "Portals", i))
 		}
 	}
 	return faults

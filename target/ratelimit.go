@@ -24,9 +24,9 @@ type Limit struct {
 func (l Limit) Check() error {
 	switch {
 	case l.IOPS < 0:
-		return at(fmt.Errorf("a limit of %d IOPS is negative; give a rate, or 0 for no limit", l.IOPS), "Limit", "IOPS")
+		return inField(fmt.Errorf("a limit of %d IOPS is negative; give a rate, or 0 for no limit", l.IOPS), "Limit", "IOPS")
 	case l.Bandwidth < 0:
-		return at(fmt.Errorf("a bandwidth of %d is negative; give a rate, or 0 for no limit", l.Bandwidth), "Limit", "Bandwidth")
+		return inField(fmt.Errorf("a bandwidth of %d is negative; give a rate, or 0 for no limit", l.Bandwidth), "Limit", "Bandwidth")
 	}
 	return nil
 }
@@ -44,7 +44,7 @@ func (l Limit) Warning() string {
 	const advice = ", and its initiator may time out; raise the limit, or lower the initiator's queue depth"
 	wait := time.Duration(math.Ceil(max(byCount, bySize))) * time.Second
 	switch {
-	case wait <= windowPatience:
+	case wait <= maxWindowWait:
 		return ""
 	case byCount >= bySize:
 		return fmt.Sprintf("at %d IOPS, a full window of %d commands would wait %v"+advice, l.IOPS, commandWindow, wait)
@@ -53,7 +53,7 @@ func (l Limit) Warning() string {
 		bytesize.Exact(l.Bandwidth), commandWindow, bytesize.Exact(lun.MaxTransfer), wait)
 }
 
-// limitOf accepts nil.
+// limitOf returns a limiter's rates, or no limit for nil.
 func limitOf(limiter *throttle.Limiter) (l Limit) {
 	if limiter != nil {
 		l.IOPS, l.Bandwidth = limiter.Rates()
@@ -61,8 +61,8 @@ func limitOf(limiter *throttle.Limiter) (l Limit) {
 	return l
 }
 
-// applyTo sets a limiter's rates, and reports whether they have changed. Sessions notice other rates by
-// themselves, but learn that there is a limit at all only when they next check their access.
+// applyTo sets a limiter's rates, and reports whether they have changed. Sessions that are already limited
+// notice new rates by themselves. Those that had no limit notice one only when they next check their access.
 func (l Limit) applyTo(limiter *throttle.Limiter) (changed bool) {
 	changed = limitOf(limiter) != l
 	limiter.Set(l.IOPS, l.Bandwidth)
@@ -87,7 +87,8 @@ type ruleLimiters struct {
 	byKey map[ruleKey]*ruleLimiter
 }
 
-// move takes a session from one key to another, and returns the limiter of that, or nil.
+// move counts a session under the key to instead of from. It returns the limiter for to, or nil for the zero
+// key.
 func (r *ruleLimiters) move(from, to ruleKey) *throttle.Limiter {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -14,11 +14,11 @@ import (
 
 var errDeviceGone = errors.New("its RDMA device was removed; the portal listens again when a device has its address")
 
-// rdmaSource listens on an address, through one device after another.
+// rdmaSource listens on an address. If its device is removed, it listens again once a device has the address.
 type rdmaSource struct {
-	provider verbs.Provider
-	addr     netip.AddrPort
-	keeper   *bufferKeeper // Nil for a wildcard address.
+	provider        verbs.Provider
+	addr            netip.AddrPort
+	preregistration *preregistration // Nil for a wildcard address.
 
 	mu       sync.Mutex
 	listener verbs.Listener // Nil while there is no device.
@@ -33,17 +33,18 @@ func (s *Server) openRDMASource(provider verbs.Provider, addr netip.AddrPort) (*
 	}
 	r := &rdmaSource{provider: provider, addr: listener.Addr(), listener: listener}
 	if !addr.Addr().IsUnspecified() {
-		if r.keeper, err = s.keepBuffers(provider, r.addr); err != nil {
+		if r.preregistration, err = s.preregister(provider, r.addr); err != nil {
 			return nil, errors.Join(err, listener.Close())
 		}
 	}
 	return r, nil
 }
 
-func (r *rdmaSource) accept() (arrival, error) {
+func (r *rdmaSource) accept() (incoming, error) {
 	listener, err := r.listen()
-	for ; errors.Is(err, verbs.ErrNoDevice); listener, err = r.listen() {
+	for errors.Is(err, verbs.ErrNoDevice) {
 		time.Sleep(acceptPause)
+		listener, err = r.listen()
 	}
 	if err != nil {
 		return nil, err
@@ -55,7 +56,7 @@ func (r *rdmaSource) accept() (arrival, error) {
 		r.listener = nil
 		return nil, cmp.Or(listener.Close(), errDeviceGone)
 	}
-	return rdmaArrival{endpoint}, err
+	return rdmaIncoming{endpoint}, err
 }
 
 func (r *rdmaSource) listen() (_ verbs.Listener, err error) {
@@ -71,20 +72,21 @@ func (r *rdmaSource) listen() (_ verbs.Listener, err error) {
 }
 
 func (r *rdmaSource) Close() error {
-	if r.keeper != nil {
-		r.keeper.close()
+	if r.preregistration != nil {
+		r.preregistration.close()
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.closed = true; r.listener == nil {
+	r.closed = true
+	if r.listener == nil {
 		return nil
 	}
 	return r.listener.Close()
 }
 
-type rdmaArrival struct{ verbs.Endpoint }
+type rdmaIncoming struct{ verbs.Endpoint }
 
-func (a rdmaArrival) handshake(ctx context.Context, c *connection) (err error) {
+func (a rdmaIncoming) handshake(ctx context.Context, c *connection) (err error) {
 	c.transport, c.local = ISER, a.LocalAddr()
 	c.mover, c.terms, err = c.server.acceptor.Accept(ctx, a.Endpoint)
 	return err

@@ -16,10 +16,10 @@ import (
 
 // The reasons for which one connection ends another.
 var (
-	errReplaced  = errors.New("a new login took over the session; if that was another host, give each its own initiator name")
-	errCrowded   = fmt.Errorf("%d connections were waiting to log in, and this one was slow", maxLogins)
-	errEnded     = errors.New("an administrator ended the session")
-	errColdReset = errors.New("an initiator asked for a cold reset of the target")
+	errReplaced     = errors.New("a new login took over the session; if that was another host, give each its own initiator name")
+	errLoginEvicted = fmt.Errorf("%d connections were waiting to log in, and this one was slow", maxLogins)
+	errEnded        = errors.New("an administrator ended the session")
+	errColdReset    = errors.New("an initiator asked for a cold reset of the target")
 )
 
 // sessionKey names an I_T nexus, by folded names.
@@ -28,17 +28,18 @@ type sessionKey struct {
 	isid              [6]byte
 }
 
-// awaitLoginPlace takes a place for a new connection, unless the server stops first. Connections that
-// linger before login make room, so they cannot keep others out. They are spared for as long as logins
-// succeed, since in a storm of those it is the machines that are slow.
+// awaitLoginPlace waits until fewer than maxLogins connections are logging in, and counts one more. It returns
+// false if the server stops first. While it waits, it ends connections that have been slow to log in, so that
+// they cannot keep others out. It spares them for as long as other logins succeed, because when many hosts log
+// in at once every login is slow.
 func (s *Server) awaitLoginPlace() bool {
-	for !s.draining.Load() {
+	for !s.stopping.Load() {
 		select {
 		case s.logins <- struct{}{}:
 			return true
 		case now := <-time.After(acceptPause):
-			limit := now.Add(-crowdedLoginTimeout)
-			s.endEach(errCrowded, func(c *connection) bool {
+			limit := now.Add(-busyLoginTimeout)
+			s.endEach(errLoginEvicted, func(c *connection) bool {
 				return c.session == nil && c.since.Before(limit) && s.lastLogin.Before(limit)
 			})
 		}
@@ -46,7 +47,7 @@ func (s *Server) awaitLoginPlace() bool {
 	return false
 }
 
-// endEach ends the connections that match, which is called under the server's lock.
+// endEach ends the connections that match. It calls match under the server's lock.
 func (s *Server) endEach(cause error, match func(*connection) bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -63,7 +64,8 @@ func (s *Server) add(c *connection) {
 	s.connections[c] = struct{}{}
 }
 
-// register gives a connection that has authenticated its session. One with the same key ends first.
+// register gives a connection that has authenticated its session. An older session with the same key is ended
+// first, which RFC 7143 calls session reinstatement.
 func (s *Server) register(ctx context.Context, c *connection) error {
 	for {
 		old, err := s.tryRegister(c)
@@ -84,7 +86,7 @@ func (s *Server) tryRegister(c *connection) (old *connection, err error) {
 	defer s.mu.Unlock()
 	current := s.catalog.Load()
 	target := current.byName[c.key.target]
-	granted := s.admit(target, c.caller)
+	granted := s.admit(target, c.peer)
 	switch {
 	case s.ctx.Err() != nil:
 		return nil, refuse(iscsi.LoginUnavailable, "%v", errStopped)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -50,7 +49,7 @@ func (s *Server) Reload(config Config) (changes []string, err error) {
 // no longer allowed end, and the others carry on. Apply waits for an earlier Apply, and for the
 // backends that it opens, until ctx ends. Other storage delays it by two seconds at most.
 func (s *Server) Apply(ctx context.Context, config Config) (Change, error) {
-	return s.inTurn(ctx, config, func(ctx context.Context, r *reload) error {
+	return s.withReloadLock(ctx, config, func(ctx context.Context, r *reload) error {
 		err := r.prepare(ctx)
 		if err == nil {
 			err = r.commit()
@@ -62,8 +61,8 @@ func (s *Server) Apply(ctx context.Context, config Config) (Change, error) {
 	})
 }
 
-// inTurn checks a configuration, and does work on it once no other reload is under way.
-func (s *Server) inTurn(ctx context.Context, config Config, work func(context.Context, *reload) error) (Change, error) {
+// withReloadLock checks a configuration, waits until no other reload is under way, and calls work.
+func (s *Server) withReloadLock(ctx context.Context, config Config, work func(context.Context, *reload) error) (Change, error) {
 	if err := config.Check(); err != nil {
 		return Change{}, err
 	}
@@ -81,13 +80,13 @@ func (s *Server) inTurn(ctx context.Context, config Config, work func(context.Co
 	return r.change, err
 }
 
-// reload leads from one catalog to the next. Initiators see nothing of it before commit.
+// reload is one change from the old catalog to the next. Initiators see nothing of it before commit.
 type reload struct {
 	*Server
 	old, next *catalog
-	sizes     map[*disk]int64   // The new ones, of disks whose storage was already open.
+	sizes     map[*disk]int64   // The new size of each disk whose storage was already open and has been resized.
 	fresh     map[*storage]bool // Whether this reload has opened it.
-	entries   []placedDisk
+	entries   []configuredDisk
 	change    Change
 }
 
@@ -98,28 +97,28 @@ func (s *Server) newReload(old, next *catalog) *reload {
 	}
 }
 
-// placedDisk is a disk of the next catalog, and where the configuration first has it.
-type placedDisk struct {
+// configuredDisk is a disk of the next catalog, and where the configuration first has it.
+type configuredDisk struct {
 	*disk
 	entry         Disk
 	target, index int
 }
 
-func (p placedDisk) blame(err error) error {
-	return at(fmt.Errorf("disk %q: %w", p.entry.Name, err), "Targets", p.target, "Disks", p.index)
+func (p configuredDisk) configError(err error) error {
+	return inField(fmt.Errorf("disk %q: %w", p.entry.Name, err), "Targets", p.target, "Disks", p.index)
 }
 
 // checkSettings refuses a change to what only a start can set.
 func (r *reload) checkSettings() error {
 	switch was, config := r.old.config, r.next.config; {
-	case r.draining.Load():
+	case r.stopping.Load():
 		return errStopped
 	case config.StateDir != was.StateDir:
-		return at(errors.New("a reload cannot change the state directory; restart the server"), "StateDir")
+		return inField(errors.New("a reload cannot change the state directory; restart the server"), "StateDir")
 	case config.HugePages != was.HugePages:
-		return at(errors.New("a reload cannot turn huge pages on or off; restart the server"), "HugePages")
+		return inField(errors.New("a reload cannot turn huge pages on or off; restart the server"), "HugePages")
 	case config.polling() != r.polling:
-		return at(errors.New("a reload cannot change the way of polling; restart the server"), "Polling")
+		return inField(errors.New("a reload cannot change the way of polling; restart the server"), "Polling")
 	}
 	return nil
 }
@@ -128,7 +127,7 @@ func (r *reload) prepare(ctx context.Context) error {
 	if err := r.checkSettings(); err != nil {
 		return err
 	}
-	if r.next.config.GuardLUNs && len(r.old.targets) > 0 { // Refuse before a disk is opened. The last word is publish's.
+	if r.next.config.GuardLUNs && len(r.old.targets) > 0 { // Refuse early, before a disk is opened. publish checks again.
 		outline, _ := r.outline()
 		if err := r.searchSwaps(r.old, outline).refusal(); err != nil {
 			return err
@@ -150,9 +149,9 @@ func (r *reload) openTargets(ctx context.Context) (err error) {
 		for j, entry := range config.Disks {
 			entry = entry.withDefaults(config.Name)
 			if r.next.disks[entry.Name] == nil {
-				placed := placedDisk{entry: entry, target: i, index: j}
+				placed := configuredDisk{entry: entry, target: i, index: j}
 				if placed.disk, err = r.keepOrOpen(ctx, entry); err != nil {
-					return placed.blame(err)
+					return placed.configError(err)
 				}
 				r.next.disks[entry.Name], r.entries = placed.disk, append(r.entries, placed)
 			}
@@ -206,71 +205,6 @@ func (r *reload) keepOrOpen(ctx context.Context, entry Disk) (*disk, error) {
 	return d, nil
 }
 
-// checkSizes refuses a disk that has become too small, and notes the sizes that have changed.
-func (r *reload) checkSizes(ctx context.Context) error {
-	found, err := r.inspect(ctx)
-	if err != nil {
-		return err
-	}
-	for _, d := range r.entries {
-		size, old, block := found[d.storage], r.old.disks[d.entry.Name], int64(d.blockSize())
-		switch {
-		case d.config.Backend == nil:
-		case !r.fresh[d.storage] && d.storage.queue.Volume().Shared() != nil: // It follows its size by itself.
-		case size == 0:
-			r.peerLog.Warn("a disk keeps its size, because its storage did not give one; reload again when that answers", zap.String("disk", d.entry.Name))
-		case old != nil && size < old.Size() && !d.entry.AllowShrink:
-			return d.blame(fmt.Errorf("it would shrink from %d to %d bytes; restore its size, or allow shrinking", old.Size(), size))
-		case size < block:
-			return d.blame(fmt.Errorf("its %d bytes are less than one block; make it larger, or remove it", size))
-		case size-size%block != d.Size():
-			r.sizes[d.disk] = size - size%block
-		}
-	}
-	return nil
-}
-
-// inspect asks all storage for its size at once, and goes on without any that does not answer in time.
-func (r *reload) inspect(ctx context.Context) (map[*storage]int64, error) {
-	sizes, asked, expected := map[*storage]int64{}, map[*storage]bool{}, map[*storage]bool{}
-	type answer struct {
-		storage *storage
-		size    int64
-	}
-	answers := make(chan answer, len(r.entries))
-	for _, d := range r.entries {
-		switch st, v := d.storage, d.storage.queue.Volume(); {
-		case r.fresh[st]:
-			sizes[st] = v.Size()
-		case !asked[st] && !v.Missing():
-			asked[st] = true
-			if !v.Stalled() {
-				expected[st] = true
-			}
-			st.queue.Inspect(func(size int64) { answers <- answer{st, size} })
-		}
-	}
-	deadline := time.After(sizePatience)
-	for range len(asked) {
-		var stalledDeadline <-chan time.Time
-		if len(expected) == 0 {
-			stalledDeadline = time.After(stalledSizePatience)
-		}
-		select {
-		case a := <-answers:
-			sizes[a.storage] = a.size
-			delete(expected, a.storage)
-		case <-stalledDeadline:
-			return sizes, nil
-		case <-deadline:
-			return sizes, nil
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
-	}
-	return sizes, nil
-}
-
 // abandon closes the disks that prepare has opened.
 func (r *reload) abandon() {
 	for name, d := range r.next.disks {
@@ -320,13 +254,13 @@ func (r *reload) commit() error {
 		r.startAccepting(l)
 	}
 	closeListeners(r.old, r.next)
-	r.settleDisks(releases)
+	r.finishDiskChanges(releases)
 	return nil
 }
 
-// settleDisks follows the moment at which the next disks were put in force. It gives them their sizes,
-// closes those that they replace, and then releases the held volumes.
-func (r *reload) settleDisks(releases map[string]func()) {
+// finishDiskChanges runs once the next disks are in force. It gives them their sizes, closes the disks that they
+// replace, and then releases the held volumes.
+func (r *reload) finishDiskChanges(releases map[string]func()) {
 	for d, size := range r.sizes {
 		shrinks := size < d.Size()
 		d.Resize(size)
@@ -377,4 +311,14 @@ func (s *Server) retire(d, successor *disk) {
 
 func (r *reload) drain(name string, st *storage, work func()) {
 	r.change.Draining[name] = r.drains.start(name, st, work)
+}
+
+// finishWrites waits for the writes of sessions that may no longer write to a disk. It then flushes the
+// disk, since an initiator does not flush one that is write protected.
+func (s *Server) finishWrites(d *disk, sessions []*session) {
+	_ = awaitAccess(context.Background(), sessions) // Only its context can fail it.
+	d.storage.queue.Volume().Fence()
+	if err := d.storage.queue.Flush(); err != nil {
+		s.log.Error("a disk could not be flushed when it became read-only to a host", zap.String("disk", d.config.Name), zap.Error(err))
+	}
 }

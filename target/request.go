@@ -11,51 +11,51 @@ func (c *connection) Received(slot iscsi.Slot, pdu iscsi.PDU) error {
 	return err
 }
 
-// handle puts a request in sequence, and passes it to its handler.
+// handle checks a request's command number, and passes the request to its handler.
 func (c *connection) handle(slot iscsi.Slot, pdu iscsi.PDU) error {
 	// No request that was sent after a change of access may be served under the old grant.
-	if err := c.followAccess(); err != nil {
+	if err := c.applyAccessChanges(); err != nil {
 		return err
 	}
 	op, s := pdu.Opcode(), c.session
 	if s != nil {
-		s.hear(pdu.Header)
+		s.noteRequest(pdu.Header)
 	}
 	switch {
-	case c.parting != nil:
+	case c.finalCause != nil:
 		c.mover.Release(slot)
 		return nil
 	case c.login != nil:
 		return c.login.receive(slot, pdu)
 	case op == iscsi.OpDataOut && s != nil:
 		c.mover.Release(slot)
-		return s.dataOut(pdu)
+		return s.receiveDataOut(pdu)
 	case op == iscsi.OpLogin:
 		return iscsi.Violation("a login request came after login")
 	case op > iscsi.OpLogout || op == iscsi.OpDataOut:
 		c.reject(slot, pdu, iscsi.RejectUnsupported)
 		return nil
 	}
-	if accepted, err := c.number(slot, pdu); !accepted {
+	if accepted, err := c.enterWindow(slot, pdu); !accepted {
 		return err
 	}
 	switch {
 	case op == iscsi.OpCommand && s != nil:
-		return s.command(slot, pdu)
+		return s.receiveCommand(slot, pdu)
 	case op == iscsi.OpTaskRequest && s != nil:
-		s.manage(slot, pdu)
+		s.receiveTaskManagement(slot, pdu)
 	case op == iscsi.OpLogout && s != nil && c.logoutResponse(pdu) == iscsi.LogoutDone:
-		s.logout(slot, pdu)
+		s.receiveLogout(slot, pdu)
 	default:
-		c.finished(pdu.Immediate())
-		return c.answer(slot, pdu)
+		c.leaveWindow(pdu.Immediate())
+		return c.answerAtOnce(slot, pdu)
 	}
 	return nil
 }
 
-// number accounts for a request, which keeps its place in the window until it is finished. If it is
-// not accepted, its slot has been ended.
-func (c *connection) number(slot iscsi.Slot, pdu iscsi.PDU) (accepted bool, err error) {
+// enterWindow counts a request against the command window, or against the limit on immediate requests, until
+// leaveWindow. If it does not accept the request, it has rejected or dropped it, or returns an error.
+func (c *connection) enterWindow(slot iscsi.Slot, pdu iscsi.PDU) (accepted bool, err error) {
 	if pdu.Immediate() {
 		// One spare slot is kept for what is answered at once, such as a ping.
 		if op := pdu.Opcode(); op != iscsi.OpNOPOut && c.immediates >= c.capacity.Spare-1 {
@@ -67,7 +67,7 @@ func (c *connection) number(slot iscsi.Slot, pdu iscsi.PDU) (accepted bool, err 
 	}
 	switch number := pdu.Get(iscsi.CmdSN); {
 	case !c.inWindow(number):
-		c.mover.Release(slot) // RFC 7143 section 4.2.2.1 wants silence.
+		c.mover.Release(slot) // RFC 7143 section 4.2.2.1 says to ignore it silently.
 		return false, nil
 	case number != c.sequence.ExpCmdSN:
 		return false, iscsi.Violation("command number %d came in place of %d", number, c.sequence.ExpCmdSN)
@@ -80,8 +80,8 @@ func (c *connection) inWindow(number uint32) bool {
 	return number-c.sequence.ExpCmdSN < c.sequence.MaxCmdSN+1-c.sequence.ExpCmdSN
 }
 
-// finished gives back the place of a request. It comes before the response, which tells the initiator.
-func (c *connection) finished(immediate bool) {
+// leaveWindow undoes enterWindow. Call it before sending the response, which carries the new MaxCmdSN.
+func (c *connection) leaveWindow(immediate bool) {
 	if immediate {
 		c.immediates--
 	} else {
@@ -89,8 +89,8 @@ func (c *connection) finished(immediate bool) {
 	}
 }
 
-// answer handles the requests that wait for nothing.
-func (c *connection) answer(slot iscsi.Slot, pdu iscsi.PDU) error {
+// answerAtOnce handles the requests that wait for nothing.
+func (c *connection) answerAtOnce(slot iscsi.Slot, pdu iscsi.PDU) error {
 	switch pdu.Opcode() {
 	case iscsi.OpNOPOut:
 		c.answerPing(slot, pdu)
@@ -98,8 +98,9 @@ func (c *connection) answer(slot iscsi.Slot, pdu iscsi.PDU) error {
 		return c.answerText(slot, pdu)
 	case iscsi.OpLogout:
 		response := iscsi.NewHeader(iscsi.OpLogoutResponse, iscsi.Final, pdu.Get(iscsi.TaskTag))
-		if response.SetResponse(c.logoutResponse(pdu)); response.Response() == iscsi.LogoutDone {
-			c.partWith(slot, errLoggedOut)
+		response.SetResponse(c.logoutResponse(pdu))
+		if response.Response() == iscsi.LogoutDone {
+			c.closeAfter(slot, errLoggedOut)
 		}
 		c.mover.SendControl(slot, &response, nil)
 	default:
@@ -109,7 +110,7 @@ func (c *connection) answer(slot iscsi.Slot, pdu iscsi.PDU) error {
 }
 
 func (c *connection) answerPing(slot iscsi.Slot, pdu iscsi.PDU) {
-	if pdu.Get(iscsi.TaskTag) == iscsi.NoTag { // It answers our own.
+	if pdu.Get(iscsi.TaskTag) == iscsi.NoTag { // This is the answer to the target's own ping.
 		c.mover.Release(slot)
 		return
 	}

@@ -8,8 +8,6 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,14 +31,14 @@ var errStopped = errors.New("the server is stopping")
 // Server is a running set of portals and targets. It is safe for concurrent use.
 type Server struct {
 	log      *zap.Logger
-	peerLog  *zap.Logger // For what peers can cause at will, or many disks at once, so it is rate limited.
+	peerLog  *zap.Logger // A rate-limited log, for what initiators can cause at will or many disks can cause at once.
 	stateDir *os.File
 	buffers  *arena.Arena
 	acceptor *iser.Acceptor
 	polling  ibv.Polling
 	reactors *reactor.Pool
 
-	ctx     context.Context // Its end is that of every connection.
+	ctx     context.Context // Cancelling it ends every connection.
 	cancel  context.CancelCauseFunc
 	running sync.WaitGroup // Listeners and connections.
 	logins  chan struct{}  // Holds a token for each connection that has no session with a target.
@@ -48,7 +46,7 @@ type Server struct {
 	prepared chan struct{} // Closed once Config.Prepare has returned.
 
 	catalog  atomic.Pointer[catalog] // Replaced under mu, so that no session starts on a dropped disk.
-	draining atomic.Bool
+	stopping atomic.Bool
 	spilled  atomic.Int64
 
 	ruleLimiters ruleLimiters
@@ -57,28 +55,28 @@ type Server struct {
 	drains     drains
 	identities sync.Map // From a disk's name to its lun.Defaults, if there is no state directory.
 
-	changeable  context.Context // Its end makes a reload give up.
+	changeable  context.Context // Cancelling it makes a reload give up.
 	stopChanges context.CancelFunc
 	// changing holds a token during a reload or Close, and guards what follows.
 	changing chan struct{}
 	devices  verbs.Provider
 	closed   bool
 
-	diskChanges      sync.WaitGroup // Those of added disks. They are counted under mu.
+	diskChanges      sync.WaitGroup // Counts the running calls of SetDisk and RemoveDisk. It is added to under mu.
 	hostsByInitiator sync.Map       // From a folded name to its *host. It changes under mu.
 
 	mu            sync.Mutex
 	granting      bool // Whether hosts have their grants, as they do once Config.Prepare has returned.
 	hosts         map[string]*host
 	added         map[string]*addedDisk
-	settling      map[string]chan struct{} // By disk, while SetDisk or RemoveDisk changes it.
+	changingDisks map[string]chan struct{} // By disk, while SetDisk or RemoveDisk changes it.
 	lastSession   uint64
 	connections   map[*connection]struct{}
 	sessions      map[sessionKey]*connection
 	lostLUNs      map[sessionKey]lostLUNs // Kept past a lost connection, until a logout or the next reload.
 	lastTSIH      uint16
 	lastLogin     time.Time
-	pastTraffic   ledger              // Of sessions that have ended.
+	pastTraffic   trafficTotals       // The counters of sessions that have ended.
 	hostTraffic   map[string]*tallies // By the name in HostStatus.
 	loginFailures map[string]uint64
 	rdmaErrors    uint64
@@ -99,9 +97,9 @@ func Start(config Config) (*Server, error) {
 		logins:   make(chan struct{}, maxLogins), changing: make(chan struct{}, 1),
 		drains:      drains{last: map[any]chan struct{}{}},
 		connections: map[*connection]struct{}{}, sessions: map[sessionKey]*connection{},
-		hosts: map[string]*host{}, added: map[string]*addedDisk{}, settling: map[string]chan struct{}{}, prepared: make(chan struct{}),
+		hosts: map[string]*host{}, added: map[string]*addedDisk{}, changingDisks: map[string]chan struct{}{}, prepared: make(chan struct{}),
 		ruleLimiters: ruleLimiters{byKey: map[ruleKey]*ruleLimiter{}},
-		pastTraffic:  ledger{}, hostTraffic: map[string]*tallies{}, loginFailures: map[string]uint64{}, polling: config.polling(),
+		pastTraffic:  trafficTotals{}, hostTraffic: map[string]*tallies{}, loginFailures: map[string]uint64{}, polling: config.polling(),
 	}
 	s.peerLog = s.log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		return zapcore.NewSamplerWithOptions(core, time.Second, logBurst, 0)
@@ -111,12 +109,13 @@ func Start(config Config) (*Server, error) {
 	s.storage = storageTable{scheduler: ioq.NewScheduler(s.log), log: s.log, byBackend: map[backend.Backend]*storage{}}
 	s.reactors = reactor.NewPool(s.peerLog, func(relieve func()) reactor.Companion { return s.storage.scheduler.NewRunner(relieve) })
 	s.catalog.Store(&catalog{config: Config{StateDir: config.StateDir, HugePages: config.HugePages}})
-	if s.acceptor.HugePages = config.HugePages; config.HugePages {
+	s.acceptor.HugePages = config.HugePages
+	if config.HugePages {
 		arena.UseHugePages(memory)
 	}
 	if config.StateDir != "" {
 		s.stateDir, err = diskstate.Lock(config.StateDir)
-		err = at(err, "StateDir")
+		err = inField(err, "StateDir")
 	}
 	if err == nil {
 		_, err = s.Reload(config)
@@ -141,89 +140,6 @@ func (s *Server) Addrs() (addrs []netip.AddrPort) {
 	return addrs
 }
 
-// URLs returns a URL for each portal, transport and disk of the configuration.
-func (s *Server) URLs() (urls []string) {
-	c := s.catalog.Load()
-	for _, origin := range c.origins() {
-		for _, t := range c.targets {
-			for _, number := range slices.Sorted(maps.Keys(t.disks)) {
-				urls = append(urls, diskURL(origin, t.Name, number))
-			}
-		}
-	}
-	return urls
-}
-
-// origins returns the start of a URL for each portal and transport.
-func (c *catalog) origins() (origins []string) {
-	for _, p := range c.portals {
-		host := p.addr.Addr()
-		if host.IsUnspecified() {
-			host = p.typicalHost()
-		}
-		for _, transport := range p.transports {
-			origins = append(origins, string(transport)+"://"+p.advertised(host))
-		}
-	}
-	return origins
-}
-
-func diskURL(origin, target string, lun uint16) string {
-	escape := strings.NewReplacer("%", "%25", "/", "%2F", "?", "%3F", "@", "%40")
-	return origin + "/" + escape.Replace(target) + "/" + strconv.Itoa(int(lun))
-}
-
-// Shutdown stops listening, asks every initiator to log out, and lets commands in flight finish.
-// When that is over, or ctx is done, it calls Close.
-func (s *Server) Shutdown(ctx context.Context) error {
-	s.stopChanges()
-	s.changing <- struct{}{}
-	s.stopListening()
-	<-s.changing
-	s.wakeAll()
-	defer context.AfterFunc(ctx, func() { s.cancel(errStopped) })()
-	for _, c := range s.registered() {
-		<-c.gone
-	}
-	return s.Close()
-}
-
-// Close ends every connection at once, waits until the backends have let go of their commands, and
-// flushes the disks. The caller may then close the backends.
-func (s *Server) Close() error {
-	s.cancel(errStopped)
-	s.changing <- struct{}{}
-	defer func() { <-s.changing }()
-	if s.closed {
-		return nil
-	}
-	s.closed = true
-	s.stopListening()
-	err := s.closeDisks()
-	s.running.Wait()
-	s.reactors.Wait()
-	s.storage.scheduler.Close()
-	if s.stateDir != nil {
-		err = errors.Join(err, s.stateDir.Close())
-	}
-	return errors.Join(err, s.acceptor.Close(), arena.Unmap(s.buffers.Memory()))
-}
-
-// closeDisks closes all at once, so that one that has stalled keeps no other from being flushed.
-func (s *Server) closeDisks() error {
-	for _, c := range s.registered() {
-		<-c.gone // After this no session can join a disk.
-	}
-	s.diskChanges.Wait() // None begins now, and registered has waited for any that was being counted.
-	disks := slices.AppendSeq(s.addedDisks(), maps.Values(s.catalog.Load().disks))
-	errs := make([]error, len(disks))
-	for i, d := range disks {
-		s.drains.start(d.config.Name, d.storage, func() { errs[i] = s.closeDisk(d) })
-	}
-	s.drains.running.Wait()
-	return errors.Join(errs...)
-}
-
 func (s *Server) addedDisks() (disks []*disk) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -239,14 +155,7 @@ func (s *Server) registered() []*connection {
 	return slices.Collect(maps.Keys(s.connections))
 }
 
-func (s *Server) stopListening() {
-	s.draining.Store(true)
-	for _, l := range s.catalog.Load().listeners() {
-		l.close()
-	}
-}
-
-// wakeAll makes every connection look at the catalog, and at whether the server is draining.
+// wakeAll makes every connection look at the catalog, and at whether the server is stopping.
 func (s *Server) wakeAll() {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -224,15 +224,15 @@ func sortSessions(sessions []SessionStatus) {
 
 func (s *session) status(done *tallies) SessionStatus {
 	var hostName string
-	if h := s.server.hostOf(s.caller.name); h != nil {
+	if h := s.server.hostOf(s.peer.name); h != nil {
 		hostName = h.Name
 	}
 	return SessionStatus{
 		ID: s.id, Host: hostName,
-		Initiator: s.caller.name, ISID: hex.EncodeToString(s.key.isid[:]), Target: s.targetName,
+		Initiator: s.peer.name, ISID: hex.EncodeToString(s.key.isid[:]), Target: s.targetName,
 		Transport: s.transport, Remote: s.remote, Local: s.local, Since: s.since,
 		Registration: s.terms.Plan.Strategy, RemoteInvalidation: s.terms.RemoteInvalidation,
-		Depth: s.capacity.Commands, InFlight: int(s.shownInFlight.Load()), Counters: done.counters(),
+		Depth: s.capacity.Commands, InFlight: int(s.publishedInFlight.Load()), Counters: done.counters(),
 	}
 }
 
@@ -272,7 +272,7 @@ func (s *Server) DiskStatus(name string) (_ DiskStatus, found bool) {
 	return d.status(nil, 0), true
 }
 
-// status accepts a nil target.
+// status describes the disk as a LUN of t, which may be nil.
 func (d *disk) status(t *servedTarget, number uint16) DiskStatus {
 	identity, health := d.Identity(), d.storage.queue.Volume().Health()
 	if d.fault != nil {

@@ -11,13 +11,14 @@ import (
 	"github.com/goiser/goiser/target/internal/volume"
 )
 
-// storage is a backend's volume, for as long as any disk has it: in the catalog, in one that is being
-// prepared, or on its way out. So no reload ever makes a second volume on one backend.
+// storage is a backend's volume and queue. It lasts while any disk uses the backend, including disks that a
+// reload is still opening or closing, so there is never a second volume on one backend.
 type storage struct {
 	backend backend.Backend
 	queue   *ioq.Queue
 	users   int // The table's lock guards this.
-	// calls counts the server's own calls on it. They begin under the server's lock, while a disk that is served has it.
+	// calls counts the server's own calls on it, such as FlushDisk, so that closing waits for them. Each is added
+	// under the server's lock, while a served disk has this storage.
 	calls sync.WaitGroup
 }
 
@@ -30,10 +31,10 @@ type storageTable struct {
 	byBackend map[backend.Backend]*storage
 }
 
-// identifiable reports whether a value can be recognised when it is seen again.
+// identifiable reports whether a value can be compared with == and used as a map key without a panic.
 func identifiable(value any) bool { return value != nil && reflect.ValueOf(value).Comparable() }
 
-// same reports whether two values of an interface are known to be one.
+// same is == for interface values, except that values which cannot be compared are different.
 func same[T comparable](a, b T) bool { return (any(a) == nil || identifiable(a)) && a == b }
 
 // acquire returns a disk's storage, and whether it is new. Only then may it block.

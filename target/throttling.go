@@ -9,19 +9,20 @@ import (
 	"github.com/goiser/goiser/target/internal/throttle"
 )
 
-// A command waits for its limits after it has entered the task set and before it borrows a buffer. So an
-// abort finds it, and it holds no buffer, lock or worker that a hold, a fence or another session waits for.
-// A unit's commands pass in order. The session's own turns ask for them, so no timer or goroutine is involved.
+// A command waits for its rate limits after it has entered the task set and before it borrows a buffer. So an
+// abort finds it, and it holds no buffer, lock or worker that a hold, a fence or another session waits for. A
+// session's commands to one LUN pass in order. The session retries them in its own turns, so no timer or
+// goroutine is involved.
 //
-// A write can bring data unasked, which must be kept while it waits. Once the server keeps maxThrottledSpill
-// of that, a further write runs at once, and its answer waits in its place. Its initiator is slowed just
-// as much, and no write has to be refused for want of memory.
+// A write can bring unsolicited data, which must be kept while it waits. Once the server keeps maxThrottledSpill
+// of that, a further write runs at once, and its response waits instead. Its initiator is slowed just as much,
+// and no write has to be refused for lack of memory.
 
-// sessionLimits is the limits that apply to all of a session's units, and the state of its waiting.
+// sessionLimits is the limits that apply to all of a session's LUNs, and the state of its waiting.
 type sessionLimits struct {
 	host, rule *throttle.Limiter // Either may be nil.
 	ruleKey    ruleKey
-	waiting    []*unit // Those that may have unpaid tasks.
+	waiting    []*unitState // The LUNs that may have throttled tasks.
 }
 
 // findLimits looks up the limits of the session's host and of its rule.
@@ -32,7 +33,7 @@ func (s *session) findLimits() {
 	}
 	s.setRuleKey(key)
 	s.limits.host = nil
-	if h := s.server.hostOf(s.caller.name); h != nil {
+	if h := s.server.hostOf(s.peer.name); h != nil {
 		s.limits.host = h.limiter
 	}
 }
@@ -43,10 +44,10 @@ func (s *session) setRuleKey(key ruleKey) {
 	}
 }
 
-// limit puts a unit under the limits of its disk and of the session. A server that is stopping has none,
+// applyLimits puts a LUN under the limits of its disk and of the session. A server that is stopping has none,
 // so that initiators can finish their commands and log out.
-func (s *session) limit(u *unit, d *disk) {
-	if !s.leaveBy.IsZero() {
+func (s *session) applyLimits(u *unitState, d *disk) {
+	if !s.logoutDeadline.IsZero() {
 		u.liftLimits()
 		return
 	}
@@ -56,9 +57,9 @@ func (s *session) limit(u *unit, d *disk) {
 
 // limited reports whether a new task must go through throttle. It still must while older ones are
 // leaving the queue of a limit that has been lifted.
-func (u *unit) limited() bool { return u.flow.Limited() || u.throttling }
+func (u *unitState) limited() bool { return u.flow.Limited() || u.throttling }
 
-func (u *unit) liftLimits() {
+func (u *unitState) liftLimits() {
 	u.flow.Follow()
 	u.retry = time.Time{}
 }
@@ -72,12 +73,12 @@ func isCharged(opcode scsi.Opcode) bool {
 		scsi.OpWriteSame10, scsi.OpWriteSame16, scsi.OpUnmap, scsi.OpExtendedCopy:
 		return true
 	}
-	op := operationOf(opcode)
-	return op == opRead || op == opWrite
+	kind := kindOf(opcode)
+	return kind == kindRead || kind == kindWrite
 }
 
-// pay charges a task to its unit's limits. If they do not allow it yet, it notes when to try again.
-func (s *session) pay(t *task) (paid bool) {
+// charge counts a task against its LUN's limits. If they do not allow it yet, it notes when to try again.
+func (s *session) charge(t *task) (allowed bool) {
 	if !isCharged(t.CDB.Opcode()) {
 		return true
 	}
@@ -86,21 +87,22 @@ func (s *session) pay(t *task) (paid bool) {
 	return wait == 0
 }
 
-// throttle reports whether a new task of a unit with limits must wait before it borrows a buffer.
+// throttle reports whether a new task of a LUN with limits must wait before it borrows a buffer.
 func (s *session) throttle(t *task, hasData bool) (waits bool) {
 	u := t.unit
 	switch {
-	case u.unpaid.Len() == 0:
-		if s.pay(t) {
+	case u.throttleQueue.Len() == 0:
+		if s.charge(t) {
 			return false
 		}
 	case !isCharged(t.CDB.Opcode()) && !t.HeldBack():
-		// One that is held back waits in line, or it would keep a buffer that an older one may need.
+		// A command that task attributes hold back does queue here, or it would take a buffer that an older one
+		// may need.
 		return false
 	}
-	t.unpaid = true
-	u.unpaid.Push(t)
-	u.meters[operationOf(t.CDB.Opcode())].throttled.Add(1)
+	t.inThrottleQueue = true
+	u.throttleQueue.Push(t)
+	u.meters[kindOf(t.CDB.Opcode())].throttled.Add(1)
 	if !u.throttling {
 		u.throttling, s.limits.waiting = true, append(s.limits.waiting, u)
 	}
@@ -116,37 +118,39 @@ func (s *session) throttle(t *task, hasData bool) (waits bool) {
 func (s *session) passThrottled() (passed bool) {
 	s.retry = time.Time{}
 	for _, u := range s.limits.waiting {
-		for u.unpaid.Len() > 0 && !s.now.Before(u.retry) && s.pay(u.unpaid.Front()) {
-			s.resume(u.unpaid.Pop())
+		for u.throttleQueue.Len() > 0 && !s.now.Before(u.retry) && s.charge(u.throttleQueue.Front()) {
+			s.resumeThrottled(u.throttleQueue.Pop())
 			passed = true
 		}
-		u.throttling = u.unpaid.Len() > 0
+		u.throttling = u.throttleQueue.Len() > 0
 		if u.throttling && (s.retry.IsZero() || u.retry.Before(s.retry)) {
 			s.retry = u.retry
 		}
 	}
-	s.limits.waiting = slices.DeleteFunc(s.limits.waiting, func(u *unit) bool { return !u.throttling })
+	s.limits.waiting = slices.DeleteFunc(s.limits.waiting, func(u *unitState) bool { return !u.throttling })
 	return passed
 }
 
-// resume moves on a task that has been paid for. One that is still running needs nothing.
-func (s *session) resume(t *task) {
-	t.unpaid = false
+// resumeThrottled moves on a task that its limits now allow. One that ran ahead and is still running needs
+// nothing.
+func (s *session) resumeThrottled(t *task) {
+	t.inThrottleQueue = false
 	switch {
-	case t.stage == withheld:
-		s.finish(t)
-	case t.stage == throttled && t.need == 0:
-		s.fetch(t)
+	case t.stage == responseThrottled:
+		s.respond(t)
+	case t.stage == throttled && t.bufferSize == 0:
+		s.solicitData(t)
 	case t.stage == throttled:
 		s.awaitBuffer(t)
 	}
 }
 
-// withhold reports whether the answer to an unpaid task must wait. A failure or an abort never does.
-func (s *session) withhold(t *task) bool {
+// delayResponse makes the response of a task in the throttle queue wait for its limits, and reports whether it
+// did. A task that has failed or was aborted leaves the queue instead, and is answered at once.
+func (s *session) delayResponse(t *task) bool {
 	u := t.unit
 	if t.Status == scsi.StatusGood && !t.Silent {
-		t.enter(withheld)
+		t.enter(responseThrottled)
 		s.dropSpill(t)
 		if mover, ok := s.mover.(iscsi.Recaller); ok {
 			mover.Recall(t.slot())
@@ -155,12 +159,12 @@ func (s *session) withhold(t *task) bool {
 		}
 		return true
 	}
-	if u.unpaid.Front() == t {
+	if u.throttleQueue.Front() == t {
 		u.flow.StopWaiting()
 		u.retry = time.Time{}
 	}
-	t.unpaid = false
-	u.unpaid.DeleteFunc(func(other *task) bool { return other == t })
+	t.inThrottleQueue = false
+	u.throttleQueue.DeleteFunc(func(other *task) bool { return other == t })
 	return false
 }
 
@@ -171,3 +175,6 @@ func (s *session) leaveLimits() {
 	}
 	s.setRuleKey(ruleKey{})
 }
+
+// Recalled implements [iscsi.RecallEvents].
+func (c *connection) Recalled(slot iscsi.Slot) { c.session.returnData(c.session.tasks[slot]) }

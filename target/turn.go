@@ -7,8 +7,9 @@ import (
 	"github.com/goiser/goiser/target/internal/ioq"
 )
 
-// A connection is the handler of its own member until it has a session with a target. It then leaves
-// its private loop, and the session becomes the handler in a reactor.
+// One goroutine at a time serves a connection, in turns. During login and discovery the connection has a
+// goroutine of its own, because login may block, and connection.Turn handles it. Once it has a session with a
+// target it joins a shared reactor, and session.Turn takes over.
 
 // Turn implements [reactor.Handler] for a login or a discovery session. It may block.
 func (c *connection) Turn(now time.Time) reactor.Outcome {
@@ -37,8 +38,8 @@ func (s *session) Turn(now time.Time) reactor.Outcome {
 		}
 		worked, err = s.send(s.advance() || ran || worked)
 		s.endView()
-		if int(s.shownInFlight.Load()) != s.inFlight {
-			s.shownInFlight.Store(int32(s.inFlight))
+		if int(s.publishedInFlight.Load()) != s.inFlight {
+			s.publishedInFlight.Store(int32(s.inFlight))
 		}
 	}
 	switch {
@@ -58,9 +59,9 @@ func (s *session) Turn(now time.Time) reactor.Outcome {
 // receive begins a turn, and reports whether anything has come.
 func (c *connection) receive(now time.Time) (bool, error) {
 	c.now = now
-	err := c.heed()
+	err := c.checkForChanges()
 	if err == nil && !now.Before(c.deadline) {
-		err = c.chores()
+		err = c.housekeeping()
 	}
 	if err != nil {
 		return false, err
@@ -79,7 +80,7 @@ func (c *connection) send(worked bool) (bool, error) {
 	return worked || released, err
 }
 
-// Arm implements [reactor.Handler]. The turn that follows finds a failure.
+// Arm implements [reactor.Handler]. If it fails, the next turn reports the failure.
 func (c *connection) Arm() {
 	interest, err := c.mover.Arm()
 	if err == nil {
@@ -95,4 +96,38 @@ func (c *connection) Rest() {
 	if c.session != nil {
 		c.session.trimBuffers()
 	}
+}
+
+// advance is the part of a turn between taking requests and sending replies. It reports whether it
+// did anything.
+func (s *session) advance() (worked bool) {
+	if s.buffers.Short() {
+		s.trimBuffers()
+	}
+	if len(s.needingBuffers) > 0 {
+		worked = s.lendToWaiting()
+	}
+	done, aborts := s.nexus.Collect()
+	for _, c := range done {
+		switch t := s.tasks[c.Slot]; {
+		case t.stage == managementAwaitingDisks:
+			t.stage = managementAwaitingTasks
+		case t.Continues:
+			s.movePiece(t)
+		default:
+			s.respond(t)
+		}
+	}
+	if aborts {
+		s.withdrawAborted()
+	}
+	if len(s.limits.waiting) > 0 {
+		worked = s.passThrottled() || worked
+	}
+	if len(s.managementRequests) > 0 {
+		worked = s.answerManagementRequests() || worked
+	}
+	s.nexus.Channel().Submit()
+	s.latencySampled = false
+	return worked || aborts || len(done) > 0
 }

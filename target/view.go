@@ -2,30 +2,33 @@ package target
 
 import "github.com/goiser/goiser/internal/scsi"
 
-// A large read of a memory disk goes to the socket straight from the disk, which saves one copy of its
-// two. Its range stays locked during the turn's send, so the initiator sees no half of a write. What the
-// socket has not taken by then is copied to the command's buffer, so a slow reader holds up no writer.
+// A large read of a memory disk goes to the socket straight from the disk's own memory, called a view, which
+// saves one of its two copies. Its range stays locked during the turn's send, so the initiator never sees half
+// of a write. What the socket has not taken by then is copied to the command's buffer, so a slow reader holds up
+// no writer.
 
-// minView is the size from which that pays. A turn takes at most one such read, and none that has several pieces.
+// minView is the smallest read for which a view is faster. A turn uses at most one view, and never for a read
+// that has several pieces.
 const minView = 64 << 10
 
-// offerView comes before a task starts.
+// offerView lets a task that is about to start use a view, if it qualifies.
 func (s *session) offerView(t *task) {
-	if t.need >= minView && t.need == t.Length && t.Direction == scsi.DataIn && s.viewer == nil && s.relocator != nil {
-		s.viewer = t
+	if t.bufferSize >= minView && t.bufferSize == t.Length && t.Direction == scsi.DataIn && s.viewTask == nil && s.relocator != nil {
+		s.viewTask = t
 		t.AllowView()
 	}
 }
 
-// endView follows the turn's send.
+// endView runs after the turn's send. It copies what is still unsent to the task's buffer, and unlocks the
+// range.
 func (s *session) endView() {
-	t := s.viewer
+	t := s.viewTask
 	if t == nil || t.stage == running {
 		return
 	}
-	if t.stage == ending && t.View() != nil {
+	if t.stage == responding && t.View() != nil {
 		s.relocator.Relocate(t.View(), t.Data)
 	}
 	t.EndView()
-	s.viewer = nil
+	s.viewTask = nil
 }

@@ -7,9 +7,9 @@ package backend
 
 import "io"
 
-// Backend is a run of bytes. Its methods, and those of the optional
-// interfaces, are called from many goroutines at once, but the target never
-// runs a write beside another call on the same bytes, and stays within Size.
+// Backend is storage that is read and written at byte offsets. Its methods, and those of the optional
+// interfaces, are called from many goroutines at once. The target never runs a write beside another call on the
+// same bytes, and stays within Size.
 //
 // A buffer is lent until the call returns: it must not be kept, nor used by
 // anything that outlives the call. It may be memory outside the Go heap.
@@ -86,7 +86,7 @@ type Checker interface {
 	Check() error
 }
 
-// Describer is a Backend that has more to say about itself.
+// Describer is a Backend whose Properties are not all the defaults.
 type Describer interface {
 	// Properties is called once, when the disk is opened.
 	Properties() Properties

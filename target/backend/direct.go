@@ -13,15 +13,15 @@ import (
 
 var errNoDirect = errors.New("its filesystem has no direct I/O: serve it through the page cache")
 
-// direct serves the calls that O_DIRECT would refuse, through an aligned buffer.
-// The page cache is no way round: the kernel does not keep it coherent with
-// direct writes to the same page.
+// direct serves the calls that O_DIRECT would refuse as unaligned, through an aligned bounce buffer. Sending
+// them through the page cache would be wrong, because the kernel does not keep that coherent with direct writes
+// to the same page.
 type direct struct {
 	file    *os.File
-	unit    int64 // of offsets, lengths and addresses
+	unit    int64 // The alignment of offsets, lengths and addresses.
 	buffers sync.Pool
-	// patching makes writes of partial sectors take turns: two may share a sector.
-	patching sync.Mutex
+	// partialWrite serializes the read-modify-write of partial sectors, because two writes may share a sector.
+	partialWrite sync.Mutex
 }
 
 const bounceSize = 256 << 10
@@ -50,8 +50,8 @@ func newDirect(file *os.File, sectorSize int64) (*direct, error) {
 
 func address(p []byte) int64 { return int64(uintptr(unsafe.Pointer(unsafe.SliceData(p)))) }
 
-// takes reports whether the kernel takes a call as it is.
-func (d *direct) takes(p []byte, off int64) bool {
+// accepts reports whether a call is aligned, so that it needs no bounce buffer.
+func (d *direct) accepts(p []byte, off int64) bool {
 	return (address(p)|int64(len(p))|off)&(d.unit-1) == 0
 }
 
@@ -66,8 +66,8 @@ func (d *direct) read(p []byte, off int64) (int, error) {
 func (d *direct) write(to *os.File, p []byte, off int64) (int, error) {
 	return d.bounce(p, off, func(sectors []byte, at int64, part []byte, skip int) error {
 		if len(part) < len(sectors) {
-			d.patching.Lock()
-			defer d.patching.Unlock()
+			d.partialWrite.Lock()
+			defer d.partialWrite.Unlock()
 			if _, err := d.file.ReadAt(sectors, at); err != nil {
 				return err
 			}
@@ -78,8 +78,8 @@ func (d *direct) write(to *os.File, p []byte, off int64) (int, error) {
 	})
 }
 
-// bounce cuts p into parts, and gives step each with an aligned buffer for the
-// sectors that hold it. They start at byte at, and the part skip bytes later.
+// bounce cuts p into parts, and calls step for each with an aligned buffer for the sectors that contain it.
+// Those sectors start at offset at in the file, and the part starts skip bytes into them.
 func (d *direct) bounce(p []byte, off int64, step func(sectors []byte, at int64, part []byte, skip int) error) (n int, err error) {
 	if !within(off, int64(len(p)), math.MaxInt64-d.unit) {
 		return 0, io.EOF

@@ -20,7 +20,7 @@ type File struct {
 	fd         uintptr
 	sectorSize int64 // of a block device; 0 for a regular file
 	properties Properties
-	place      place
+	location   location
 	direct     *direct // nil if I/O goes through the page cache
 
 	inMemory                  bool // on tmpfs, where no call waits for a device and RWF_NOWAIT is refused
@@ -29,7 +29,7 @@ type File struct {
 
 // ReadAt implements Backend. It fails if the file has been cut short.
 func (f *File) ReadAt(p []byte, off int64) (int, error) {
-	if f.direct != nil && !f.direct.takes(p, off) {
+	if f.direct != nil && !f.direct.accepts(p, off) {
 		return f.direct.read(p, off)
 	}
 	return f.file.ReadAt(p, off)
@@ -45,7 +45,7 @@ func (f *File) writeAt(file *os.File, p []byte, off int64) (int, error) {
 	if err := f.checkChange(off, int64(len(p))); err != nil {
 		return 0, err
 	}
-	if f.direct != nil && !f.direct.takes(p, off) {
+	if f.direct != nil && !f.direct.accepts(p, off) {
 		return f.direct.write(file, p, off)
 	}
 	return file.WriteAt(p, off)
@@ -88,8 +88,9 @@ func (f *File) TryWriteAt(p []byte, off int64) bool {
 	return f.try(unix.SYS_PWRITEV2, &f.refusesWrite, p, off)
 }
 
-// try makes a call that asks not to wait. It still may: a write does on a frozen XFS, and a read
-// does on a device whose queue is full. So Go's scheduler is told of it, as of any other.
+// try reads or writes with RWF_NOWAIT. The call may still block: a write does on a frozen XFS, and a read does
+// on a device whose queue is full. So it must not be a raw system call, which would hide that from Go's
+// scheduler.
 func (f *File) try(call uintptr, refused *atomic.Bool, p []byte, off int64) bool {
 	vector := unix.Iovec{Base: unsafe.SliceData(p)}
 	vector.SetLen(len(p))
@@ -103,14 +104,14 @@ func (f *File) try(call uintptr, refused *atomic.Bool, p []byte, off int64) bool
 // ReadDescriptor returns a descriptor on which the kernel can do this ReadAt
 // asynchronously, if there is one. It lasts until Close.
 func (f *File) ReadDescriptor(p []byte, off int64) (fd int, ok bool) {
-	return int(f.fd), !f.inMemory && (f.direct == nil || f.direct.takes(p, off))
+	return int(f.fd), !f.inMemory && (f.direct == nil || f.direct.accepts(p, off))
 }
 
 // WriteDescriptor is ReadDescriptor for WriteAt or WriteDurableAt. Only a direct
 // file has one: the kernel would run asynchronous writes to the cache one by one.
 func (f *File) WriteDescriptor(p []byte, off int64, durable bool) (fd int, ok bool) {
 	switch {
-	case f.direct == nil || !f.direct.takes(p, off) || f.checkChange(off, int64(len(p))) != nil:
+	case f.direct == nil || !f.direct.accepts(p, off) || f.checkChange(off, int64(len(p))) != nil:
 		return 0, false
 	case durable:
 		return int(f.durable.Fd()), true
@@ -196,7 +197,7 @@ func (f *File) Allocation(off int64) (allocated bool, length int64, err error) {
 	if err != nil {
 		return false, 0, err
 	}
-	if end <= off { // written since the first look
+	if end <= off { // The hole has been written since the first seek.
 		return true, 1, nil
 	}
 	return false, min(end, size) - off, nil

@@ -126,10 +126,10 @@ func (f *File) prepare(directFlag int) error {
 	if err != nil {
 		return err
 	}
-	if f.place, err = findPlace(f.file.Name()); err != nil {
+	if f.location, err = findLocation(f.file.Name()); err != nil {
 		return err
 	}
-	f.properties.FailureDomain = f.place.failureDomain()
+	f.properties.FailureDomain = f.location.failureDomain()
 	access := imagelock.Write
 	if f.properties.ReadOnly {
 		access = imagelock.Read
@@ -176,7 +176,7 @@ func (f *File) prepareRegular() error {
 	}
 	f.properties.AllocationUnit = int(filesystem.Bsize)
 	if !f.properties.ReadOnly {
-		// A hole past the end asks the filesystem, and touches no data.
+		// Punching a hole past the end tests whether the filesystem can, and touches no data.
 		err := unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, f.Size(), 1)
 		f.properties.FullyProvisioned = errors.Is(err, errors.ErrUnsupported)
 	}

@@ -23,10 +23,9 @@ var ErrStandby = errors.New("this server does not own the storage")
 // Shared is a Backend that several servers open at once. At most one of them is
 // active, and may do I/O. Together they keep a small record with the storage.
 type Shared interface {
-	// Join enrolls this server under a name that no other has. It calls observe
-	// before it returns, and then whenever the view may have changed, until leave
-	// is called. Calls to observe take turns; each returns once no I/O that the
-	// view forbids is running.
+	// Join enrolls this server under a name that no other has. It calls observe before it returns, and then
+	// whenever the view may have changed, until leave is called. Calls to observe run one at a time, and each
+	// returns once no I/O that the view forbids is running.
 	Join(name string, observe func(View)) (leave func(), err error)
 
 	// TakeOver makes this server the active one. Once it returns nil, no write of

@@ -20,7 +20,7 @@ func (f *File) size(syncFlag uintptr) int64 {
 	switch {
 	case f.sectorSize != 0:
 		_, _, _ = unix.Syscall(unix.SYS_IOCTL, f.fd, unix.BLKGETSIZE64, uintptr(unsafe.Pointer(&size)))
-	case f.inMemory: // in half the time of statx
+	case f.inMemory: // lseek takes half the time of statx.
 		size, _ = unix.Seek(int(f.fd), 0, io.SeekEnd)
 	default:
 		// Unlike fstat, this does not ask for the times, which would make the kernel

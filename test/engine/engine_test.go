@@ -62,7 +62,8 @@ func (l *load) run(count int) {
 			if request.Err != nil {
 				l.t.Fatal(request.Err)
 			}
-			if count--; count >= depth {
+			count--
+			if count >= depth {
 				l.queue.Submit(request)
 			}
 		}
@@ -85,7 +86,7 @@ func operations() []operation {
 func BenchmarkEngine(b *testing.B) {
 	for _, o := range operations() {
 		b.Run(o.name, func(b *testing.B) {
-			j := new(joined)
+			j := new(memoryProvider)
 			l := newLoad(b, loopback(), j, o.op, initiator.Options{Provider: j})
 			j.target.Store(0)
 			j.initiator.Store(0)
@@ -176,7 +177,8 @@ func TestCallsOnADevice(t *testing.T) {
 				if name == cgoCalls {
 					most *= 2 // They take in empty polls, whose number is up to the scheduler.
 				}
-				if t.Logf("%.3f %s", each, name); each == 0 || each > most {
+				t.Logf("%.3f %s", each, name)
+				if each == 0 || each > most {
 					t.Errorf("want at most %v per I/O", most)
 				}
 			}

@@ -10,7 +10,7 @@ import (
 )
 
 func TestHostsCountersOutlastSessionsAndDisks(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	first, second, b := login(t, s.Address, "iqn.a"), login(t, s.Address, "iqn.a2"), login(t, s.Address, "iqn.b")
 	first.read(0)
 	first.read(1)
@@ -62,7 +62,8 @@ func TestStrangersAreListedOnlyWhileLoggedIn(t *testing.T) {
 	for _, session := range status.Sessions {
 		s.EndSession(session.ID)
 	}
-	if status = s.Status(); len(status.Hosts) != 2 || hostIn(t, status, "iqn.named").Reads != 1 {
+	status = s.Status()
+	if len(status.Hosts) != 2 || hostIn(t, status, "iqn.named").Reads != 1 {
 		t.Errorf("without sessions, the hosts are %+v", status.Hosts)
 	}
 }

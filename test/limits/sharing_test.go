@@ -36,14 +36,14 @@ func expectShared(t *testing.T, luns []uint16, peers ...peer) {
 func TestSessionsShareALimit(t *testing.T) {
 	limit := target.Limit{IOPS: 400}
 	t.Run("of a disk", func(t *testing.T) {
-		s := newScene(t)
+		s := newFixture(t)
 		a, b := login(t, s.Address, "iqn.a"), login(t, s.Address, "iqn.b")
 		a.read(0)
 		s.limitDisk(limit)
 		expectShared(t, []uint16{0, 0}, a, b)
 	})
 	t.Run("of a host", func(t *testing.T) {
-		s := newScene(t)
+		s := newFixture(t)
 		first, second := login(t, s.Address, "iqn.a"), login(t, s.Address, "IQN.A2")
 		first.read(0)
 		s.limitHost("a", limit)
@@ -73,7 +73,7 @@ func TestEachInitiatorHasARulesLimitToItself(t *testing.T) {
 }
 
 func TestLightSessionDoesNotQueueBehindAHeavyOne(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	s.limitDisk(target.Limit{Bandwidth: 64 << 10})
 	heavy, light := login(t, s.Address, "iqn.a"), login(t, s.Address, "iqn.b")
 	for range window {
@@ -100,8 +100,8 @@ func TestReloadChangesLimitsAndDisturbsNothing(t *testing.T) {
 	s := rig.ServeStateless(t, configWith(none, none))
 	a := login(t, s.Address, "iqn.a")
 	for want, limited := range map[string]target.Config{
-		"changed the limit of LUN 0 of ": configWith(shut(), none),
-		"changed access to ":             configWith(none, shut()),
+		"changed the limit of LUN 0 of ": configWith(blockingLimit(), none),
+		"changed access to ":             configWith(none, blockingLimit()),
 	} {
 		preview, err := s.Preview(t.Context(), limited)
 		rig.Check(t, err)
@@ -117,11 +117,11 @@ func TestReloadChangesLimitsAndDisturbsNothing(t *testing.T) {
 		a.expect(scsi.StatusGood, 1)
 	}
 
-	twice := configWith(shut(), none)
+	twice := configWith(blockingLimit(), none)
 	twice.Targets[0].Disks = append(twice.Targets[0].Disks, target.Disk{LUN: 1, Name: "disk0", Backend: memory})
 	for what, config := range map[string]target.Config{
 		"a disk's negative limit":  configWith(target.Limit{IOPS: -1}, none),
-		"a rule's negative limit":  configWith(shut(), target.Limit{Bandwidth: -1}),
+		"a rule's negative limit":  configWith(blockingLimit(), target.Limit{Bandwidth: -1}),
 		"one disk with two limits": twice,
 	} {
 		if _, err := s.Reload(config); err == nil {
@@ -150,7 +150,7 @@ func TestWaitingAllocatesNothing(t *testing.T) {
 	const depth, size, ios = 32, 4096, 1000
 	for _, scheme := range []string{"iscsi", "iser+tcp"} {
 		t.Run(scheme, func(t *testing.T) {
-			s := newScene(t)
+			s := newFixture(t)
 			s.limitDisk(target.Limit{IOPS: 3000})
 			s.limitHost("a", target.Limit{Bandwidth: 3000 * size})
 			queue, err := initiator.OpenQueue(t.Context(), s.URL(scheme, 0), depth*size, rig.Options(t, initiator.Options{InitiatorName: "iqn.a"}))

@@ -14,16 +14,16 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-func (s *scene) expectNoBuffersLent() {
+func (s *fixture) expectNoBuffersLent() {
 	s.t.Helper()
 	rig.Eventually(s.t, "no buffer is lent", func() bool { return s.Status().BuffersLent == 0 })
 }
 
 func TestCommandsWaitWithoutBuffersWhileOthersPass(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	a, data := login(t, s.Address, "iqn.a"), rig.Random(1, firstBurst)
 	a.read(0)
-	s.limitDisk(shut())
+	s.limitDisk(blockingLimit())
 	for range window/2 - 1 {
 		a.startRead(0, mib)
 		a.startWrite(0, data)
@@ -55,8 +55,8 @@ func TestCommandsWaitWithoutBuffersWhileOthersPass(t *testing.T) {
 
 func TestAbortsBypassALimit(t *testing.T) {
 	for _, function := range []iscsi.TaskFunction{iscsi.AbortTask, iscsi.AbortTaskSet, iscsi.ResetLUN, iscsi.ResetTargetWarm} {
-		s := newScene(t)
-		s.limitHost("a", shut())
+		s := newFixture(t)
+		s.limitHost("a", blockingLimit())
 		a := login(t, s.Address, "iqn.a")
 		a.manage(function, a.startWrite(0, rig.Random(1, firstBurst)))
 		s.limitHost("a", target.Limit{Bandwidth: mib})
@@ -67,44 +67,44 @@ func TestAbortsBypassALimit(t *testing.T) {
 }
 
 func TestNothingElseWaitsForALimit(t *testing.T) {
-	for name, act := range map[string]func(*testing.T, *scene, peer){
-		"a hold": func(t *testing.T, s *scene, a peer) {
+	for name, act := range map[string]func(*testing.T, *fixture, peer){
+		"a hold": func(t *testing.T, s *fixture, a peer) {
 			release, err := s.HoldDisks(t.Context(), "vm")
 			rig.Check(t, err)
 			release()
 			a.expectSilence()
 		},
-		"another host's reset": func(t *testing.T, s *scene, a peer) {
+		"another host's reset": func(t *testing.T, s *fixture, a peer) {
 			b := login(t, s.Address, "iqn.b")
 			b.manage(iscsi.ResetLUN, b.startRead(0, block))
 			a.expect(scsi.StatusTaskAborted, 2)
 		},
-		"removing the export and the disk": func(t *testing.T, s *scene, a peer) {
+		"removing the export and the disk": func(t *testing.T, s *fixture, a peer) {
 			rig.Check(t, s.Unexport(t.Context(), "a", "vm"))
 			rig.Check(t, s.Unexport(t.Context(), "b", "vm"))
 			rig.Check(t, s.RemoveDisk(t.Context(), "vm"))
 			a.expect(scsi.StatusTaskAborted, 2)
 		},
-		"another backend": func(t *testing.T, s *scene, a peer) {
-			rig.Check(t, s.SetDisk(t.Context(), target.Disk{Name: "vm", Backend: &rig.Stallable{Backend: s.vm}, Limit: shut()}))
+		"another backend": func(t *testing.T, s *fixture, a peer) {
+			rig.Check(t, s.SetDisk(t.Context(), target.Disk{Name: "vm", Backend: &rig.Stallable{Backend: s.vm}, Limit: blockingLimit()}))
 			a.expect(scsi.StatusTaskAborted, 2)
 			a.Attentions(0)
 			a.startRead(0, block)
 			a.expectSilence()
 		},
-		"a logout": func(_ *testing.T, _ *scene, a peer) {
+		"a logout": func(_ *testing.T, _ *fixture, a peer) {
 			a.Send(a.Request(iscsi.OpLogout, iscsi.Final, true), nil)
 			a.Expect(iscsi.OpLogoutResponse)
 		},
-		"ending the session": func(t *testing.T, s *scene, a peer) {
+		"ending the session": func(t *testing.T, s *fixture, a peer) {
 			if !s.EndSession(s.Sessions()[0].ID) || len(a.ExpectClose()) > 0 {
 				t.Error("the session was not found, or its commands were answered")
 			}
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newScene(t)
-			s.limitDisk(shut())
+			s := newFixture(t)
+			s.limitDisk(blockingLimit())
 			a := login(t, s.Address, "iqn.a")
 			a.startWrite(0, rig.Random(1, firstBurst))
 			a.startRead(0, block)
@@ -117,8 +117,8 @@ func TestNothingElseWaitsForALimit(t *testing.T) {
 }
 
 func TestShutdownFinishesWhatWaits(t *testing.T) {
-	s := newScene(t)
-	s.limitDisk(shut())
+	s := newFixture(t)
+	s.limitDisk(blockingLimit())
 	a, data := login(t, s.Address, "iqn.a"), rig.Random(1, firstBurst)
 	a.startWrite(0, data)
 	a.expectSilence()
@@ -132,8 +132,8 @@ func TestShutdownFinishesWhatWaits(t *testing.T) {
 }
 
 func TestOrderedCommandsKeepTheirOrder(t *testing.T) {
-	s := newScene(t)
-	s.limitDisk(shut())
+	s := newFixture(t)
+	s.limitDisk(blockingLimit())
 	a, data := login(t, s.Address, "iqn.a"), rig.Random(1, firstBurst)
 	a.startWrite(0, data)
 	barrier := a.Command(0, scsi.Inquiry(96), iscsi.Reads, 96)
@@ -157,8 +157,8 @@ func TestOrderedCommandsKeepTheirOrder(t *testing.T) {
 // Together these sessions send more data unasked than the server keeps for any reason.
 func TestNoWriteFailsWhenTooMuchDataWaits(t *testing.T) {
 	const sessions = 50
-	s, data := newScene(t), rig.Random(1, firstBurst)
-	s.limitDisk(shut())
+	s, data := newFixture(t), rig.Random(1, firstBurst)
+	s.limitDisk(blockingLimit())
 	var writers []peer
 	var last iscsi.Header
 	for range sessions {
@@ -200,7 +200,7 @@ func TestNoWriteFailsWhenTooMuchDataWaits(t *testing.T) {
 
 // A disk that has lost a flush stays failed until its backend has been taken away and given back.
 func TestFailedDiskRecoversAndKeepsItsLimit(t *testing.T) {
-	s, limit := newScene(t), target.Limit{IOPS: 5000}
+	s, limit := newFixture(t), target.Limit{IOPS: 5000}
 	failing := &failingOnce{Backend: s.vm}
 	s.vm = failing
 	s.limitDisk(limit)

@@ -21,16 +21,16 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// site is iser-target with a pool. The host "hog" keeps its disk "vm1" at a limit, and has a quiet "vm2"
+// targetProcess is iser-target with a pool. The host "hog" keeps its disk "vm1" at a limit, and has a quiet "vm2"
 // too. A stranger has read from the disk of the command line.
-type site struct {
+type targetProcess struct {
 	t              *testing.T
 	state, metrics string
 	load           *rig.Load
 }
 
-func newSite(t *testing.T) *site {
-	s, address := &site{t: t, state: t.TempDir(), metrics: rig.FreeAddress(t)}, rig.FreeAddress(t)
+func newTargetProcess(t *testing.T) *targetProcess {
+	s, address := &targetProcess{t: t, state: t.TempDir(), metrics: rig.FreeAddress(t)}, rig.FreeAddress(t)
 	rig.ServeProcess(t, "--listen", address, "--iqn", rig.TargetName, "--state-dir", s.state, "--metrics", s.metrics, "--pool", t.TempDir(), "memory:1M")
 	s.run("host", "add", "hog", "--initiator", "iqn.hog", "--iops", "5000", "--bandwidth", "1G")
 	var exports [2]api.Export
@@ -47,23 +47,23 @@ func newSite(t *testing.T) *site {
 	return s
 }
 
-func (s *site) run(args ...string) string {
+func (s *targetProcess) run(args ...string) string {
 	s.t.Helper()
 	return rig.Run(s.t, "iser-target", append(args, "--state-dir", s.state)...)
 }
 
-func (s *site) decode(answer any, args ...string) {
+func (s *targetProcess) decode(answer any, args ...string) {
 	s.t.Helper()
 	rig.Check(s.t, json.Unmarshal([]byte(s.run(append(args, "--json")...)), answer))
 }
 
 // expectOutput runs a command until its output matches, since a loaded machine can leave an interval empty.
-func (s *site) expectOutput(pattern string, args ...string) {
+func (s *targetProcess) expectOutput(pattern string, args ...string) {
 	s.t.Helper()
 	rig.Eventually(s.t, fmt.Sprintf("%q prints %s", args, pattern), func() bool { return regexp.MustCompile(pattern).MatchString(s.run(args...)) })
 }
 
-func (s *site) scrape() string {
+func (s *targetProcess) scrape() string {
 	response, err := http.Get("http://" + s.metrics + "/metrics")
 	rig.Check(s.t, err)
 	defer response.Body.Close()
@@ -76,7 +76,7 @@ func (s *site) scrape() string {
 
 func TestBusyHostIsFoundAndItsSessionEnded(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTargetProcess(t)
 	s.expectOutput(`(?s)vm1 +100 IOPS, 100 MiB/s\n.*HOST\n[1-9][^\n]* 5000 IOPS, 1 GiB/s +hog\n0 [^\n]* iqn.stranger\n.* vm1 +iscsi +write `, "status", "--interval=200ms")
 	s.expectOutput(`(?s)DISK\n[1-9][^\n]* vm1\n.* vm2\n.*HOST\n[1-9][^\n]* hog\n`, "top", "--interval=200ms")
 	s.expectOutput(`(?s)"disks": \[\s*\{\s*"name": "vm1",\s*"reads_per_second": [1-9]`, "top", "--interval=200ms", "--sort=throughput", "--json")
@@ -116,7 +116,7 @@ func openTerminal(t *testing.T, rows uint16) (user, program *os.File) {
 func TestTopFitsATerminalAndRestoresIt(t *testing.T) {
 	t.Parallel()
 	const rows = 7 // That leaves one for the disks, and one for the hosts.
-	s, shown := newSite(t), new(rig.Output)
+	s, shown := newTargetProcess(t), new(rig.Output)
 	user, terminal := openTerminal(t, rows)
 	before, err := unix.IoctlGetTermios(int(terminal.Fd()), unix.TCGETS)
 	rig.Check(t, err)
@@ -150,7 +150,7 @@ func monitoringFile(t *testing.T, name string) (path, text string) {
 
 func TestMetricsHaveAllThatDashboardAndAlertsName(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newTargetProcess(t)
 	rig.Eventually(t, "the refused login is counted", func() bool { return strings.Contains(s.scrape(), "login_failures_total") })
 	metrics := s.scrape()
 	s.load.Stop(t)

@@ -45,7 +45,7 @@ func TestLoginSizeAndRounds(t *testing.T) {
 			"32 requests": {1, loginRounds},
 		} {
 			t.Run(string(transport)+"/"+reason, func(t *testing.T) {
-				s := newScene(t)
+				s := newFixture(t)
 				p := s.offender(transport)
 				for round := range c.allowed + 1 {
 					p.Send(continuedLogin(p), filled(c.size))
@@ -61,12 +61,13 @@ func TestLoginSizeAndRounds(t *testing.T) {
 
 func TestLoginTime(t *testing.T) {
 	t.Parallel()
-	s, began := newScene(t), time.Now()
+	s, began := newFixture(t), time.Now()
 	silent, halfHeader, halfMPA, onISER := s.offender(iscsi.TCP), s.offender(iscsi.TCP), s.offender(iscsi.TCP), s.offender(iscsi.ISERTCP)
 	_, _ = halfHeader.Conn.Write([]byte{0x43})
 	_, _ = halfMPA.Conn.Write([]byte("MPA ID"))
 	for _, p := range []*rig.Peer{silent, halfHeader, halfMPA, onISER} {
-		if p.ExpectClose(); time.Since(began) < loginTime {
+		p.ExpectClose()
+		if time.Since(began) < loginTime {
 			t.Errorf("ended after only %v", time.Since(began))
 		}
 	}
@@ -90,7 +91,7 @@ func TestIdlersCannotKeepOthersOut(t *testing.T) {
 
 func TestSlowLoginsAreSparedWhileOthersSucceed(t *testing.T) {
 	t.Parallel()
-	const crowdedLoginTimeout = 2 * time.Second
+	const busyLoginTimeout = 2 * time.Second
 	s := rig.Serve(t, rig.Disks(rig.Memory(t, diskSize)))
 	var slow []*rig.Peer
 	for range logins {
@@ -101,9 +102,9 @@ func TestSlowLoginsAreSparedWhileOthersSucceed(t *testing.T) {
 	for _, p := range slow[:12] {
 		rig.Connect(t, s.Address)
 		rig.Connect(t, s.Address)
-		time.Sleep(crowdedLoginTimeout / 8)
+		time.Sleep(busyLoginTimeout / 8)
 		if strings.Contains(s.Log.String(), "connections were waiting") {
-			if max(longest, time.Since(last)) < crowdedLoginTimeout { // Or else this machine made too long a pause.
+			if max(longest, time.Since(last)) < busyLoginTimeout { // Or else this machine made too long a pause.
 				t.Error("a login was ended as slow")
 			}
 			return
@@ -153,7 +154,7 @@ func TestTransferLength(t *testing.T) {
 	const longest = 256 << 20
 	pattern := rig.Random(1, 3*maxTransfer+7*block)
 	for _, transport := range transports() {
-		s := stageScene(t, rig.Disks(rig.Memory(t, longest+maxTransfer)))
+		s := startFixture(t, rig.Disks(rig.Memory(t, longest+maxTransfer)))
 		p := s.offender(transport)
 		if c, ok := p.Conn.(*iserConn); ok {
 			c.data = make([]byte, longest)
@@ -182,7 +183,7 @@ func TestTransferLength(t *testing.T) {
 }
 
 func TestImmediateCommands(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	p := s.offender(iscsi.TCP)
 	login(p, rig.TargetName)
 	for _, want := range append(slices.Repeat([]iscsi.Opcode{iscsi.OpR2T}, iscsi.SpareSlots-1), iscsi.OpReject) {
@@ -206,8 +207,8 @@ func flood(p *rig.Peer, times int, pdu func() []byte) {
 	}
 }
 
-// hoard asks for a window of the longest reads, and takes none.
-func hoard(t *testing.T, address string) *rig.Peer {
+// requestWithoutReading asks for a window of the longest reads, and takes none.
+func requestWithoutReading(t *testing.T, address string) *rig.Peer {
 	p := rig.Connect(t, address)
 	login(p, rig.TargetName)
 	for range window {
@@ -217,10 +218,10 @@ func hoard(t *testing.T, address string) *rig.Peer {
 }
 
 func TestHoardersHoldUpOnlyTheirOwnDisk(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	var hoarders []*rig.Peer
 	for range 16 {
-		hoarders = append(hoarders, hoard(t, s.Address))
+		hoarders = append(hoarders, requestWithoutReading(t, s.Address))
 	}
 	rig.Eventually(t, "the disk has its share of the buffers", func() bool { return s.Status().BuffersLent == tcpBuffers/2 })
 	patient := s.offender(iscsi.TCP)
@@ -249,7 +250,8 @@ func expectSmall(t *testing.T, server *rig.Process) {
 	rig.Check(t, err)
 	peak, err := strconv.Atoi(string(regexp.MustCompile(`VmHWM:\s*(\d+) kB`).FindSubmatch(status)[1]))
 	rig.Check(t, err)
-	if t.Logf("the target's peak was %d MiB", peak>>10); peak<<10 > residentSize {
+	t.Logf("the target's peak was %d MiB", peak>>10)
+	if peak<<10 > residentSize {
 		t.Errorf("that is over %d MiB", residentSize>>20)
 	}
 }
@@ -270,7 +272,7 @@ func TestMemoryStaysBounded(t *testing.T) {
 		flood(p, 2*window, func() []byte { return p.Encode(p.Request(iscsi.OpNOPOut, iscsi.Final, true), filled(64<<10)) })
 	}
 	for range 16 {
-		hoard(t, address)
+		requestWithoutReading(t, address)
 	}
 	for i := range 2 * logins {
 		// The first half are refused. The second stay, each with all the text that is allowed.

@@ -11,7 +11,7 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// storm sends what looks enough like requests to get deep into a session, and waits for none.
+// storm sends random PDUs that are valid enough to get past the first checks, and waits for no answer.
 func storm(p *rig.Peer, random *rand.Rand) {
 	pick := func(values ...int) int { return values[random.IntN(len(values))] }
 	recent := func(h iscsi.Header) uint32 { return h.Get(iscsi.TaskTag) - uint32(random.IntN(6)) }
@@ -54,9 +54,9 @@ func storm(p *rig.Peer, random *rand.Rand) {
 	}
 }
 
-// hearOut reads until the target has come to the end of the storm or hangs up, or stops early, wherever
-// the target then is. The deadline is for a storm that leaves the target waiting for more of a PDU.
-func hearOut(p *rig.Peer, random *rand.Rand) {
+// readAnswers reads until the target has answered the whole storm or hangs up, or else stops at a random point.
+// The deadline is for a storm that leaves the target waiting for more of a PDU.
+func readAnswers(p *rig.Peer, random *rand.Rand) {
 	const last = "the end of the storm"
 	p.Send(with(p.Request(iscsi.OpNOPOut, iscsi.Final, true), iscsi.TransferTag, iscsi.NoTag), []byte(last))
 	_ = p.Conn.SetReadDeadline(time.Now().Add(20 * time.Millisecond))
@@ -73,13 +73,13 @@ func FuzzSession(f *testing.F) {
 	for seed := range uint64(64) {
 		f.Add(seed)
 	}
-	shared := stageScene(f, rig.Disks(rig.Memory(f, diskSize), &rig.Stallable{Backend: rig.Memory(f, diskSize)}))
+	shared := startFixture(f, rig.Disks(rig.Memory(f, diskSize), &rig.Stallable{Backend: rig.Memory(f, diskSize)}))
 	f.Fuzz(func(t *testing.T, seed uint64) {
-		random, s := rand.New(rand.NewPCG(seed, 0)), &scene{Server: shared.Server, t: t, bystanders: shared.bystanders}
+		random, s := rand.New(rand.NewPCG(seed, 0)), &fixture{Server: shared.Server, t: t, bystanders: shared.bystanders}
 		p := s.offender(transports()[seed%2])
 		login(p, rig.TargetName)
 		storm(p, random)
-		hearOut(p, random)
+		readAnswers(p, random)
 		p.Conn.Close()
 		s.unharmed()
 	})

@@ -158,7 +158,7 @@ func iserOffences() map[string]offence {
 }
 
 // expectEnd checks that the target hangs up for the reason, without having answered a command.
-func (s *scene) expectEnd(t *testing.T, p *rig.Peer, reason string) {
+func (s *fixture) expectEnd(t *testing.T, p *rig.Peer, reason string) {
 	t.Helper()
 	for _, pdu := range p.ExpectClose() {
 		if op := pdu.Opcode(); op == iscsi.OpResponse || op == iscsi.OpDataIn {
@@ -180,7 +180,7 @@ func TestOffenceEndsOnlyItsConnection(t *testing.T) {
 		maps.Copy(offences, commonOffences())
 		for name, o := range offences {
 			t.Run(string(transport)+"/"+name, func(t *testing.T) {
-				s := newScene(t)
+				s := newFixture(t)
 				p := s.offender(transport)
 				o.commit(p)
 				s.expectEnd(t, p, o.reason)
@@ -198,7 +198,7 @@ func TestMissingDataOutFailsItsCommand(t *testing.T) {
 		transport iscsi.Transport
 		offence
 	}{{iscsi.TCP, solicited("", 8*block, skip)}, {iscsi.TCP, unsolicited(block, skip)}, {iscsi.ISERTCP, unsolicited(block, skip)}} {
-		s := newScene(t)
+		s := newFixture(t)
 		p := s.offender(c.transport)
 		c.commit(p)
 		if reply := p.Finish(nil); reply.Sense.Key != scsi.KeyAbortedCommand || !isZero(read(t, p, transfer)) {
@@ -211,7 +211,7 @@ func TestMissingDataOutFailsItsCommand(t *testing.T) {
 func TestLesserMistakes(t *testing.T) {
 	for _, transport := range transports() {
 		t.Run(string(transport), func(t *testing.T) {
-			s := newScene(t)
+			s := newFixture(t)
 			p := s.offender(transport)
 			login(p, rig.TargetName)
 
@@ -252,7 +252,7 @@ func TestRDMAAtTheTargetsBuffers(t *testing.T) {
 		for _, whose := range []string{"Foreign", "Stale", "Local"} {
 			t.Run(name+whose, func(t *testing.T) {
 				sinks := make(chan *verbs.Bind, 1)
-				s := newScene(t, target.Portal{Address: "127.0.0.1:0", Transports: []target.Transport{target.ISER}, Provider: tap.Provider{
+				s := newFixture(t, target.Portal{Address: "127.0.0.1:0", Transports: []target.Transport{target.ISER}, Provider: tap.Provider{
 					Provider: iwarp.New(iwarp.Options{}),
 					Posting: func(requests []verbs.Request) {
 						for _, request := range requests {

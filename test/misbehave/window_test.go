@@ -11,9 +11,9 @@ import (
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// crowd fills the command window the moment that it opens, and keeps pings and aborts outstanding on
+// windowFiller fills the command window the moment that it opens, and keeps pings and aborts outstanding on
 // top of it.
-type crowd struct {
+type windowFiller struct {
 	*rig.Peer
 	random   *rand.Rand
 	maxCmdSN uint32
@@ -22,7 +22,7 @@ type crowd struct {
 	pings    int
 }
 
-func (c *crowd) fill() {
+func (c *windowFiller) fill() {
 	for int32(c.maxCmdSN-c.CmdSN) >= 0 {
 		size := []int{1 << 20, 4096, 4096, 4096, 4096, 4096, 4096, 4096}[c.random.IntN(8)]
 		var h iscsi.Header
@@ -49,13 +49,14 @@ func (c *crowd) fill() {
 // The built-in provider breaks the connection if a message finds no receive, where a card would retry.
 func TestFullWindowWithPingsAndAborts(t *testing.T) {
 	disk := &rig.Stallable{Backend: rig.Memory(t, diskSize)}
-	s := stageScene(t, rig.Disks(disk))
-	c := crowd{Peer: s.offender(iscsi.ISERTCP), random: rand.New(rand.NewPCG(1, 2)), commands: map[uint32]uint32{}, aborts: map[uint32]uint32{}}
+	s := startFixture(t, rig.Disks(disk))
+	c := windowFiller{Peer: s.offender(iscsi.ISERTCP), random: rand.New(rand.NewPCG(1, 2)), commands: map[uint32]uint32{}, aborts: map[uint32]uint32{}}
 	login(c.Peer, rig.TargetName)
 	c.maxCmdSN = c.Do(0, scsi.TestUnitReady(), 0, nil).Header.Get(iscsi.MaxCmdSN)
 
 	resume := disk.Stall(t) // Or the first commands could end before the last are sent.
-	if c.fill(); len(c.commands) != 128 {
+	c.fill()
+	if len(c.commands) != 128 {
 		t.Fatalf("the window holds %d commands", len(c.commands))
 	}
 	var finished, aborted, echoed int
@@ -79,11 +80,13 @@ func TestFullWindowWithPingsAndAborts(t *testing.T) {
 			delete(c.commands, tag)
 			finished++
 		}
-		if c.maxCmdSN = pdu.Get(iscsi.MaxCmdSN); finished+aborted < 512 {
+		c.maxCmdSN = pdu.Get(iscsi.MaxCmdSN)
+		if finished+aborted < 512 {
 			c.fill()
 		}
 	}
-	if t.Logf("%d commands finished, %d aborted, %d pings", finished, aborted, echoed); finished == 0 || aborted == 0 {
+	t.Logf("%d commands finished, %d aborted, %d pings", finished, aborted, echoed)
+	if finished == 0 || aborted == 0 {
 		t.Error("want some of each")
 	}
 	c.Conn.Close()

@@ -73,9 +73,13 @@ func TestWritesWaitForBuffersWithoutHoldingUpOtherDisks(t *testing.T) {
 	}
 	resume()
 	for answered := 0; answered < len(writes); {
-		if pdu := p.Receive(); pdu.Opcode() == iscsi.OpR2T {
+		pdu := p.Receive()
+		if pdu.Opcode() == iscsi.OpR2T {
 			p.SendData(pdu, writes[pdu.Get(iscsi.TaskTag)])
-		} else if answered++; pdu.Opcode() != iscsi.OpResponse || pdu.Status() != 0 {
+			continue
+		}
+		answered++
+		if pdu.Opcode() != iscsi.OpResponse || pdu.Status() != 0 {
 			t.Fatalf("got %x", pdu.Header[:])
 		}
 	}

@@ -183,8 +183,8 @@ func TestAbortedCompareAndWriteIsNotRepeated(t *testing.T) {
 	holds(t, other, 0, 0, 'L')
 }
 
-// strand leaves a read in a stalled LUN 0, and returns its session.
-func strand(t *testing.T, s *rig.Server, stalled *rig.Stallable, name string) *rig.Peer {
+// leaveStalledRead leaves a read in a stalled LUN 0, and returns its session.
+func leaveStalledRead(t *testing.T, s *rig.Server, stalled *rig.Stallable, name string) *rig.Peer {
 	t.Helper()
 	p, before := login(t, s.Address, name), stalled.Waiting()
 	p.Send(p.Command(0, readCDB(0), iscsi.Reads, page), nil)
@@ -198,7 +198,7 @@ func TestDeadSessionsKeepOnlyTheStalledDisksBuffers(t *testing.T) {
 	s := rig.Serve(t, rig.Disks(stalled, rig.Memory(t, 16*mib)))
 	stalled.Stall(t)
 	for i := range sessions {
-		p := strand(t, s, stalled, fmt.Sprint("dead", i))
+		p := leaveStalledRead(t, s, stalled, fmt.Sprint("dead", i))
 		for range writes {
 			p.Send(p.Command(1, scsi.Write(0, mib/block, false), iscsi.Writes, mib), nil)
 			p.Expect(iscsi.OpR2T)
@@ -216,8 +216,8 @@ func TestDroppingAHealthyDiskDoesNotWaitForAStalledOne(t *testing.T) {
 	stalled := &rig.Stallable{Backend: rig.Memory(t, mib)}
 	s := rig.Serve(t, rig.Disks(stalled, rig.Memory(t, mib)))
 	stalled.Stall(t)
-	strand(t, s, stalled, "alive")
-	strand(t, s, stalled, "dead").Conn.Close()
+	leaveStalledRead(t, s, stalled, "alive")
+	leaveStalledRead(t, s, stalled, "dead").Conn.Close()
 	startReload(t, s, with(s, func(disks []target.Disk) []target.Disk { return disks[:1] }))()
 }
 
@@ -226,7 +226,7 @@ func TestRevocationDoesNotWaitForAnEarlierReload(t *testing.T) {
 	stalled := &rig.Stallable{Backend: rig.Memory(t, mib)}
 	s := rig.Serve(t, rig.Disks(stalled, rig.Memory(t, mib)))
 	resume := stalled.Stall(t)
-	revoked := strand(t, s, stalled, "revoked")
+	revoked := leaveStalledRead(t, s, stalled, "revoked")
 	next := with(s, func(disks []target.Disk) []target.Disk { return disks[1:] })
 	dropped := startReload(t, s, next)
 	rig.Eventually(t, "the disk is dropped", func() bool { return len(s.Status().Disks) == 1 })

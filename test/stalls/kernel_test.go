@@ -59,7 +59,7 @@ func TestFrozenFilesystemHoldsUpOnlyItsOwnWrites(t *testing.T) {
 // The read and the flush arrive together, so one goroutine takes in both.
 func TestRingReadDoesNotWaitForAnotherDisksFlush(t *testing.T) {
 	server := rig.NewFileServer(t, mib)
-	s := startSite(t, disk(0, server.Path), disk(1, rig.FileIn(t, rig.NewFilesystem(t, "xfs").Dir, "disk", mib), "direct = true"))
+	s := startTargetProcess(t, disk(0, server.Path), disk(1, rig.FileIn(t, rig.NewFilesystem(t, "xfs").Dir, "disk", mib), "direct = true"))
 	p := s.login("host")
 	works(t, p, 0)
 	works(t, p, 1)
@@ -108,7 +108,7 @@ func TestSessionLeavesItsRingBehindForAnotherDomain(t *testing.T) {
 func TestBusyDeviceHoldsUpNoOtherDisk(t *testing.T) {
 	const sessions, depth = 8, 32
 	device, behind := rig.NewSlowDevice(t)
-	s := startSite(t, disk(0, device), disk(1, "memory:1M"))
+	s := startTargetProcess(t, disk(0, device), disk(1, "memory:1M"))
 	var hosts []*rig.Peer
 	for i := range sessions {
 		hosts = append(hosts, s.login(fmt.Sprint("host", i)))
@@ -137,7 +137,7 @@ func TestReloadsGoOnBesideAStoppedFileServer(t *testing.T) {
 	t.Parallel()
 	served, late := rig.NewFileServer(t, mib), rig.NewFileServer(t, mib)
 	nas, memory := disk(0, served.Path, "size = '1M'"), disk(1, "memory:1M")
-	s := startSite(t, nas, memory)
+	s := startTargetProcess(t, nas, memory)
 	kept, revoked := s.login("kept"), s.login("revoked")
 	works(t, kept, 0)
 	resume, resumeLate := served.Stop(), late.Stop()
@@ -164,7 +164,7 @@ func TestFilesAreCreatedAndGrownOnceTheirFilesystemThaws(t *testing.T) {
 	t.Parallel()
 	frozen := rig.NewFilesystem(t, "xfs")
 	old, created := rig.FileIn(t, frozen.Dir, "old", mib), filepath.Join(frozen.Dir, "new")
-	s := startSite(t, disk(0, old))
+	s := startTargetProcess(t, disk(0, old))
 	writer, thaw := s.login("writer"), frozen.Freeze()
 	postWrite(writer, 0, 0, 1)
 	bystander := rig.FileIn(t, rig.MemoryDir(t), "bystander", mib)
@@ -188,7 +188,7 @@ func TestCutThatWaitsForItsStorageIsNotSilentlyKept(t *testing.T) {
 	t.Parallel()
 	frozen := rig.NewFilesystem(t, "xfs")
 	path := rig.FileIn(t, frozen.Dir, "disk", 2*mib)
-	s := startSite(t, disk(0, path))
+	s := startTargetProcess(t, disk(0, path))
 	thaw := frozen.Freeze()
 	says(t, s.reload(disk(0, path, "size = '1M'", "allow_shrink = true")), "keeps its size")
 	s.write(disk(0, path, "size = '2M'"))
@@ -201,7 +201,7 @@ func TestCutThatWaitsForItsStorageIsNotSilentlyKept(t *testing.T) {
 func TestDiskThatStallsJustAfterOpeningHoldsUpNoRevocation(t *testing.T) {
 	t.Parallel()
 	served, frozen := rig.NewFileServer(t, mib), rig.NewFilesystem(t, "xfs")
-	s := startSite(t, disk(0, "memory:1M"))
+	s := startTargetProcess(t, disk(0, "memory:1M"))
 	revoked, thaw := s.login("revoked"), frozen.Freeze()
 	s.write(disk(0, "memory:1M"), disk(1, served.Path), disk(2, frozen.Dir+"/new", "size = '1M'", "create = true"), onlyKept)
 	s.Signal(syscall.SIGHUP)
@@ -232,7 +232,7 @@ func TestHealthIsShownWithItsReason(t *testing.T) {
 	t.Parallel()
 	frozen, dir := rig.NewFilesystem(t, "xfs"), rig.MemoryDir(t)
 	deleted, replaced := rig.FileIn(t, dir, "deleted", mib), rig.FileIn(t, dir, "replaced", mib)
-	s := startSite(t, disk(0, rig.FileIn(t, frozen.Dir, "disk", mib)), disk(1, deleted), disk(2, replaced), disk(3, dir+"/absent"), disk(4, "memory:1M"))
+	s := startTargetProcess(t, disk(0, rig.FileIn(t, frozen.Dir, "disk", mib)), disk(1, deleted), disk(2, replaced), disk(3, dir+"/absent"), disk(4, "memory:1M"))
 	p, thaw := s.login("host"), frozen.Freeze()
 	postWrite(p, 0, 0, 1)
 	rig.Check(t, os.Remove(deleted))
@@ -260,7 +260,7 @@ func TestHealthIsShownWithItsReason(t *testing.T) {
 }
 
 func TestUnreadLogBlocksNothing(t *testing.T) {
-	s := newSite(t, disk(0, "memory:1M"))
+	s := newTargetProcess(t, disk(0, "memory:1M"))
 	unread, log, err := os.Pipe()
 	rig.Check(t, err)
 	defer unread.Close()

@@ -18,7 +18,7 @@ const (
 
 // stallMany stalls many disks on three filesystems, each with a session whose writes wait. It calls
 // beside before the stall and during it, and returns the most threads and memory that the server had.
-func stallMany(t testing.TB, direct bool, beside func(s *site)) (threads, residentKiB int) {
+func stallMany(t testing.TB, direct bool, beside func(s *targetProcess)) (threads, residentKiB int) {
 	filesystems := []*rig.Filesystem{rig.NewFilesystem(t, "xfs"), rig.NewFilesystem(t, "ext4"), rig.NewFilesystem(t, "xfs")}
 	var tables []string
 	for lun := range manyDisks {
@@ -26,7 +26,7 @@ func stallMany(t testing.TB, direct bool, beside func(s *site)) (threads, reside
 		tables = append(tables, disk(lun, path, fmt.Sprint("direct = ", direct)))
 	}
 	tables = append(tables, disk(healthyLUN, rig.FileIn(t, rig.MemoryDir(t), "healthy", 64*mib)))
-	s := startSite(t, tables...)
+	s := startTargetProcess(t, tables...)
 	var hosts []*rig.Peer
 	for lun := range uint16(manyDisks) {
 		hosts = append(hosts, s.login(fmt.Sprint("host", lun)))
@@ -70,7 +70,7 @@ func stallMany(t testing.TB, direct bool, beside func(s *site)) (threads, reside
 func TestThousandStalledDisks(t *testing.T) {
 	for _, direct := range []bool{false, true} {
 		t.Run(fmt.Sprint("direct=", direct), func(t *testing.T) {
-			threads, residentKiB := stallMany(t, direct, func(s *site) { works(t, s.login("healthy"), healthyLUN) })
+			threads, residentKiB := stallMany(t, direct, func(s *targetProcess) { works(t, s.login("healthy"), healthyLUN) })
 			t.Logf("%d threads, %d MiB", threads, residentKiB>>10)
 			if threads >= 1000 || residentKiB >= 1<<20 {
 				t.Error("the server must stay under 1,000 threads and 1 GiB")
@@ -84,7 +84,7 @@ func TestThousandStalledDisks(t *testing.T) {
 func BenchmarkBesideStalledDisks(b *testing.B) {
 	patterns := []string{"randread", "randwrite"}
 	iops := map[string][]float64{}
-	threads, residentKiB := stallMany(b, false, func(s *site) {
+	threads, residentKiB := stallMany(b, false, func(s *targetProcess) {
 		for _, scheme := range []string{"iscsi", "iser+tcp"} {
 			for _, pattern := range patterns {
 				url := fmt.Sprintf("%s://%s/%s/%d", scheme, s.address, rig.TargetName, healthyLUN)

@@ -45,7 +45,7 @@ func Wrap(store api.RemoteBackingStore, options Options) (backend.Backend, error
 type adapter struct {
 	store   api.RemoteBackingStore
 	options Options
-	turn    sync.Mutex
+	mu      sync.Mutex
 }
 
 // call makes one call on the store, about a range.
@@ -54,8 +54,8 @@ func (a *adapter) call(off, length int64, f func() (int, error)) (int, error) {
 		return 0, fmt.Errorf("%d bytes at %d are outside a store of %d: %w", length, off, a.options.Size, syscall.EINVAL)
 	}
 	if !a.options.Concurrent {
-		a.turn.Lock()
-		defer a.turn.Unlock()
+		a.mu.Lock()
+		defer a.mu.Unlock()
 	}
 	return f()
 }

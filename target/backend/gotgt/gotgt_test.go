@@ -78,7 +78,8 @@ func TestCallsTakeTurns(t *testing.T) {
 	for range 50 {
 		callers.Go(func() { everyCall(b, 0) })
 	}
-	if callers.Wait(); calls != 200 {
+	callers.Wait()
+	if calls != 200 {
 		t.Errorf("counted %d calls of 200", calls)
 	}
 }

@@ -39,7 +39,8 @@ import (
 	"github.com/goiser/goiser/target/backend"
 )
 
-// errUnconfirmed sends a read to ReadAt, which may ask the cluster whether it is stale.
+// errUnconfirmed makes the target repeat a read with ReadAt, which can check with the cluster that this gateway
+// still has the lock.
 var errUnconfirmed = errors.New("the read was short, or may be stale")
 
 // aio is a session's asynchronous calls, which go-ceph lacks.
@@ -60,12 +61,15 @@ type aioSlot struct {
 }
 
 func newAIO(s *session, fresh func() bool) *aio {
-	// The lock belongs to this very handle, which go-ceph does not give out.
+	// This reads a private field of go-ceph, because no supported call will do. go-ceph has no asynchronous I/O
+	// and does not export its rbd_image_t. A second handle from rbd_open could not write, since the exclusive
+	// lock belongs to the handle that took it. The alternative is our own cgo for every librbd call in this
+	// package. TestGoCephHasTheHandle fails if an upgrade of go-ceph changes the field.
 	handle := reflect.ValueOf(s.image).Elem().FieldByName("image").UnsafePointer()
 	return &aio{image: C.rbd_image_t(handle), users: &s.users, fresh: fresh}
 }
 
-// close follows the last transfer. It accepts nil.
+// close must be called after the last transfer has ended. The receiver may be nil.
 func (a *aio) close() {
 	if a != nil {
 		a.pinned.Unpin()

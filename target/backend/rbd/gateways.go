@@ -18,32 +18,32 @@ import (
 )
 
 const (
-	// lease is how long a gateway relies on having seen itself hold the lock. One that takes the
-	// lock without a handover lets that long pass before it does any I/O.
+	// lease is how long a gateway trusts its last check that it holds the lock. A gateway that takes the lock
+	// without a handover waits that long before it does any I/O.
 	lease = time.Second
-	// handoverTime is how long a takeover waits for the active gateway to hand over.
-	handoverTime = time.Second
-	// answerTime is how long the gateways get for any other message.
-	answerTime = 3 * time.Second
+	// handoverTimeout is how long a takeover waits for the active gateway to hand over.
+	handoverTimeout = time.Second
+	// notifyTimeout is how long the gateways get for any other message.
+	notifyTimeout = 3 * time.Second
 )
 
 // gateway is an image that this server shares with others.
 type gateway struct {
 	image
 	active    atomic.Bool
-	confirmed atomic.Pointer[time.Time] // the lock was this gateway's then, or later
+	confirmed atomic.Pointer[time.Time] // The latest time at which this gateway is known to have held the lock.
 
 	joining sync.Mutex
 	name    string
 
-	// turn orders changes to the lock, to the view and to its observers. It is never
+	// viewMu orders changes to the lock, to the view and to its observers. It is never
 	// held while waiting for another gateway.
-	turn      sync.Mutex
+	viewMu    sync.Mutex
 	view      backend.View
 	observers []*func(backend.View)
 
-	stop, doubt chan struct{}
-	keeper      sync.WaitGroup
+	stop, recheck chan struct{}
+	background    sync.WaitGroup
 }
 
 // message is what one gateway tells the others. Any message makes them look at
@@ -53,17 +53,17 @@ type message struct {
 	Note  []byte `json:"note,omitempty"`
 }
 
-// meetingPoint is the object that gateways watch. Every image has it, it goes
+// notifyObject is the object that gateways watch. Every image has it, it goes
 // when the image does, and unlike the header librbd does not watch it.
-func (g *gateway) meetingPoint() string { return "rbd_id." + g.at.image }
+func (g *gateway) notifyObject() string { return "rbd_id." + g.at.image }
 
-// tell returns the sessions that answered in time.
-func (g *gateway) tell(s *session, m message, timeout time.Duration) (answered []uint64, err error) {
+// notify returns the sessions that answered in time.
+func (g *gateway) notify(s *session, m message, timeout time.Duration) (answered []uint64, err error) {
 	text, err := json.Marshal(m)
 	if err != nil {
 		return nil, err
 	}
-	acks, _, err := s.pool.NotifyWithTimeout(g.meetingPoint(), text, timeout)
+	acks, _, err := s.pool.NotifyWithTimeout(g.notifyObject(), text, timeout)
 	if err = translate(err); err != nil && !errors.Is(err, syscall.ETIMEDOUT) {
 		return nil, fmt.Errorf("cannot reach the other gateways (%w): check that the image still has its name", err)
 	}
@@ -73,28 +73,27 @@ func (g *gateway) tell(s *session, m message, timeout time.Duration) (answered [
 	return answered, nil
 }
 
-// hear acts on a message. An error must go unanswered.
-func (g *gateway) hear(s *session, text []byte) error {
+// handleMessage acts on a message. An error must go unanswered.
+func (g *gateway) handleMessage(s *session, text []byte) error {
 	var m message
 	if err := json.Unmarshal(text, &m); err != nil {
 		return err
 	}
-	g.turn.Lock()
-	defer g.turn.Unlock()
+	g.viewMu.Lock()
+	defer g.viewMu.Unlock()
 	if m.Yield == s.client {
 		g.standBy()
 		return translate(s.image.LockRelease())
 	}
-	if err := g.look(s, m.Note); g.active.Load() {
+	if err := g.loadView(s, m.Note); g.active.Load() {
 		return err
 	}
-	return nil // a standby looks again before it does any I/O
+	return nil // A standby loads the view again before it does any I/O.
 }
 
-// look reads the lock and then the state, and shows them to the observers. In that
-// order, a new holder cannot miss an Update that did not wait for it. The caller
-// has the turn.
-func (g *gateway) look(s *session, note []byte) error {
+// loadView reads the lock and then the state, and passes the view to the observers. Because of that order, a new
+// holder cannot miss an Update that did not wait for it. The caller holds viewMu.
+func (g *gateway) loadView(s *session, note []byte) error {
 	began := time.Now()
 	h, err := s.holder()
 	if err != nil {
@@ -117,22 +116,22 @@ func (g *gateway) look(s *session, note []byte) error {
 	}
 	g.size.Store(int64(size))
 	g.view = backend.View{Servers: len(st.Gateways), Self: self, Active: st.numberOf(h.client), Size: int64(size), Record: st.Record}
-	g.show(note)
+	g.publishView(note)
 	return nil
 }
 
 func (g *gateway) refresh(s *session) error {
-	g.turn.Lock()
-	defer g.turn.Unlock()
-	return g.look(s, nil)
+	g.viewMu.Lock()
+	defer g.viewMu.Unlock()
+	return g.loadView(s, nil)
 }
 
 func (g *gateway) standBy() {
 	g.view.Active = 0
-	g.show(nil)
+	g.publishView(nil)
 }
 
-func (g *gateway) show(note []byte) {
+func (g *gateway) publishView(note []byte) {
 	view := g.view
 	view.Note = note
 	g.active.Store(view.Active != 0 && view.Active == view.Self)
@@ -143,8 +142,8 @@ func (g *gateway) show(note []byte) {
 
 func (g *gateway) withinLease() bool { return time.Since(*g.confirmed.Load()) < lease }
 
-// confirm checks that what was just read is not stale. Blocklisting does not see
-// to that, because librbd answers from memory for objects that it believes absent.
+// confirm checks that what was just read is not stale. Blocklisting does not ensure that, because librbd answers
+// from memory for objects that it believes absent.
 func (g *gateway) confirm(s *session) error {
 	if g.withinLease() {
 		return nil
@@ -158,14 +157,14 @@ func (g *gateway) confirm(s *session) error {
 
 func (g *gateway) TakeOver() error {
 	return g.use(func(s *session) error {
-		h, err := g.rival(s)
+		h, err := g.otherHolder(s)
 		if err != nil {
 			return err
 		}
 		if h.client == 0 {
 			return g.acquire(s, !g.active.Load())
 		}
-		answered, err := g.tell(s, message{Yield: h.client}, handoverTime)
+		answered, err := g.notify(s, message{Yield: h.client}, handoverTimeout)
 		silent := !slices.Contains(answered, h.client)
 		if err == nil && silent {
 			err = s.evict(h)
@@ -179,8 +178,8 @@ func (g *gateway) TakeOver() error {
 
 var errForeignHolder = errors.New("a Ceph client that is not a gateway has the image's lock: stop it, or see `rbd lock ls`")
 
-// rival returns the other gateway that has the lock, if one has.
-func (g *gateway) rival(s *session) (holder, error) {
+// otherHolder returns the other gateway that has the lock, if one has.
+func (g *gateway) otherHolder(s *session) (holder, error) {
 	h, err := s.holder()
 	if err != nil || h.client == 0 || h.client == s.client {
 		return holder{}, err
@@ -196,19 +195,19 @@ func (g *gateway) rival(s *session) (holder, error) {
 // not know that it has lost the lock, its lease must run out first, or it could answer a read with
 // what this gateway has since overwritten.
 func (g *gateway) acquire(s *session, outlastLease bool) error {
-	g.turn.Lock()
+	g.viewMu.Lock()
 	err := translate(s.image.LockAcquire(librbd.LockModeExclusive))
 	if err == nil {
 		if outlastLease {
 			time.Sleep(lease)
 		}
-		err = g.look(s, nil)
+		err = g.loadView(s, nil)
 	}
-	g.turn.Unlock()
+	g.viewMu.Unlock()
 	if err != nil {
 		return fmt.Errorf("cannot take the image's lock: %w", err)
 	}
-	s.users.Go(func() { _, _ = g.tell(s, message{}, handoverTime) }) // they would soon see it anyway
+	s.users.Go(func() { _, _ = g.notify(s, message{}, handoverTimeout) }) // A failure is harmless, since their housekeeping soon sees the change.
 	return nil
 }
 
@@ -222,7 +221,7 @@ func (g *gateway) Update(change func(record []byte) (next, note []byte, err erro
 		if err != nil {
 			return err
 		}
-		if err := g.spread(s, note); err != nil {
+		if err := g.propagate(s, note); err != nil {
 			// It is stored, so this must not read as a refusal that can be retried.
 			return errors.New("a change of reservations may not be in force yet: " + err.Error())
 		}
@@ -230,16 +229,16 @@ func (g *gateway) Update(change func(record []byte) (next, note []byte, err erro
 	})
 }
 
-// spread returns once the active gateway has the stored state, or is no longer active.
-func (g *gateway) spread(s *session, note []byte) error {
+// propagate returns once the active gateway has the stored state, or is no longer active.
+func (g *gateway) propagate(s *session, note []byte) error {
 	if err := g.refresh(s); err != nil {
 		return err
 	}
-	h, err := g.rival(s)
+	h, err := g.otherHolder(s)
 	if err != nil && !errors.Is(err, errForeignHolder) {
 		return err
 	}
-	answered, err := g.tell(s, message{Note: note}, answerTime)
+	answered, err := g.notify(s, message{Note: note}, notifyTimeout)
 	if err != nil || h.client == 0 || slices.Contains(answered, h.client) {
 		return err
 	}

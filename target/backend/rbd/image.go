@@ -23,19 +23,19 @@ type image struct {
 	fresh       func() bool // whether what was just read is surely not stale
 
 	mu      sync.Mutex
-	session *session // nil between two
+	session *session // Nil while the gateway reconnects.
 }
 
 func open(at location) (backend.Backend, error) {
 	b := new(gateway)
 	b.at, b.fresh = at, func() bool { return at.ReadOnly || b.withinLease() }
-	if err := bounded(b.connect, b.disconnect); err != nil {
+	if err := withTimeout(b.connect, b.disconnect); err != nil {
 		return nil, err
 	}
 	if at.ReadOnly {
 		return &b.image, nil
 	}
-	b.stop, b.doubt = make(chan struct{}), make(chan struct{}, 1)
+	b.stop, b.recheck = make(chan struct{}), make(chan struct{}, 1)
 	return b, nil
 }
 
@@ -119,7 +119,7 @@ func (m *image) WriteAt([]byte, int64) (int, error) { return 0, syscall.EROFS }
 func (m *image) Sync() error { return nil }
 
 func (m *image) Close() error {
-	return bounded(func() error { m.disconnect(); return nil }, func() {})
+	return withTimeout(func() error { m.disconnect(); return nil }, func() {})
 }
 
 // do runs I/O that only the active gateway may do.
@@ -128,8 +128,8 @@ func (g *gateway) do(call func(*session) error) error {
 		return backend.ErrStandby
 	}
 	err := g.use(call)
-	if errors.Is(err, backend.ErrStandby) || errors.Is(err, syscall.EROFS) { // the latter: librbd has seen the lock go
-		g.lookAgain()
+	if errors.Is(err, backend.ErrStandby) || errors.Is(err, syscall.EROFS) { // EROFS means that librbd has seen the lock go.
+		g.requestRecheck()
 		return backend.ErrStandby
 	}
 	return err

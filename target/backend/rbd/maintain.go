@@ -12,7 +12,7 @@ import (
 	"github.com/goiser/goiser/target/backend"
 )
 
-// This file has what a pool asks of the backend of one of its disks. Only the holder of an image's
+// This file has the calls that a pool makes on the backend of one of its disks. Only the holder of an image's
 // lock can change the image, and the active gateway is that holder.
 
 // CreateSnapshot takes an RBD snapshot, or fails with backend.ErrStandby.
@@ -37,16 +37,16 @@ func (g *gateway) Grow(size int64) error {
 	})
 }
 
-// BreakAbandonedLock comes before Join. A server that crashes while it changes an image that it does
-// not serve leaves a lock that is no gateway's, and no gateway would ever take that.
+// BreakAbandonedLock is called before Join. A server that crashes while it changes an image that it does not
+// serve leaves a lock that belongs to no gateway, and gateways never break such a lock otherwise.
 //
 // As librbd does, it takes a holder for dead only once the cluster has dropped its watch, which is 30
 // seconds after a crash. It waits a little for a live one, and then fails with backend.ErrInUse.
 func (g *gateway) BreakAbandonedLock() error {
 	const interval = 100 * time.Millisecond
 	return g.use(func(s *session) error {
-		for deadline := time.Now().Add(answerTime); time.Now().Before(deadline); time.Sleep(interval) {
-			if _, err := g.rival(s); !errors.Is(err, errForeignHolder) {
+		for deadline := time.Now().Add(notifyTimeout); time.Now().Before(deadline); time.Sleep(interval) {
+			if _, err := g.otherHolder(s); !errors.Is(err, errForeignHolder) {
 				return err
 			}
 			if err := s.evictIfDead(); err != nil {

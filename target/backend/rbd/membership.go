@@ -13,16 +13,16 @@ import (
 
 func (g *gateway) Join(name string, observe func(backend.View)) (leave func(), err error) {
 	forget := func() {
-		g.turn.Lock()
-		defer g.turn.Unlock()
+		g.viewMu.Lock()
+		defer g.viewMu.Unlock()
 		g.observers = slices.DeleteFunc(g.observers, func(o *func(backend.View)) bool { return o == &observe })
 	}
-	err = bounded(func() error {
+	err = withTimeout(func() error {
 		if err := g.start(name); err != nil {
 			return err
 		}
-		g.turn.Lock()
-		defer g.turn.Unlock()
+		g.viewMu.Lock()
+		defer g.viewMu.Unlock()
 		g.observers = append(g.observers, &observe)
 		observe(g.view)
 		return nil
@@ -30,8 +30,8 @@ func (g *gateway) Join(name string, observe func(backend.View)) (leave func(), e
 	if err != nil {
 		return nil, fmt.Errorf("cannot join the gateways of RBD image %q: %w", g.at.image, err)
 	}
-	// While the cluster stalls there is no turn to be had, and nothing to observe.
-	return func() { _ = bounded(func() error { forget(); return nil }, func() {}) }, nil
+	// While the cluster stalls, viewMu stays locked and no observer is called, so leave may time out safely.
+	return func() { _ = withTimeout(func() error { forget(); return nil }, func() {}) }, nil
 }
 
 // start enrolls the gateway, the first time that it is called.
@@ -45,14 +45,15 @@ func (g *gateway) start(name string) error {
 		w, err := g.enroll(s, name, true)
 		if err == nil {
 			g.name = name
-			g.keeper.Go(func() { g.keep(w) })
+			g.background.Go(func() { g.housekeeping(w) })
 		}
 		return err
 	})
 }
 
-// enroll makes a session one of the gateways. One that starts becomes active
-// unless another is. One that returns was evicted, and leaves that to initiators.
+// enroll makes a session one of the gateways. A gateway that is starting becomes active unless another is. One
+// that rejoins after an eviction stays a standby until an initiator asks it to take over, unless it is the only
+// gateway.
 func (g *gateway) enroll(s *session, name string, starting bool) (w *watch, err error) {
 	if w, err = g.watch(s); err != nil {
 		return nil, err
@@ -70,7 +71,7 @@ func (g *gateway) enroll(s *session, name string, starting bool) (w *watch, err 
 	if err != nil {
 		return w, err
 	}
-	running, err := g.tell(s, message{}, answerTime)
+	running, err := g.notify(s, message{}, notifyTimeout)
 	if err != nil {
 		return w, err
 	}
@@ -89,7 +90,7 @@ func (g *gateway) enroll(s *session, name string, starting bool) (w *watch, err 
 	}); err != nil {
 		return w, err
 	}
-	if h.client == 0 && (starting || len(st.Gateways) == 1) && g.acquire(s, outlastLease) == nil { // another may be quicker
+	if h.client == 0 && (starting || len(st.Gateways) == 1) && g.acquire(s, outlastLease) == nil { // Another gateway may take the lock first.
 		return w, nil
 	}
 	return w, g.refresh(s)
@@ -97,25 +98,25 @@ func (g *gateway) enroll(s *session, name string, starting bool) (w *watch, err 
 
 // watch subscribes a session to the other gateways' messages.
 func (g *gateway) watch(s *session) (*watch, error) {
-	accept := func(sender uint64, text []byte) bool { return sender == s.client || g.hear(s, text) == nil }
-	return startWatch(s, g.meetingPoint(), accept, g.lookAgain)
+	accept := func(sender uint64, text []byte) bool { return sender == s.client || g.handleMessage(s, text) == nil }
+	return startWatch(s, g.notifyObject(), accept, g.requestRecheck)
 }
 
-func (g *gateway) lookAgain() {
+func (g *gateway) requestRecheck() {
 	select {
-	case g.doubt <- struct{}{}:
+	case g.recheck <- struct{}{}:
 	default:
 	}
 }
 
-// keep renews the lease, sees the image grow, and replaces a lost watch or session.
-func (g *gateway) keep(w *watch) {
+// housekeeping renews the lease, notices a new size, and replaces a lost watch or session.
+func (g *gateway) housekeeping(w *watch) {
 	ticker := time.NewTicker(lease / 2)
 	defer ticker.Stop()
 	for {
 		select {
 		case <-ticker.C:
-		case <-g.doubt:
+		case <-g.recheck:
 		case <-g.stop:
 			if w != nil {
 				w.end()
@@ -131,9 +132,9 @@ func (g *gateway) keep(w *watch) {
 		if err == nil {
 			continue
 		}
-		g.turn.Lock()
-		g.standBy() // it cannot tell what the reservations are
-		g.turn.Unlock()
+		g.viewMu.Lock()
+		g.standBy() // Without the state it cannot enforce the reservations.
+		g.viewMu.Unlock()
 		if errors.Is(err, backend.ErrStandby) {
 			w = g.rejoin(w)
 		}
@@ -151,7 +152,7 @@ func (g *gateway) rewatch(s *session, w *watch) (*watch, error) {
 	return g.watch(s)
 }
 
-// rejoin replaces the session. After a failure there is none, and keep tries again.
+// rejoin replaces the session. After a failure there is none, and housekeeping tries again.
 func (g *gateway) rejoin(old *watch) (w *watch) {
 	if old != nil {
 		old.end()
@@ -173,10 +174,10 @@ func (g *gateway) rejoin(old *watch) (w *watch) {
 
 func (g *gateway) Close() error {
 	close(g.stop)
-	return bounded(func() error {
+	return withTimeout(func() error {
 		g.joining.Lock()
 		defer g.joining.Unlock()
-		g.keeper.Wait()
+		g.background.Wait()
 		g.disconnect()
 		return nil
 	}, func() {})

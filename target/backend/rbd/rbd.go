@@ -1,14 +1,13 @@
-// Package rbd is a backend on a Ceph RBD image. It needs the build tag ceph, and
-// librbd.
+// Package rbd serves a Ceph RBD image as a disk. Call [Open], and give the result to a target as a disk's
+// backend. It needs librbd, and the build tag ceph.
 //
-// Any number of servers, the gateways, can open one image. The one that holds
-// the image's exclusive lock is active, and the others stand by:
+// Several servers, called gateways, can open the same image. The one that holds the image's exclusive lock is
+// active and does the I/O, and the others stand by:
 //
-//   - What they agree on is one value on the image's header object (state.go).
-//   - They reach each other by watch and notify (gateways.go).
-//   - A gateway that has to answer, and does not, has its lock broken. That
-//     blocklists its session, so Ceph refuses whatever it does on waking, and it
-//     comes back with a new session, as a standby.
+//   - They share their list and the disk's reservations in one value on the image's header object.
+//   - They reach each other with RADOS watch and notify, so they need no network of their own.
+//   - If the active gateway does not answer, another breaks its lock and blocklists its session. Ceph
+//     then refuses all that it still sends, and it comes back as a standby with a new session.
 package rbd
 
 import (

@@ -18,11 +18,11 @@ import (
 	"github.com/goiser/goiser/target/backend"
 )
 
-// patience bounds opening, joining and closing. I/O has no bound: a write that
-// was given up on could still land, after a newer one.
-const patience = 15 * time.Second
+// openTimeout bounds opening, joining and closing. I/O has no timeout, because a write that was given up on
+// could still land after a newer one.
+const openTimeout = 15 * time.Second
 
-var errNoAnswer = fmt.Errorf("the cluster did not answer within %v: check `ceph status`", patience)
+var errNoAnswer = fmt.Errorf("the cluster did not answer within %v: check `ceph status`", openTimeout)
 
 const nonBlocking = "rbd_non_blocking_aio"
 
@@ -69,7 +69,8 @@ func dial(at location) (*session, error) {
 
 func (s *session) openImage(at location) (err error) {
 	for _, pool := range []**rados.IOContext{&s.pool, &s.statePool} {
-		if *pool, err = s.conn.OpenPool(at.pool, at.namespace); err != nil {
+		*pool, err = s.conn.OpenPool(at.pool, at.namespace)
+		if err != nil {
 			return translate(err)
 		}
 	}
@@ -144,9 +145,9 @@ func translate(err error) error {
 
 func fromCode(negative int) error { return translate(syscall.Errno(-negative)) }
 
-// bounded waits for a call that cannot be interrupted. If patience runs out and
-// the call succeeds later, it is undone.
-func bounded(call func() error, undo func()) error {
+// withTimeout waits up to openTimeout for a call that cannot be interrupted. If the call succeeds after that,
+// undo is called.
+func withTimeout(call func() error, undo func()) error {
 	result, abandoned := make(chan error), make(chan struct{})
 	go func() {
 		err := call()
@@ -161,7 +162,7 @@ func bounded(call func() error, undo func()) error {
 	select {
 	case err := <-result:
 		return err
-	case <-time.After(patience):
+	case <-time.After(openTimeout):
 		close(abandoned)
 		return errNoAnswer
 	}

@@ -52,7 +52,8 @@ func (st *state) enroll(self member, running []uint64) error {
 		st.Gateways = append(st.Gateways, self)
 		return nil
 	case i < 0:
-		if i = slices.IndexFunc(st.Gateways, absent); i < 0 {
+		i = slices.IndexFunc(st.Gateways, absent)
+		if i < 0 {
 			return fmt.Errorf("the image has %d gateways, which is the limit: stop one", maxGateways)
 		}
 	}

@@ -13,13 +13,13 @@ type Channel struct {
 	batch       list // For Submit.
 	done        list // For Collect, which needs no lock to take these.
 	out         int  // Operations that Collect has yet to return.
-	launched    int  // Those of them that a Starter or a runner's ring has.
+	async       int  // How many of those a Starter or a runner's ring has.
 	collected   []*Op
 
-	news     atomic.Bool // Whether there is anything in finished.
-	mu       sync.Mutex
-	wake     func()
-	finished list
+	hasFinished atomic.Bool // Whether there is anything in finished.
+	mu          sync.Mutex
+	wake        func()
+	finished    list
 }
 
 // NewChannel returns a channel. The function wake tells the owner to call Collect. Any goroutine may
@@ -63,22 +63,23 @@ func (c *Channel) Backlog() int { return c.inlineReads }
 func (c *Channel) Busy() bool { return c.out > 0 }
 
 // AwaitsWorkers reports whether other threads of the scheduler have any of the channel's operations.
-func (c *Channel) AwaitsWorkers() bool { return c.out > c.launched }
+func (c *Channel) AwaitsWorkers() bool { return c.out > c.async }
 
 // Submit hands the workers what cannot run inline. The owner calls it once in each turn.
 func (c *Channel) Submit() {
 	for !c.batch.empty() {
 		// Neighbours that are for the same workers go together, under one lock.
 		var run list
-		to := c.batch.head.lane()
-		for !c.batch.empty() && c.batch.head.lane() == to {
+		to := c.batch.head.workQueue()
+		for !c.batch.empty() && c.batch.head.workQueue() == to {
 			run.push(c.batch.pop())
 		}
 		to.submit(run)
 	}
 }
 
-// SubmitAll is Submit for the operations that wait for a runner too, so that Interrupt finds them.
+// SubmitAll is Submit, but also hands over the operations that were to run inline, so that Queue.Interrupt finds
+// them.
 func (c *Channel) SubmitAll() {
 	c.batch.join(c.inline.take())
 	c.inlineReads = 0
@@ -87,17 +88,17 @@ func (c *Channel) SubmitAll() {
 
 // Collect returns the operations that have finished, in a slice that is valid until the next call.
 func (c *Channel) Collect() []*Op {
-	if c.news.Load() {
+	if c.hasFinished.Load() {
 		c.mu.Lock()
 		c.done.join(c.finished.take())
-		c.news.Store(false)
+		c.hasFinished.Store(false)
 		c.mu.Unlock()
 	}
 	c.collected = c.collected[:0]
 	for op := c.done.pop(); op != nil; op = c.done.pop() {
-		if op.launched {
-			op.launched = false
-			c.launched--
+		if op.async {
+			op.async = false
+			c.async--
 		}
 		c.collected = append(c.collected, op)
 	}
@@ -105,11 +106,11 @@ func (c *Channel) Collect() []*Op {
 	return c.collected
 }
 
-// deliver may be called from any goroutine.
+// deliver queues a finished operation for Collect, and wakes the owner. Any goroutine may call it.
 func (c *Channel) deliver(op *Op) {
 	c.mu.Lock()
 	c.finished.push(op)
-	first := !c.news.Swap(true)
+	first := !c.hasFinished.Swap(true)
 	c.mu.Unlock()
 	if first {
 		c.wake()

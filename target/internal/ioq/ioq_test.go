@@ -45,23 +45,23 @@ func (s *stallable) TryReadAt(p []byte, off int64) bool {
 	return s.inline
 }
 
-type reader struct{ housekeeping }
+type reader struct{ internalClient }
 
 func (reader) Run() error { return nil }
 
-type bench struct {
+type fixture struct {
 	*Scheduler
 	t      *testing.T
 	thawed chan struct{}
 }
 
-func newBench(t *testing.T) *bench {
-	b := &bench{NewScheduler(zap.NewNop()), t, make(chan struct{})}
+func newFixture(t *testing.T) *fixture {
+	b := &fixture{NewScheduler(zap.NewNop()), t, make(chan struct{})}
 	t.Cleanup(b.Close)
 	return b
 }
 
-func (b *bench) open(domain string, stalled bool) (*Queue, *stallable) {
+func (b *fixture) open(domain string, stalled bool) (*Queue, *stallable) {
 	s := &stallable{Backend: backend.NewNull(1 << 30), domain: domain, thawed: b.thawed}
 	if !stalled {
 		s.thawed = make(chan struct{})
@@ -70,7 +70,7 @@ func (b *bench) open(domain string, stalled bool) (*Queue, *stallable) {
 	return b.serve(s), s
 }
 
-func (b *bench) serve(storage backend.Backend) *Queue {
+func (b *fixture) serve(storage backend.Backend) *Queue {
 	v, err := volume.Open(storage, zap.NewNop())
 	if err != nil {
 		b.t.Fatal(err)
@@ -86,12 +86,12 @@ type session struct {
 	runner *Runner
 }
 
-func (b *bench) session(relieve func()) session {
+func (b *fixture) session(relieve func()) session {
 	return session{NewChannel(func() {}), b.NewRunner(relieve)}
 }
 
 // read takes one turn with some reads, and returns when nothing more can happen without time passing.
-func (b *bench) read(c session, q *Queue, count int) {
+func (b *fixture) read(c session, q *Queue, count int) {
 	for range count {
 		c.Start(&Op{Kind: Read, Queue: q, Client: reader{}, Data: make([]byte, 512)})
 	}
@@ -103,7 +103,7 @@ func (b *bench) read(c session, q *Queue, count int) {
 	synctest.Wait()
 }
 
-func (b *bench) collects(c session, want int) {
+func (b *fixture) collects(c session, want int) {
 	b.t.Helper()
 	synctest.Wait()
 	if got := len(c.Collect()); got != want {
@@ -114,7 +114,7 @@ func (b *bench) collects(c session, want int) {
 func TestStalledVolumesLeaveWorkersAtEveryLevel(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const domains, volumes, reads = 40, 3, 2 * VolumeWorkers
-		b := newBench(t)
+		b := newFixture(t)
 		stuck, other := b.session(nil), b.session(nil)
 		total := 0
 		for d := range domains {
@@ -140,7 +140,7 @@ func TestStalledVolumesLeaveWorkersAtEveryLevel(t *testing.T) {
 
 func TestBlockedOwnerIsRelievedUntilItsVolumeProvesQuick(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := newBench(t)
+		b := newFixture(t)
 		q, s := b.open("", true)
 		s.inline = true
 		relieved := make(chan time.Time, 1)
@@ -157,9 +157,9 @@ func TestBlockedOwnerIsRelievedUntilItsVolumeProvesQuick(t *testing.T) {
 		close(b.thawed)
 		b.collects(c, 4)
 
-		for _, tries := range []int32{1, 1 + proofCalls} {
-			b.read(c, q, proofCalls)
-			b.collects(c, proofCalls)
+		for _, tries := range []int32{1, 1 + recoveryCalls} {
+			b.read(c, q, recoveryCalls)
+			b.collects(c, recoveryCalls)
 			if s.tries.Load() != tries {
 				t.Errorf("%d calls were inline, want %d", s.tries.Load(), tries)
 			}
@@ -170,7 +170,7 @@ func TestBlockedOwnerIsRelievedUntilItsVolumeProvesQuick(t *testing.T) {
 func TestRunOfSlowCallsIsRelieved(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const reads = 100
-		b := newBench(t)
+		b := newFixture(t)
 		q, s := b.open("", false)
 		s.inline, s.latency = true, watchInterval/3
 		relieved := make(chan struct{})
@@ -188,7 +188,7 @@ func TestRunOfSlowCallsIsRelieved(t *testing.T) {
 
 func TestHeldVolumeKeepsItsOperationsQueued(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := newBench(t)
+		b := newFixture(t)
 		q, _ := b.open("", false)
 		release, err := q.Volume().Hold(t.Context())
 		if err != nil {
@@ -207,9 +207,9 @@ func TestHeldVolumeKeepsItsOperationsQueued(t *testing.T) {
 
 func TestVolumeThatIsAlwaysALittleSlowGoesToWorkers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := newBench(t)
+		b := newFixture(t)
 		q, s := b.open("", false)
-		s.inline, s.latency = true, 2*proofTime
+		s.inline, s.latency = true, 2*quickCallTime
 		c := b.session(func() { t.Error("the watchdog saw so short a call") })
 		for range 5 * maxSlowRuns {
 			b.read(c, q, 1)
@@ -224,7 +224,7 @@ func TestVolumeThatIsAlwaysALittleSlowGoesToWorkers(t *testing.T) {
 
 func TestRunEndsAfterItsShareOfBytes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := newBench(t)
+		b := newFixture(t)
 		q, _ := b.open("", false)
 		c := b.session(nil)
 		for range 3 {
@@ -239,7 +239,7 @@ func TestRunEndsAfterItsShareOfBytes(t *testing.T) {
 
 // waiter is a client whose function waits for the thaw.
 type waiter struct {
-	housekeeping
+	internalClient
 	thawed chan struct{}
 }
 
@@ -251,7 +251,7 @@ func (w waiter) Run() error {
 func TestBulkOperationsHoldUpNoOthers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const count = 2 * VolumeWorkers
-		b := newBench(t)
+		b := newFixture(t)
 		memory, err := backend.NewMemory(1 << 20)
 		if err != nil {
 			t.Fatal(err)

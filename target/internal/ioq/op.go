@@ -6,10 +6,9 @@
 //   - Asynchronously, on io_uring (ring.go) or on a backend.Starter.
 //   - On a worker (workers.go), which blocks in the backend. Everything else runs there too.
 //
-// All three ways share the steps in this file: an operation takes its range lock, which also checks
-// that it has not been aborted; it touches the backend; it unlocks; and it settles, which decides
-// whether a flush must follow. The first two ways may give up at any step, and a worker then starts
-// the operation afresh.
+// All three ways share the steps in this file. An operation takes its range lock, which also checks that it has
+// not been aborted. It calls the backend, unlocks, and then decides whether a flush must follow. The first two
+// ways may give up at any step, and a worker then starts the operation afresh.
 //
 // A server has one Scheduler, each volume has a Queue, each reactor a Runner, and each session a Channel.
 package ioq
@@ -32,8 +31,8 @@ const (
 	Write
 	// Call runs the client's function, which works on the volume.
 	Call
-	// Bulk is a Call that may cover far more bytes than it carries. It waits in a queue of its own, so
-	// that many of them do not hold up a flush.
+	// Bulk is a Call that may cover far more bytes than it carries, such as a discard. It waits in a queue of its
+	// own, so that many of them do not hold up a flush.
 	Bulk
 	// Control runs a function that changes the disk's state. It has workers of its own, so that a
 	// host can fence another whose writes fill the queue.
@@ -41,14 +40,14 @@ const (
 	// Copy runs a function that works on other volumes too. It has workers of its own, so that a
 	// stall of one of those does not use up this volume's.
 	Copy
-	// flush is what is left of a Write that has reached a cache, and must be durable.
+	// flush is the second step of a durable Write whose data has so far reached only a cache.
 	flush
 )
 
 // Client is whoever an operation is done for. Any goroutine may call its methods, and only Run may block.
 type Client interface {
 	volume.Owner
-	// Aborted reports whether nobody wants the outcome any more. Check fails then too.
+	// Aborted reports whether the operation has been aborted. Check then fails too.
 	Aborted() bool
 	// WriteThrough reports whether every write must be durable now.
 	WriteThrough() bool
@@ -56,8 +55,8 @@ type Client interface {
 	Run() error
 }
 
-// Op is an operation. Its client sets the exported fields but Err and View, and leaves them and the bytes of
-// Data alone from Start until Collect returns it. It can then be used again.
+// Op is an operation. Its client sets all exported fields except Err and View. From Start until Collect returns
+// the operation, the client must not touch them or the bytes of Data. It can then use the Op again.
 type Op struct {
 	Kind   Kind
 	Queue  *Queue
@@ -82,8 +81,8 @@ type Op struct {
 	lock     volume.Lock
 	ticket   volume.Ticket    // Counts it as pending while it is queued or asynchronous.
 	transfer backend.Transfer // What io_uring or a Starter is given.
-	launched bool             // Whether its channel counts it as asynchronous. Only the channel's owner uses this.
-	started  atomic.Bool      // Whether one of those has it.
+	async    bool             // Whether its channel counts it as asynchronous. Only the channel's owner uses this.
+	started  atomic.Bool      // Whether io_uring or a Starter has it.
 }
 
 func (op *Op) volume() *volume.Volume { return op.Queue.volume }
@@ -106,10 +105,10 @@ func (op *Op) EndView() {
 	}
 }
 
-// settle ends a transfer that has touched the backend, and reports whether the operation is done.
-// If it is not, a flush must follow. The client is asked only after the write, so a write that
-// races with the cache being turned off is either flushed here, or by whoever turned it off.
-func (op *Op) settle(err error, wasDurable bool) (done bool) {
+// finishTransfer unlocks a transfer that has called the backend, and reports whether the operation is done. If
+// it is not, a flush must follow. It asks the client about write-through only after the write, so a write that
+// races with the cache being turned off is flushed either here or by whoever turned it off.
+func (op *Op) finishTransfer(err error, wasDurable bool) (done bool) {
 	op.volume().Unlock(&op.lock)
 	switch {
 	case err != nil || !op.mustBeDurable():
@@ -136,16 +135,16 @@ func (op *Op) Transfer(precondition func() error) error {
 	}
 	durably := op.mustBeDurable() && v.CanWriteDurably()
 	if err == nil {
-		err = op.move(durably)
+		err = op.callBackend(durably)
 	}
-	if !op.settle(err, durably) {
+	if !op.finishTransfer(err, durably) {
 		return v.Flush()
 	}
 	return op.Err
 }
 
-// move makes the blocking call of a Read or a Write, and notes how long it took.
-func (op *Op) move(durably bool) (err error) {
+// callBackend makes the blocking call of a Read or a Write, and notes how long it took.
+func (op *Op) callBackend(durably bool) (err error) {
 	v, began := op.volume(), time.Now()
 	switch {
 	case !op.writes():
@@ -185,48 +184,9 @@ func (c *completion) Complete(err error) {
 	}
 	v, ticket := op.volume(), op.ticket
 	defer v.End(ticket)
-	if op.settle(err, op.transfer.Durable) && err == nil {
+	if op.finishTransfer(err, op.transfer.Durable) && err == nil {
 		op.channel.deliver(op)
 	} else {
 		op.Queue.submit(op)
 	}
-}
-
-// list is a queue of operations that allocates nothing.
-type list struct{ head, tail *Op }
-
-func (l *list) empty() bool { return l.head == nil }
-
-func (l *list) push(op *Op) {
-	op.next = nil
-	l.join(list{op, op})
-}
-
-func (l *list) join(other list) {
-	switch {
-	case other.empty():
-	case l.empty():
-		*l = other
-	default:
-		l.tail.next, l.tail = other.head, other.tail
-	}
-}
-
-// pop returns the first operation, or nil.
-func (l *list) pop() *Op {
-	op := l.head
-	if op != nil {
-		l.head = op.next
-	}
-	if l.head == nil {
-		l.tail = nil // Or it would keep a session alive.
-	}
-	return op
-}
-
-// take empties the list, and returns what it held.
-func (l *list) take() list {
-	all := *l
-	*l = list{}
-	return all
 }

@@ -21,9 +21,9 @@ import (
 const (
 	// ringDepth bounds the transfers on one ring.
 	ringDepth = 256
-	// ringBatch is how many transfers are gathered before the kernel gets them. A longer batch saves
-	// calls, but then travels as one between the device and the initiator, and each idles while the
-	// other works.
+	// ringBatch is how many transfers are gathered before the kernel gets them. A longer batch saves system
+	// calls, but its transfers then finish together, so the device and the initiator each idle while the other
+	// works.
 	ringBatch = 2
 	// ringIdleTime is how long a ring outlasts its last transfer.
 	ringIdleTime = time.Second
@@ -37,7 +37,8 @@ const (
 // errRingDeclined sends a transfer to the workers, who report its real outcome.
 var errRingDeclined = errors.New("io_uring did not complete the transfer")
 
-// suitsRing makes no system call. The checks that need one are in push.
+// suitsRing reports whether a transfer can run on io_uring. It makes no system call, and leaves the checks that
+// need one to push.
 func suitsRing(op *Op) bool {
 	v := op.volume()
 	if v.File() == nil || op.writes() && !v.Properties().Uncached || v.Broken() != nil {
@@ -72,7 +73,7 @@ func newRing(mode uring.Mode, kernelWorkers int) (*ring, error) {
 
 func (r *ring) pending() int { return ringDepth - len(r.free) }
 
-// push may block. It reports whether the ring has taken the transfer.
+// push queues a transfer, and reports whether the ring has taken it. It may block.
 func (r *ring) push(op *Op) bool {
 	file, transfer := op.volume().File(), &op.transfer
 	fd, ok := file.ReadDescriptor(transfer.Data, transfer.Offset)
@@ -95,14 +96,14 @@ func (r *ring) push(op *Op) bool {
 	return true
 }
 
-// enter submits, which may block, and waits up to patience for a completion. If the ring fails, so
-// do the volumes that have transfers on it.
-func (r *ring) enter(patience time.Duration) {
+// enter submits the queued requests, which may block, and waits up to timeout for a completion. If the ring
+// fails, so do the volumes that have transfers on it.
+func (r *ring) enter(timeout time.Duration) {
 	if r.err != nil {
-		time.Sleep(min(patience, watchInterval)) // Completions are still posted.
+		time.Sleep(min(timeout, watchInterval)) // Completions are still posted.
 		return
 	}
-	r.err = r.kernel.Enter(patience)
+	r.err = r.kernel.Enter(timeout)
 	if r.err == nil {
 		return
 	}
@@ -139,7 +140,9 @@ func (r *ring) complete(tag uint64, moved int) {
 
 // drain returns when the kernel is done with every transfer, and so with its buffer.
 func (r *ring) drain() {
-	for r.reap(); r.pending() > 0; r.reap() {
+	r.reap()
+	for r.pending() > 0 {
 		r.enter(ringIdleTime)
+		r.reap()
 	}
 }

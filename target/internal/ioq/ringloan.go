@@ -10,8 +10,9 @@ import (
 )
 
 const (
-	// A loan keeps a thread for as long as a stall lasts, and the kernel may add loanKernelWorkers to it.
-	// So a domain has at most one for each processor, and the server spareLoans more than that.
+	// A borrowed ring keeps its thread for as long as a stall lasts, and the kernel may add loanKernelWorkers
+	// more. To bound the threads, a domain may borrow one ring for each processor, and the whole server
+	// spareLoans more than that.
 	spareLoans        = 32
 	loanKernelWorkers = 8
 )
@@ -21,12 +22,12 @@ const (
 type loan struct {
 	*ring
 	domain   *domain
-	queue    *Queue // That of the latest transfer.
+	queue    *Queue // The queue of the latest transfer.
 	returned bool   // Whether it has been given back since the last trim.
 }
 
-// lender has the rings that are not on loan.
-type lender struct {
+// ringPool has the rings that are not on loan.
+type ringPool struct {
 	processors int
 
 	mu      sync.Mutex
@@ -36,25 +37,25 @@ type lender struct {
 }
 
 // borrow returns nil if there is no ring to be had. It does not block.
-func (l *lender) borrow(d *domain) (borrowed *loan) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	switch last := len(l.spare) - 1; {
-	case l.lent == l.processors+spareLoans || d.loans == l.processors:
+func (p *ringPool) borrow(d *domain) (borrowed *loan) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch last := len(p.spare) - 1; {
+	case p.lent == p.processors+spareLoans || d.loans == p.processors:
 		return nil
 	case last >= 0:
-		borrowed, l.spare = l.spare[last], l.spare[:last]
-	case time.Now().Before(l.retryAt):
+		borrowed, p.spare = p.spare[last], p.spare[:last]
+	case time.Now().Before(p.retryAt):
 		return nil
 	default:
 		r, err := newRing(uring.AnyThread, loanKernelWorkers)
 		if err != nil {
-			l.retryAt = time.Now().Add(ringRetryTime)
+			p.retryAt = time.Now().Add(ringRetryTime)
 			return nil
 		}
 		borrowed = &loan{ring: r}
 	}
-	l.lent++
+	p.lent++
 	d.loans++
 	borrowed.domain = d
 	runtime.LockOSThread()
@@ -62,33 +63,33 @@ func (l *lender) borrow(d *domain) (borrowed *loan) {
 }
 
 // giveBack takes a ring that has no transfers, from the goroutine that borrowed it.
-func (l *lender) giveBack(borrowed *loan) {
+func (p *ringPool) giveBack(borrowed *loan) {
 	runtime.UnlockOSThread()
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.lent--
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.lent--
 	borrowed.domain.loans--
 	borrowed.domain, borrowed.queue, borrowed.returned = nil, nil, true
 	if borrowed.err == nil {
-		l.spare = append(l.spare, borrowed)
+		p.spare = append(p.spare, borrowed)
 	} else {
 		borrowed.kernel.Close()
 	}
 }
 
-// settle waits for a ring's transfers, and gives it back. It accepts nil.
-func (l *lender) settle(borrowed *loan) {
+// drainAndReturn waits for a ring's transfers, and gives it back. It accepts nil.
+func (p *ringPool) drainAndReturn(borrowed *loan) {
 	if borrowed != nil {
 		borrowed.drain()
-		l.giveBack(borrowed)
+		p.giveBack(borrowed)
 	}
 }
 
 // trim closes the spare rings that have not been used since the last call, or all of them.
-func (l *lender) trim(all bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.spare = slices.DeleteFunc(l.spare, func(spare *loan) bool {
+func (p *ringPool) trim(all bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.spare = slices.DeleteFunc(p.spare, func(spare *loan) bool {
 		unused := all || !spare.returned
 		if unused {
 			spare.kernel.Close()

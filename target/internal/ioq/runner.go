@@ -7,11 +7,12 @@ import (
 )
 
 const (
-	// runBytes ends a run, so that one session's large writes do not hold up the reactor's others.
+	// runBytes bounds what one call of Run moves, so that one session's large writes do not hold up the reactor's
+	// other sessions.
 	runBytes = 256 << 10
-	// settledCalls is how many inline calls on one domain follow a call on another before a runner
-	// borrows a ring again. Each change of domain under a loan costs a new goroutine.
-	settledCalls = 1024
+	// sameDomainCalls is how many inline calls in a row must go to one domain, after a call to another, before a
+	// runner borrows a ring again. Changing domain while it has a ring costs a new goroutine.
+	sameDomainCalls = 1024
 )
 
 // Runner makes the inline calls of all the channels that one reactor serves, and drives the ring that
@@ -21,9 +22,9 @@ type Runner struct {
 	relieve   func()
 	watch     inlineWatch
 
-	loan       *loan  // The ring, while that has transfers.
-	lastDomain uint64 // That of the latest inline call.
-	unsettled  int    // How many more calls it must keep to that domain before it borrows a ring.
+	loan             *loan  // The ring, while that has transfers.
+	lastDomain       uint64 // The domain of the latest inline call.
+	callsUntilBorrow int    // How many more calls it must keep to that domain before it borrows a ring.
 }
 
 // NewRunner returns a runner. The function relieve starts a new goroutine for the reactor, in place of
@@ -36,9 +37,9 @@ type inlineRun struct {
 	mayBorrow bool
 }
 
-// Run runs some of a channel's reads and writes that are not expected to block, and reports whether
-// there were any. The caller is at a point where another goroutine could carry on in its place. If it
-// has been relieved, another has done so, and the caller must leave the runner and its channels alone.
+// Run runs some of a channel's reads and writes that are not expected to block, and reports whether there were
+// any. Call it only where another goroutine could take over the reactor. If relieved is true, one has done so,
+// and the caller must not touch the runner or its channels again.
 func (r *Runner) Run(c *Channel) (ran, relieved bool) {
 	if c.inline.empty() {
 		return false, false
@@ -63,7 +64,7 @@ func (r *Runner) endRun(run *inlineRun, owner bool) {
 	if owner {
 		r.loan = run.loan
 	} else {
-		r.scheduler.lender.settle(run.loan)
+		r.scheduler.rings.drainAndReturn(run.loan)
 	}
 }
 
@@ -72,7 +73,7 @@ func (r *Runner) endRun(run *inlineRun, owner bool) {
 func (r *Runner) runOnVolume(c *Channel, run *inlineRun, room int) (_ int, owner bool) {
 	q := c.inline.head.Queue
 	// Each call may turn into a blocked thread, so a domain that has one gets no more.
-	usable := !q.tripped() && q.domain.blocked.Load() == 0
+	usable := !q.inlineDisabled() && q.domain.blocked.Load() == 0
 	if usable && run.loan != nil && run.loan.domain != q.domain {
 		r.relieve() // This thread must stay with its ring.
 		return room, false
@@ -111,7 +112,7 @@ func (r *Runner) runOne(c *Channel, op *Op, run *inlineRun) (owner bool) {
 			c.deliver(op)
 		case needsWorker:
 			q.submit(op)
-		case launched, handedOver:
+		case startedAsync, handedOver:
 		}
 		return false
 	}
@@ -120,24 +121,24 @@ func (r *Runner) runOne(c *Channel, op *Op, run *inlineRun) (owner bool) {
 		c.done.push(op)
 	case needsWorker:
 		c.batch.push(op)
-	case launched:
-		op.launched = true
-		c.launched++
+	case startedAsync:
+		op.async = true
+		c.async++
 	case handedOver:
 	}
 	return true
 }
 
-// noteDomain reports whether the runner's inline calls have kept to one domain of late.
-func (r *Runner) noteDomain(d *domain) (settled bool) {
+// noteDomain records the domain of an inline call, and reports whether the runner may borrow a ring.
+func (r *Runner) noteDomain(d *domain) (mayBorrow bool) {
 	switch {
 	case r.lastDomain != d.id && r.lastDomain != 0:
-		r.unsettled = settledCalls
-	case r.unsettled > 0:
-		r.unsettled--
+		r.callsUntilBorrow = sameDomainCalls
+	case r.callsUntilBorrow > 0:
+		r.callsUntilBorrow--
 	}
 	r.lastDomain = d.id
-	return r.unsettled == 0
+	return r.callsUntilBorrow == 0
 }
 
 // Turn gives the kernel what is left of the ring's batch, and completes the transfers that have ended.
@@ -158,7 +159,7 @@ func (r *Runner) Turn() reactor.Outcome {
 	l.reap()
 	if l.pending() == 0 {
 		r.loan = nil
-		r.scheduler.lender.giveBack(l)
+		r.scheduler.rings.giveBack(l)
 	} else if l.pending() == pending {
 		return reactor.Idle
 	}
@@ -189,4 +190,4 @@ func (r *Runner) Interest() (_ reactor.Interest, exists bool) {
 }
 
 // Close waits for the transfers on the ring.
-func (r *Runner) Close() { r.scheduler.lender.settle(r.loan) }
+func (r *Runner) Close() { r.scheduler.rings.drainAndReturn(r.loan) }

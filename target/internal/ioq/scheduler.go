@@ -12,12 +12,12 @@ import (
 	"github.com/goiser/goiser/target/internal/volume"
 )
 
-// Scheduler has a server's workers and rings, its watchdog, and the goroutine that reviews health.
+// Scheduler has a server's workers and rings, its watchdog, and the goroutine that does housekeeping.
 type Scheduler struct {
 	log      *zap.Logger
-	epoch    time.Time // Time since it is cheaper to read than the time of day.
+	epoch    time.Time // Reading the time since an epoch is cheaper than reading the time of day.
 	watchdog watchdog
-	lender   lender
+	rings    ringPool
 	running  atomic.Int32 // Workers that have an operation.
 
 	stop    chan struct{}
@@ -37,25 +37,25 @@ type domain struct {
 	pools  [classes]pool
 	thread ringThread
 
-	loans   int          // The lender's lock guards this.
+	loans   int          // The ring pool's lock guards this.
 	blocked atomic.Int32 // Inline calls whose goroutines the watchdog has relieved.
 }
 
 // NewScheduler returns a scheduler, which the caller closes.
 func NewScheduler(log *zap.Logger) *Scheduler {
 	s := &Scheduler{
-		log: log, epoch: time.Now(), lender: lender{processors: runtime.GOMAXPROCS(0)},
+		log: log, epoch: time.Now(), rings: ringPool{processors: runtime.GOMAXPROCS(0)},
 		domains: map[string]*domain{}, stop: make(chan struct{}), stopped: make(chan struct{}),
 	}
-	go s.review()
+	go s.housekeeping()
 	return s
 }
 
-// Close follows that of every queue.
+// Close stops the scheduler. Close every queue first.
 func (s *Scheduler) Close() {
 	close(s.stop)
 	<-s.stopped
-	s.lender.trim(true)
+	s.rings.trim(true)
 }
 
 // Open returns the queue of a volume. It does not block.
@@ -76,17 +76,17 @@ func (s *Scheduler) Open(v *volume.Volume) *Queue {
 	}
 	d.queues++
 	q := newQueue(s, s.lastID, v, d)
-	q.place, s.queues = len(s.queues), append(s.queues, q)
+	q.index, s.queues = len(s.queues), append(s.queues, q)
 	q.check()
 	return q
 }
 
-// forget takes a queue out of the reviews and its domain, and stops the domain if it was the last.
+// forget takes a queue out of the scheduler and its domain, and stops the domain if it was the last.
 func (s *Scheduler) forget(q *Queue) {
 	d := q.domain
 	s.mu.Lock()
 	end := len(s.queues) - 1
-	s.queues[q.place], s.queues[end].place = s.queues[end], q.place
+	s.queues[q.index], s.queues[end].index = s.queues[end], q.index
 	s.queues = slices.Delete(s.queues, end, end+1)
 	d.queues--
 	last := d.queues == 0

@@ -6,38 +6,39 @@ import (
 )
 
 const (
-	// A write was copied into a cache, and waited for no device, if it took less than cacheTime plus
-	// a nanosecond for each byte.
+	// A write that takes less than cacheTime, plus a nanosecond for each byte, is taken to have gone to a cache
+	// without waiting for a device.
 	cacheTime = 40 * time.Microsecond
-	// maxSlowWrites bounds the lead of slow writes over quick ones. From half of it, writes are
-	// expected to block.
+	// maxSlowWrites caps a score that each slow write raises by one, and each quick write lowers. From half of it
+	// up, writes are expected to block and go to workers.
 	maxSlowWrites = 8
-	// proofCalls is how many calls in a row, each under proofTime, let a volume that has tripped the
-	// watchdog run inline again.
-	proofCalls = 16
-	proofTime  = 2 * time.Millisecond
-	// Inline calls that keep a reactor for more than proofTime, plus callTime for each, are slow, though
-	// the watchdog may never see them. A lead of maxSlowRuns over quick ones trips their volume.
+	// After inline calls have been disabled, recoveryCalls calls in a row, each under quickCallTime, enable them
+	// again.
+	recoveryCalls = 16
+	quickCallTime = 2 * time.Millisecond
+	// A run of inline calls is slow if it takes more than quickCallTime, plus callTime for each call. The
+	// watchdog may never see it. Slow runs raise a score and quick ones lower it, and at maxSlowRuns the volume's
+	// inline calls are disabled.
 	callTime    = 100 * time.Microsecond
 	maxSlowRuns = 8
 )
 
-// speed is what a volume's blocking calls have shown of it. An update may lose a race with that of
-// another call, which is as good a sample.
+// speed records how fast a volume's calls have been. Concurrent updates may overwrite each other, which is
+// harmless, since either call is as good a sample.
 type speed struct {
-	slowWrites atomic.Int32
-	slowRuns   atomic.Int32
-	unproved   atomic.Int32 // How many more quick calls it takes to undo a trip.
+	slowWrites       atomic.Int32
+	slowRuns         atomic.Int32
+	quickCallsNeeded atomic.Int32 // How many more quick calls it takes to enable inline calls again.
 }
 
-// trip sends the volume's operations to the workers, after they have blocked inline.
-func (q *Queue) trip() {
-	q.speed.unproved.Store(proofCalls)
+// disableInline sends the volume's operations to the workers, after they have blocked inline.
+func (q *Queue) disableInline() {
+	q.speed.quickCallsNeeded.Store(recoveryCalls)
 	q.speed.slowWrites.Store(maxSlowWrites)
 	q.speed.slowRuns.Store(0)
 }
 
-func (q *Queue) tripped() bool { return q.speed.unproved.Load() > 0 }
+func (q *Queue) inlineDisabled() bool { return q.speed.quickCallsNeeded.Load() > 0 }
 
 // cachesWritesQuickly reports whether a blocking write is worth making inline. It hardly ever waits,
 // and the trip to a worker costs more than the write.
@@ -45,10 +46,10 @@ func (q *Queue) cachesWritesQuickly() bool {
 	return !q.volume.Properties().Uncached && q.speed.slowWrites.Load() < maxSlowWrites/2
 }
 
-// noteRun takes the time of some inline calls in a row. A very slow run counts as several, but never
-// trips the volume alone, since the thread may only have been preempted.
+// noteRun records how long some inline calls in a row took. A very slow run counts as several, but one alone
+// never disables inline calls, since the thread may only have been preempted.
 func (q *Queue) noteRun(took time.Duration, calls int) {
-	allowed, slow := proofTime+time.Duration(calls)*callTime, q.speed.slowRuns.Load()
+	allowed, slow := quickCallTime+time.Duration(calls)*callTime, q.speed.slowRuns.Load()
 	if took < allowed {
 		if slow > 0 {
 			q.speed.slowRuns.Store(slow - 1)
@@ -58,18 +59,18 @@ func (q *Queue) noteRun(took time.Duration, calls int) {
 	slow += int32(min(took/allowed, maxSlowRuns/2))
 	q.speed.slowRuns.Store(slow)
 	if slow >= maxSlowRuns {
-		q.trip()
+		q.disableInline()
 	}
 }
 
 func (q *Queue) noteSpeed(took time.Duration, bytes int, cachedWrite bool) {
 	s := &q.speed
-	if unproved := s.unproved.Load(); unproved > 0 {
+	if needed := s.quickCallsNeeded.Load(); needed > 0 {
 		// Uncached storage only starts its transfers inline, so it is enough that it answers.
-		if took < proofTime || q.volume.Properties().Uncached {
-			s.unproved.Store(unproved - 1)
+		if took < quickCallTime || q.volume.Properties().Uncached {
+			s.quickCallsNeeded.Store(needed - 1)
 		} else {
-			s.unproved.Store(proofCalls)
+			s.quickCallsNeeded.Store(recoveryCalls)
 		}
 	}
 	switch slow := s.slowWrites.Load(); {

@@ -10,16 +10,16 @@ import (
 )
 
 const (
-	// watchInterval is the time between the watchdog's looks. A run that it sees twice is
-	// waiting for storage, so a stall holds its reactor up for 20 to 40 ms. Each look wakes threads:
-	// at 5 ms, that cost a tenth of the speed at depth 1 on two cores.
+	// watchInterval is the time between the watchdog's scans. A run that it sees twice is waiting for storage, so
+	// a stall holds its reactor up for 20 to 40 ms. Each scan wakes threads: at 5 ms, that cost a tenth of the
+	// speed at depth 1 on two cores.
 	watchInterval = 20 * time.Millisecond
-	// idleLooks is how long the watchdog keeps watching a runner that makes no calls.
-	idleLooks = 5
+	// idleScans is for how many scans the watchdog keeps watching a runner that makes no calls.
+	idleScans = 5
 )
 
-// watchdog relieves the goroutines of runners that have blocked in an inline call. It sleeps while no
-// runner makes any.
+// watchdog finds runners that have blocked in an inline call, and relieves them: a new goroutine takes over the
+// reactor, and the blocked one exits when its call returns. It sleeps while no runner makes any calls.
 type watchdog struct {
 	mu      sync.Mutex
 	runners []*Runner
@@ -39,7 +39,7 @@ type inlineWatch struct {
 	// again decides who owns the runner afterwards.
 	calls   atomic.Uint64
 	runs    atomic.Uint64 // Counts the runs of calls.
-	queue   *Queue        // That of the latest call.
+	queue   *Queue        // The queue of the latest call.
 	watched atomic.Bool
 
 	// The watchdog's lock guards these.
@@ -80,23 +80,23 @@ func (w *watchdog) add(r *Runner) {
 	w.runners = append(w.runners, r)
 	switch {
 	case w.timer == nil:
-		w.timer, w.blocked = time.AfterFunc(watchInterval, w.look), map[blockedCall]volume.Ticket{}
+		w.timer, w.blocked = time.AfterFunc(watchInterval, w.scan), map[blockedCall]volume.Ticket{}
 	case len(w.runners) == 1:
 		w.timer.Reset(watchInterval)
 	}
 }
 
-func (w *watchdog) look() {
+func (w *watchdog) scan() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.runners = slices.DeleteFunc(w.runners, w.lookAt)
+	w.runners = slices.DeleteFunc(w.runners, w.scanRunner)
 	if len(w.runners) > 0 {
 		w.timer.Reset(watchInterval)
 	}
 }
 
-// lookAt reports whether the runner needs no more watching.
-func (w *watchdog) lookAt(r *Runner) (idle bool) {
+// scanRunner reports whether the runner needs no more watching.
+func (w *watchdog) scanRunner(r *Runner) (idle bool) {
 	watch := &r.watch
 	call := watch.calls.Load()
 	run := watch.runs.Load()
@@ -108,7 +108,7 @@ func (w *watchdog) lookAt(r *Runner) (idle bool) {
 		return false
 	}
 	watch.unchanged++
-	if watch.unchanged < idleLooks {
+	if watch.unchanged < idleScans {
 		return false
 	}
 	// A call that begins now either finds watched false, or is found here.
@@ -120,7 +120,7 @@ func (w *watchdog) lookAt(r *Runner) (idle bool) {
 
 func (w *watchdog) relieve(r *Runner, call uint64) {
 	q := r.watch.queue
-	q.trip()
+	q.disableInline()
 	q.domain.blocked.Add(1)
 	w.blocked[blockedCall{r, call}] = q.volume.Begin()
 	r.relieve()

@@ -33,20 +33,20 @@ const (
 	classes
 )
 
-func (op *Op) lane() *lane {
+func (op *Op) workQueue() *workQueue {
 	switch op.Kind {
 	case Bulk:
 		return &op.Queue.bulk
 	case Control:
-		return &op.Queue.lanes[controlClass]
+		return &op.Queue.workQueues[controlClass]
 	case Copy:
-		return &op.Queue.lanes[copyClass]
+		return &op.Queue.workQueues[copyClass]
 	}
-	return &op.Queue.lanes[dataClass]
+	return &op.Queue.workQueues[dataClass]
 }
 
-// lane is one volume's operations of one class. Its pool's lock guards it.
-type lane struct {
+// workQueue is one volume's operations of one class. Its pool's lock guards it.
+type workQueue struct {
 	queue   *Queue
 	pool    *pool
 	waiting list
@@ -54,58 +54,58 @@ type lane struct {
 	listed  bool // Whether it is in the pool's ready queue.
 }
 
-// pool is one domain's workers for one class. Each calls the next to the queue before it starts, so
-// a session wakes only one for a batch.
+// pool is one domain's workers for one class. A worker that takes an operation first wakes another worker for
+// the next, so a session wakes only one for a whole batch.
 type pool struct {
 	class class
 	limit int
 	total *atomic.Int32 // The workers that are running in the whole server.
 
 	mu       sync.Mutex
-	called   sync.Cond
-	ready    fifo.Queue[*lane] // Those with operations that wait. They take turns.
+	wakeup   sync.Cond
+	ready    fifo.Queue[*workQueue] // The queues with operations that wait, served round robin.
 	running  int
 	peak     int // The most that have run at once since the last trim.
 	idle     int
 	surplus  int  // Workers that have been woken to exit.
-	calling  bool // A worker has been called, and has yet to look at the queue.
+	waking   bool // Whether a worker has been woken, and has yet to look at the queue.
 	stopping bool
 	exited   sync.WaitGroup
 }
 
 func (p *pool) init(c class, total *atomic.Int32) {
-	p.class, p.limit, p.total, p.called.L = c, domainWorkers, total, &p.mu
+	p.class, p.limit, p.total, p.wakeup.L = c, domainWorkers, total, &p.mu
 	if c == controlClass {
 		p.limit = controlWorkers
 	}
 }
 
-// submit queues operations for the lane's workers.
-func (l *lane) submit(ops list) {
-	if l.pool.class == dataClass { // The others may wait for what is not this volume's storage.
+// submit queues operations for the workers.
+func (w *workQueue) submit(ops list) {
+	if w.pool.class == dataClass { // Other classes may wait for something else than this volume's storage, which is no stall.
 		for op := ops.head; op != nil; op = op.next {
-			op.ticket = l.queue.volume.Begin()
+			op.ticket = w.queue.volume.Begin()
 		}
 	}
-	l.pool.mu.Lock()
-	defer l.pool.mu.Unlock()
-	l.waiting.join(ops)
-	l.offer()
+	w.pool.mu.Lock()
+	defer w.pool.mu.Unlock()
+	w.waiting.join(ops)
+	w.offer()
 }
 
-// offer lets the pool's workers know if the lane has work.
-func (l *lane) offer() {
-	if !l.listed && !l.waiting.empty() {
-		l.listed = true
-		l.pool.ready.Push(l)
+// offer tells the pool's workers if the queue has work.
+func (w *workQueue) offer() {
+	if !w.listed && !w.waiting.empty() {
+		w.listed = true
+		w.pool.ready.Push(w)
 	}
-	l.pool.staff()
+	w.pool.wakeWorker()
 }
 
-// finish gives back an operation that was queued in the lane.
-func (l *lane) finish(op *Op, err error) {
-	if l.pool.class == dataClass {
-		l.queue.volume.End(op.ticket)
+// finish returns an operation that was in the queue to its channel.
+func (w *workQueue) finish(op *Op, err error) {
+	if w.pool.class == dataClass {
+		w.queue.volume.End(op.ticket)
 	}
 	if op.channel != nil { // The scheduler's own operations have none, and may be queued again by now.
 		op.Err = err
@@ -113,18 +113,18 @@ func (l *lane) finish(op *Op, err error) {
 	}
 }
 
-// sweep ends the operations that wait for a worker and may no longer run. A stalled backend could
+// removeBarred ends the operations that wait for a worker and may no longer run. A stalled backend could
 // keep them in the queue for ever.
-func (l *lane) sweep() {
-	l.pool.mu.Lock()
-	defer l.pool.mu.Unlock()
-	all := l.waiting.take()
+func (w *workQueue) removeBarred() {
+	w.pool.mu.Lock()
+	defer w.pool.mu.Unlock()
+	all := w.waiting.take()
 	for op := all.pop(); op != nil; op = all.pop() {
 		// A write that waits for its flush has been stored, so it is too late to refuse it.
 		if err := op.Client.Check(); err != nil && (op.Kind != flush || op.Client.Aborted()) {
-			l.finish(op, err)
+			w.finish(op, err)
 		} else {
-			l.waiting.push(op)
+			w.waiting.push(op)
 		}
 	}
 }
@@ -133,20 +133,22 @@ func (p *pool) hasRoom() bool {
 	return p.running == 0 || p.running < min(p.limit, (serverWorkers-int(p.total.Load()))/domainShare)
 }
 
-// mayRun leaves the data of a held volume in its queue, where it keeps no worker from other volumes.
-func (l *lane) mayRun() bool {
-	q, running := l.queue, l.running
-	if l.pool.class == dataClass {
-		if q.volume.Held() || l == &q.bulk && l.running >= q.bulkWorkers() {
+// mayRun reports whether the queue may have another worker. The data operations of a held volume stay queued, so
+// that they take no workers from other volumes.
+func (w *workQueue) mayRun() bool {
+	q, running := w.queue, w.running
+	if w.pool.class == dataClass {
+		if q.volume.Held() || w == &q.bulk && w.running >= q.bulkWorkers() {
 			return false
 		}
-		running = q.lanes[dataClass].running + q.bulk.running
+		running = q.workQueues[dataClass].running + q.bulk.running
 	}
-	return running < l.pool.limit-l.pool.running
+	return running < w.pool.limit-w.pool.running
 }
 
-// bulkWorkers returns how many Bulk operations may run at once. On a cache they use the processor or
-// wait for the file's lock, so a second would only take time from the reactors, and lock more against readers.
+// bulkWorkers returns how many Bulk operations may run at once. On cached storage they only use the processor or
+// wait for the file's lock. A second one would gain nothing, take time from the reactors, and lock more bytes
+// against readers.
 func (q *Queue) bulkWorkers() int {
 	if q.volume.Cached() {
 		return 1
@@ -154,34 +156,34 @@ func (q *Queue) bulkWorkers() int {
 	return VolumeWorkers / 2
 }
 
-// next moves a lane that may run to the front of the ready queue, and reports whether there is one.
+// next moves a queue that may run to the front of ready, and reports whether there is one.
 func (p *pool) next() bool {
 	if !p.hasRoom() {
 		return false
 	}
 	for range p.ready.Len() {
-		l := p.ready.Front()
-		if !l.waiting.empty() && l.mayRun() {
+		w := p.ready.Front()
+		if !w.waiting.empty() && w.mayRun() {
 			return true
 		}
 		p.ready.Pop()
-		l.listed = !l.waiting.empty()
-		if l.listed {
-			p.ready.Push(l)
+		w.listed = !w.waiting.empty()
+		if w.listed {
+			p.ready.Push(w)
 		}
 	}
 	return false
 }
 
-// staff calls a worker, unless one is about to come to the queue anyway.
-func (p *pool) staff() {
-	if p.calling || !p.next() {
+// wakeWorker wakes or starts a worker if there is work, unless one is already on its way.
+func (p *pool) wakeWorker() {
+	if p.waking || !p.next() {
 		return
 	}
-	p.calling = true
+	p.waking = true
 	if p.idle > 0 {
 		p.idle--
-		p.called.Signal()
+		p.wakeup.Signal()
 	} else {
 		p.exited.Go(p.work)
 	}
@@ -191,7 +193,7 @@ func (p *pool) work() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for !p.stopping {
-		p.calling = false
+		p.waking = false
 		for p.next() {
 			p.runNext()
 		}
@@ -199,7 +201,7 @@ func (p *pool) work() {
 			return
 		}
 		p.idle++
-		p.called.Wait()
+		p.wakeup.Wait()
 		if p.surplus > 0 {
 			p.surplus--
 			return
@@ -207,34 +209,34 @@ func (p *pool) work() {
 	}
 }
 
-// runNext runs the first operation of the first lane, without the lock.
+// runNext runs the first operation of the first ready queue. It unlocks the pool meanwhile.
 func (p *pool) runNext() {
-	l := p.ready.Pop()
-	op := l.waiting.pop()
-	l.listed = false
-	l.running++
+	w := p.ready.Pop()
+	op := w.waiting.pop()
+	w.listed = false
+	w.running++
 	p.running++
 	p.peak = max(p.peak, p.running)
 	p.total.Add(1)
-	l.offer()
+	w.offer()
 	p.mu.Unlock()
 
-	l.finish(op, op.run())
+	w.finish(op, op.run())
 
 	p.mu.Lock()
-	l.running--
+	w.running--
 	p.running--
 	p.total.Add(-1)
 }
 
-// trim ends idle workers, down to twice as many as have run at once since the last call. A steady load
-// then starts no new ones, though each worker calls another before it runs.
+// trim ends idle workers, down to twice as many as have run at once since the last call. That margin keeps a
+// steady load from starting new ones, although each worker wakes another before it runs.
 func (p *pool) trim() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for ; p.idle > 2*p.peak-p.running; p.idle-- {
 		p.surplus++
-		p.called.Signal()
+		p.wakeup.Signal()
 	}
 	p.peak = p.running
 }
@@ -242,7 +244,7 @@ func (p *pool) trim() {
 func (p *pool) stop() {
 	p.mu.Lock()
 	p.stopping = true
-	p.called.Broadcast()
+	p.wakeup.Broadcast()
 	p.mu.Unlock()
 	p.exited.Wait()
 }

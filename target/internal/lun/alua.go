@@ -6,14 +6,14 @@ import "github.com/goiser/goiser/internal/scsi"
 // target port group. Port and group both have the server's number.
 const portalGroupTag = 1
 
-// ports is the state of asymmetric logical unit access (ALUA).
-type ports struct {
+// aluaState is the state of asymmetric logical unit access (ALUA).
+type aluaState struct {
 	count, self uint16
-	active      uint16 // or zero; the others stand by
+	active      uint16 // The active group, or zero. The others stand by.
 }
 
-// onlyPort is the state of a disk that is not shared.
-var onlyPort = ports{count: 1, self: 1, active: 1}
+// singlePortState is the state of a disk that is not shared.
+var singlePortState = aluaState{count: 1, self: 1, active: 1}
 
 // Asymmetric access states.
 const (
@@ -21,7 +21,7 @@ const (
 	standby         = 0x2
 )
 
-func (p *ports) stateOf(group uint16) byte {
+func (p *aluaState) stateOf(group uint16) byte {
 	if group == p.active {
 		return activeOptimized
 	}
@@ -34,7 +34,7 @@ const extendedHeader = 0x20
 func reportTargetPortGroups(c *Command) error {
 	const supportsActiveOptimized, supportsStandby = 0x01, 0x04
 	d := c.disk()
-	ports, supported := d.ports.Load(), supportsActiveOptimized|bit(d.shared(), supportsStandby)
+	ports, supported := d.alua.Load(), supportsActiveOptimized|bit(d.shared(), supportsStandby)
 	b := make([]byte, 4)
 	if c.CDB[1]&extendedHeader != 0 {
 		b = append(b, extendedHeader>>1, 0, 0, 0)
@@ -49,22 +49,22 @@ func reportTargetPortGroups(c *Command) error {
 
 func setTargetPortGroups(c *Command) error {
 	d := c.disk()
-	takeOver, err := d.ports.Load().parseStates(c.parameters())
+	takeOver, err := d.alua.Load().parseStates(c.parameters())
 	if err != nil || !takeOver {
 		return err
 	}
-	pending := c.path.attentions.Load()
+	pending := c.itl.attentions.Load()
 	if err := d.volume.Call(d.volume.Shared().TakeOver); err != nil {
 		d.volume.LogFailure(err)
-		return check{Key: scsi.KeyHardwareError, Code: scsi.CodeSetPortGroupsFailed}
+		return checkCondition{Key: scsi.KeyHardwareError, Code: scsi.CodeSetPortGroupsFailed}
 	}
-	c.path.attentions.And(pending | ^uint32(1<<attentionAccessChanged)) // the sender knows
+	c.itl.attentions.And(pending | ^uint32(1<<attentionAccessChanged)) // The sender made the change, so it needs no unit attention.
 	return nil
 }
 
 // parseStates reports whether a parameter list asks this server to take over.
 // That is the one change that it can make.
-func (p *ports) parseStates(list []byte) (takeOver bool, err error) {
+func (p *aluaState) parseStates(list []byte) (takeOver bool, err error) {
 	const headerLength, descriptorLength = 4, 4
 	if len(list)%descriptorLength != 0 {
 		return false, illegal(scsi.CodeParameterListLength)

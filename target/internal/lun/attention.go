@@ -6,8 +6,8 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// attention is a unit attention condition. A path keeps a set of them, and
-// reports them in this order. Servers that share a disk exchange these numbers.
+// attention is a unit attention condition. An I_T_L nexus keeps a set of them, and reports them in this order.
+// Servers that share a disk exchange these numbers, so they must not change.
 type attention uint
 
 const (
@@ -34,55 +34,56 @@ var attentionCodes = [...]scsi.Code{
 	attentionLUNsChanged:            scsi.CodeReportedLUNsChanged,
 }
 
-// raise may be called from any goroutine.
-func (p *path) raise(a attention) { p.attentions.Or(1 << a) }
+// raise establishes a unit attention. Any goroutine may call it.
+func (itl *itlNexus) raise(a attention) { itl.attentions.Or(1 << a) }
 
-// raiseAll tells every nexus but one, which may be nil. The caller holds mu.
+// raiseAll establishes a unit attention for every nexus but one, which may be nil. The caller holds mu.
 func (d *Disk) raiseAll(a attention, except *Nexus) {
-	for p := range d.paths {
-		if p.nexus != except {
-			p.raise(a)
+	for itl := range d.itls {
+		if itl.nexus != except {
+			itl.raise(a)
 		}
 	}
 }
 
 // takeAttention clears and returns the first condition, if there is any. Only
 // the owner of the nexus calls it.
-func (p *path) takeAttention() error {
-	pending := p.attentions.Load()
+func (itl *itlNexus) takeAttention() error {
+	pending := itl.attentions.Load()
 	if pending == 0 {
 		return nil
 	}
 	first := bits.TrailingZeros32(pending)
-	p.attentions.And(^(1 << first))
-	return check{Key: scsi.KeyUnitAttention, Code: attentionCodes[first]}
+	itl.attentions.And(^(1 << first))
+	return checkCondition{Key: scsi.KeyUnitAttention, Code: attentionCodes[first]}
 }
 
 // effect is what a change of reservations does to a port's sessions.
 type effect struct {
-	Port   port      `json:"port"`
+	Port   nexusID   `json:"port"`
 	Notice attention `json:"notice"`
 	Abort  bool      `json:"abort,omitzero"`
 }
 
 type effects []effect
 
-// notify applies effects. Their cause, if it is a command of this server, is
-// spared them. The caller holds mu.
+// notify raises the unit attentions of a change of reservations, and aborts the commands that it preempts. If
+// cause is a command of this server, its nexus gets no unit attention and it is not aborted itself. The caller
+// holds mu.
 func (d *Disk) notify(all effects, cause *Command) {
-	for p := range d.paths {
+	for itl := range d.itls {
 		for _, e := range all {
-			if e.Port != p.nexus.port {
+			if e.Port != itl.nexus.id {
 				continue
 			}
-			if (cause == nil || p.nexus != cause.nexus) && e.Notice < attention(len(attentionCodes)) {
-				p.raise(e.Notice)
+			if (cause == nil || itl.nexus != cause.nexus) && e.Notice < attention(len(attentionCodes)) {
+				itl.raise(e.Notice)
 			}
 			if e.Abort {
-				if cause != nil && p == cause.path {
-					cause.fate.CompareAndSwap(fateOpen, fateSpared)
+				if cause != nil && itl == cause.itl {
+					cause.abortState.CompareAndSwap(abortByEpoch, exemptFromAbort)
 				}
-				p.abort()
+				itl.abort()
 			}
 		}
 	}

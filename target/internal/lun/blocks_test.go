@@ -10,7 +10,7 @@ import (
 	"github.com/goiser/goiser/target/backend"
 )
 
-// eachBackend runs a test inline, with every ability, and on workers, with none.
+// eachBackend runs a test inline, with every optional interface, and on workers, with none.
 func eachBackend(t *testing.T, test func(*testing.T, *Disk)) {
 	t.Run("memory", func(t *testing.T) { test(t, newDisk(t, Config{})) })
 	t.Run("plain", func(t *testing.T) { test(t, newDisk(t, Config{Queue: queueOf(t, plain(newMemory(t)))})) })

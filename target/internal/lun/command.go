@@ -8,8 +8,8 @@
 //  2. Start answers it there and then if it needs no storage. Otherwise it becomes an
 //     operation (execute.go), which package ioq runs on the disk's volume.
 //  3. The operation locks its bytes, and only then checks that the command is not aborted
-//     and that no gate has closed (gate.go). So to stop a command, mark it or close a
-//     gate, and then fence the volume.
+//     and that no restriction blocks it (restriction.go). So to stop a command, abort it or
+//     put a restriction in force, and then fence the volume.
 //  4. Collect returns it, with any error turned into sense (failure.go), and it leaves
 //     the task set. A long READ or WRITE goes back to step 2 for each of its pieces (pieces.go).
 package lun
@@ -61,15 +61,15 @@ type Command struct {
 	// reported, and a peer that changes it meanwhile harms only its own command.
 	Data []byte
 
-	nexus     *Nexus
-	path      *path // nil if the LUN has no disk
-	operation *operation
-	extent    volume.Range
-	rest      int64 // the bytes that follow extent, in later pieces
-	sense     scsi.Sense
+	nexus  *Nexus
+	itl    *itlNexus // Nil if the LUN has no disk.
+	spec   *commandSpec
+	extent volume.Range
+	rest   int64 // the bytes that follow extent, in later pieces
+	sense  scsi.Sense
 
-	epoch uint32 // the path's, at Admit
-	fate  atomic.Uint32
+	epoch      uint32 // The epoch of its I_T_L nexus at Admit.
+	abortState atomic.Uint32
 
 	inTaskSet    bool
 	dormant      bool     // started, but held back by task attributes
@@ -81,22 +81,22 @@ type Command struct {
 	copyingOn atomic.Pointer[volume.Volume]
 }
 
-// A command's fate overrides what its epoch says.
+// A command is aborted when the epoch of its I_T_L nexus has moved on, unless its abortState says otherwise.
 const (
-	fateOpen    = iota
-	fateDropped // aborted by its own nexus
-	fateSpared  // it is the PREEMPT AND ABORT that ended the epoch
+	abortByEpoch      = iota
+	abortedByOwnNexus // Its own nexus has aborted it, so it gets no response.
+	exemptFromAbort   // It is the PREEMPT AND ABORT that ended the epoch.
 )
 
 // Aborted reports whether a command that is not yet done has been aborted.
 func (c *Command) Aborted() bool {
-	if fate := c.fate.Load(); fate != fateOpen {
-		return fate == fateDropped
+	if state := c.abortState.Load(); state != abortByEpoch {
+		return state == abortedByOwnNexus
 	}
-	return c.path != nil && c.epoch != c.path.epoch.Load()
+	return c.itl != nil && c.epoch != c.itl.epoch.Load()
 }
 
-// AllowView lets a READ leave its data in the disk's own memory and not in Data. It comes before Start.
+// AllowView lets a READ leave its data in the disk's own memory and not in Data. Call it before Start.
 func (c *Command) AllowView() { c.op.MayView = true }
 
 // View returns the data of a command that is done, if it is not in Data. Writes to those blocks wait
@@ -123,29 +123,30 @@ func (c *Command) endWith(status scsi.Status) {
 // AppendSense appends the sense data of a command that ended in CHECK CONDITION,
 // in the format that the disk's control mode page asks for.
 func (c *Command) AppendSense(b []byte) []byte {
-	// News that the format may have changed comes in the one that all can read.
+	// A unit attention which says that the format may have changed uses the fixed format, which every initiator
+	// can read.
 	announcesChange := c.sense.Code == scsi.CodeModeParametersChanged || c.sense.Code>>8 == scsi.CodePowerOnOrReset>>8
-	if c.path != nil && c.disk().has(descriptorSense) && !announcesChange {
+	if c.itl != nil && c.disk().has(descriptorSense) && !announcesChange {
 		return c.sense.Append(b, scsi.DescriptorSense)
 	}
 	return c.sense.Append(b, scsi.FixedSense)
 }
 
-func (c *Command) reset(n *Nexus, p *path) {
-	c.nexus, c.path, c.operation, c.op.Client, c.op.Err, c.op.MayView = n, p, nil, (*client)(c), nil, false
+func (c *Command) reset(n *Nexus, itl *itlNexus) {
+	c.nexus, c.itl, c.spec, c.op.Client, c.op.Err, c.op.MayView = n, itl, nil, (*client)(c), nil, false
 	c.Direction, c.Length, c.Status, c.Silent = scsi.NoData, 0, scsi.StatusGood, false
 	c.Moved, c.rest = 0, 0
-	if c.fate.Load() != fateOpen { // a load is far cheaper than a store
-		c.fate.Store(fateOpen)
+	if c.abortState.Load() != abortByEpoch { // a load is far cheaper than a store
+		c.abortState.Store(abortByEpoch)
 	}
-	if p != nil {
-		c.epoch = p.epoch.Load()
+	if itl != nil {
+		c.epoch = itl.epoch.Load()
 	}
 }
 
-func (c *Command) disk() *Disk { return c.path.disk }
+func (c *Command) disk() *Disk { return c.itl.disk }
 
-// expect says what data the CDB calls for.
+// expect records the direction and the length of the data that the CDB calls for.
 func (c *Command) expect(direction scsi.Direction, length int) {
 	if length > 0 {
 		c.Direction, c.Length = direction, length

@@ -40,9 +40,9 @@ func firstDifference(a, b []byte) (i int) {
 	return i
 }
 
-// miscompare blames a byte of the command's data.
+// miscompare returns the sense for a difference at an offset in the command's data.
 func miscompare(offset int) error {
-	return check{Key: scsi.KeyMiscompare, Code: scsi.CodeMiscompare, Information: uint64(offset), HasInformation: true}
+	return checkCondition{Key: scsi.KeyMiscompare, Code: scsi.CodeMiscompare, Information: uint64(offset), HasInformation: true}
 }
 
 // expectExactly is for commands whose data is useless unless it is all there.
@@ -133,5 +133,5 @@ func orWrite(c *Command) error {
 	if err != nil {
 		return err
 	}
-	return d.settle(c.fua())
+	return d.flushIfNeeded(c.fua())
 }

@@ -28,16 +28,16 @@ func extendedCopy(c *Command) error {
 	if c.Length == 0 {
 		return nil
 	}
-	list, err := parseCopyList(c.parameters(), c.nexus.currentPaths())
+	list, err := parseCopyList(c.parameters(), c.nexus.currentITLs())
 	if err != nil {
 		return err
 	}
 	for i, s := range list.segments {
-		if err := cmp.Or(s.from.pass(reads), s.to.pass(writes)); err != nil {
+		if err := cmp.Or(s.from.checkRestrictions(reads), s.to.checkRestrictions(writes)); err != nil {
 			return segmentFailure(err, i)
 		}
 	}
-	if list.tracked && !c.path.beginCopy(list.id) {
+	if list.tracked && !c.itl.beginCopy(list.id) {
 		return illegal(scsi.CodeOperationInProgress)
 	}
 	var status copyStatus
@@ -47,57 +47,58 @@ func extendedCopy(c *Command) error {
 			break
 		}
 		status.bytes += uint32(s.source.Length)
-		c.path.noteCopy(list, status)
+		c.itl.noteCopy(list, status)
 	}
-	if status.state = copyDone; err != nil {
+	status.state = copyDone
+	if err != nil {
 		status.state = copyFailed
 	}
-	c.path.noteCopy(list, status)
+	c.itl.noteCopy(list, status)
 	return err
 }
 
-// segmentFailure turns what a disk said into what the copy manager says. Sense
-// about protection and space stays, since hosts act on it.
+// segmentFailure turns the error of a copy's source or destination into the copy manager's sense. DATA PROTECT
+// passes unchanged, since hosts act on write protection and on a lack of space.
 func segmentFailure(err error, number int) error {
-	if sense, ok := errors.AsType[check](explain(err)); ok && sense.Key != scsi.KeyDataProtect {
+	if sense, ok := errors.AsType[checkCondition](toSense(err)); ok && sense.Key != scsi.KeyDataProtect {
 		return copyAborted(scsi.CodeThirdPartyDeviceFailure, number)
 	}
 	return err
 }
 
 // beginCopy takes a list identifier, unless a running copy has it.
-func (p *path) beginCopy(id byte) bool {
-	p.disk.mu.Lock()
-	defer p.disk.mu.Unlock()
-	if status, known := p.copies[id]; known && status.state == copyRunning {
+func (itl *itlNexus) beginCopy(id byte) bool {
+	itl.disk.mu.Lock()
+	defer itl.disk.mu.Unlock()
+	if status, known := itl.copies[id]; known && status.state == copyRunning {
 		return false
 	}
-	if p.copies == nil {
-		p.copies = map[byte]copyStatus{}
+	if itl.copies == nil {
+		itl.copies = map[byte]copyStatus{}
 	}
-	p.copies[id] = copyStatus{}
+	itl.copies[id] = copyStatus{}
 	return true
 }
 
-func (p *path) noteCopy(list copyList, status copyStatus) {
-	p.disk.mu.Lock()
-	defer p.disk.mu.Unlock()
-	if _, known := p.copies[list.id]; known && list.tracked { // a reset forgets it
-		p.copies[list.id] = status
+func (itl *itlNexus) noteCopy(list copyList, status copyStatus) {
+	itl.disk.mu.Lock()
+	defer itl.disk.mu.Unlock()
+	if _, known := itl.copies[list.id]; known && list.tracked { // a reset forgets it
+		itl.copies[list.id] = status
 	}
 }
 
 // receiveCopyStatus forgets a finished copy once it has reported it.
 func receiveCopyStatus(c *Command) error {
-	p, id := c.path, c.CDB[2]
-	p.disk.mu.Lock()
-	defer p.disk.mu.Unlock()
-	status, known := p.copies[id]
+	itl, id := c.itl, c.CDB[2]
+	itl.disk.mu.Lock()
+	defer itl.disk.mu.Unlock()
+	status, known := itl.copies[id]
 	if !known {
 		return badCDB(2, 7)
 	}
 	if status.state != copyRunning {
-		delete(p.copies, id)
+		delete(itl.copies, id)
 	}
 	const inBytes = 0
 	b := be.AppendUint16([]byte{0, 0, 0, 8, status.state}, status.segments)
@@ -123,10 +124,10 @@ func putCopyLimits(b []byte) {
 }
 
 // thirdPartyCopy is the VPD page. It offers no copying by token.
-func thirdPartyCopy(p *path, b []byte) []byte {
+func thirdPartyCopy(itl *itlNexus, b []byte) []byte {
 	const supportedCommands, parameterData, supportedDescriptors, supportedIDs, generalOperations = 0x0001, 0x0004, 0x0008, 0x000c, 0x8001
 	add := func(kind uint16, body ...byte) {
-		body = grown(body, (len(body)+3)&^3)
+		body = padTo(body, (len(body)+3)&^3)
 		b = append(be.AppendUint16(be.AppendUint16(b, kind), uint16(len(body))), body...)
 	}
 	add(supportedCommands, 7,
@@ -141,7 +142,7 @@ func thirdPartyCopy(p *path, b []byte) []byte {
 	be.PutUint32(general[0:], ioq.VolumeWorkers) // concurrent copies, in all and with a list identifier
 	be.PutUint32(general[4:], ioq.VolumeWorkers)
 	be.PutUint32(general[8:], maxSegmentBytes)
-	general[12] = byte(p.disk.blockShift)
+	general[12] = byte(itl.disk.blockShift)
 	add(generalOperations, general[:]...)
 	return b
 }

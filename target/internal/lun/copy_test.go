@@ -117,7 +117,8 @@ func TestResetWaitsForACopyToAnotherDisk(t *testing.T) {
 	h.pending(reset)
 	s.end()
 	h.wait(reset)
-	if h.ends(c, silent); len(s.arrivals) > 0 {
+	h.ends(c, silent)
+	if len(s.arrivals) > 0 {
 		t.Error("the copy went on")
 	}
 }

@@ -31,15 +31,15 @@ type copyList struct {
 }
 
 type segment struct {
-	from, to            *path
+	from, to            *itlNexus
 	source, destination volume.Range
 }
 
 func copyAborted(code scsi.Code, segment int) error {
-	return check{Key: scsi.KeyCopyAborted, Code: code, CommandSpecific: uint32(segment)}
+	return checkCondition{Key: scsi.KeyCopyAborted, Code: code, CommandSpecific: uint32(segment)}
 }
 
-func parseCopyList(list []byte, paths []*path) (copyList, error) {
+func parseCopyList(list []byte, itls []*itlNexus) (copyList, error) {
 	const reservedUsage, noListID = 1, 3
 	if len(list) < copyHeaderLength {
 		return copyList{}, illegal(scsi.CodeParameterListLength)
@@ -57,7 +57,7 @@ func parseCopyList(list []byte, paths []*path) (copyList, error) {
 		return copyList{}, illegal(scsi.CodeInlineDataExceeded)
 	}
 	segmentsAt := copyHeaderLength + int(targetBytes)
-	targets, err := parseCopyTargets(list[:segmentsAt], paths)
+	targets, err := parseCopyTargets(list[:segmentsAt], itls)
 	if err != nil {
 		return copyList{}, err
 	}
@@ -65,9 +65,9 @@ func parseCopyList(list []byte, paths []*path) (copyList, error) {
 	return copyList{id, usage != noListID, segments}, err
 }
 
-// parseCopyTargets returns a path for each descriptor, or nil if the nexus has
-// none to that disk. Initiators cannot tell another's disk from no disk.
-func parseCopyTargets(list []byte, paths []*path) (targets []*path, err error) {
+// parseCopyTargets returns an I_T_L nexus for each descriptor, or nil if the session does not have that disk. So
+// an initiator cannot tell another's disk from one that does not exist.
+func parseCopyTargets(list []byte, itls []*itlNexus) (targets []*itlNexus, err error) {
 	const nullDevice, deviceTypeMask = 0x20, 0x1f // LU ID TYPE means nothing in this descriptor
 	for at := copyHeaderLength; at < len(list); at += targetLength {
 		b := list[at:]
@@ -86,25 +86,25 @@ func parseCopyTargets(list []byte, paths []*path) (targets []*path, err error) {
 		case b[7] > 20:
 			return nil, badParameter(at + 7)
 		}
-		p := designated(paths, designator{b[4] & 0x0f, b[5] & 0x3f, string(b[8 : 8+b[7]])})
-		if size := int(be.Uint32(b[28:]) & 0xffffff); p != nil && size != 0 && size != p.disk.blockSize() {
+		itl := findByDesignator(itls, designator{b[4] & 0x0f, b[5] & 0x3f, string(b[8 : 8+b[7]])})
+		if size := int(be.Uint32(b[28:]) & 0xffffff); itl != nil && size != 0 && size != itl.disk.blockSize() {
 			return nil, badParameter(at + 29)
 		}
-		targets = append(targets, p)
+		targets = append(targets, itl)
 	}
 	return targets, nil
 }
 
-func designated(paths []*path, name designator) *path {
-	for _, p := range paths {
-		if slices.Contains(p.disk.designators(), name) {
-			return p
+func findByDesignator(itls []*itlNexus, name designator) *itlNexus {
+	for _, itl := range itls {
+		if slices.Contains(itl.disk.designators(), name) {
+			return itl
 		}
 	}
 	return nil
 }
 
-func parseSegments(list []byte, at int, targets []*path) (segments []segment, err error) {
+func parseSegments(list []byte, at int, targets []*itlNexus) (segments []segment, err error) {
 	for ; at < len(list); at += segmentLength {
 		switch b := list[at:]; {
 		case b[0] != segmentBlockToBlock:
@@ -125,14 +125,15 @@ func parseSegments(list []byte, at int, targets []*path) (segments []segment, er
 	return segments, nil
 }
 
-func parseSegment(list []byte, at, number int, targets []*path) (s segment, err error) {
+func parseSegment(list []byte, at, number int, targets []*itlNexus) (s segment, err error) {
 	const countsDestination = 0x02
 	b := list[at:]
 	from, to := int(be.Uint16(b[4:])), int(be.Uint16(b[6:]))
 	if from >= len(targets) || to >= len(targets) {
 		return s, copyAborted(scsi.CodeUnreachableCopyTarget, number)
 	}
-	if s.from, s.to = targets[from], targets[to]; s.from == nil || s.to == nil {
+	s.from, s.to = targets[from], targets[to]
+	if s.from == nil || s.to == nil {
 		return s, copyAborted(scsi.CodeCopyTargetNotReachable, number)
 	}
 	source, destination := s.from.disk, s.to.disk
@@ -146,8 +147,8 @@ func parseSegment(list []byte, at, number int, targets []*path) (s segment, err 
 	case length%uint64(max(source.blockSize(), destination.blockSize())) != 0:
 		return s, copyAborted(scsi.CodeInexactSegment, number)
 	}
-	if s.source, err = source.locate(be.Uint64(b[12:]), length>>source.blockShift); err == nil {
-		s.destination, err = destination.locate(be.Uint64(b[20:]), length>>destination.blockShift)
+	if s.source, err = source.byteRange(be.Uint64(b[12:]), length>>source.blockShift); err == nil {
+		s.destination, err = destination.byteRange(be.Uint64(b[20:]), length>>destination.blockShift)
 	}
 	if err != nil {
 		return s, copyAborted(scsi.CodeNone, number)

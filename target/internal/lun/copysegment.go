@@ -8,18 +8,18 @@ import (
 
 // copyEnd is a copy's use of one of its disks.
 type copyEnd struct {
-	command *Command
-	path    *path
-	gates   gate
+	command   *Command
+	itl       *itlNexus
+	blockedBy restriction
 }
 
 // Check implements volume.Owner.
-func (e copyEnd) Check() error { return e.command.mayUse(e.path, e.gates) }
+func (e copyEnd) Check() error { return e.command.mayUse(e.itl, e.blockedBy) }
 
 func (e copyEnd) locked(r volume.Range, use func() error) error {
-	e.command.copyingOn.Store(e.path.disk.volume)
+	e.command.copyingOn.Store(e.itl.disk.volume)
 	defer e.command.copyingOn.Store(nil)
-	return withLock(e.path.disk.volume, &volume.Lock{Range: r, Exclusive: e.gates == writes, Owner: e}, use)
+	return withLock(e.itl.disk.volume, &volume.Lock{Range: r, Exclusive: e.blockedBy == writes, Owner: e}, use)
 }
 
 // copySegment shares blocks where the filesystem can, and copies the rest.
@@ -34,7 +34,7 @@ func (c *Command) copySegment(s segment) error {
 			return err
 		}
 	}
-	return copyEnd{c, s.to, writes}.locked(volume.Range{}, func() error { return s.to.disk.settle(false) })
+	return copyEnd{c, s.to, writes}.locked(volume.Range{}, func() error { return s.to.disk.flushIfNeeded(false) })
 }
 
 // part returns the part of a segment that goes to the given bytes of the destination.
@@ -44,8 +44,8 @@ func (s segment) part(start, end int64) segment {
 	return s
 }
 
-// cloneSegment reports whether the destination now shares the source's blocks. Whatever kept it
-// from doing so, copying the bytes either succeeds or fails with the right error.
+// cloneSegment tries to make the destination share the source's blocks, and reports whether it did. It drops any
+// error, because the caller then copies the bytes, which succeeds or fails with the right one.
 func (c *Command) cloneSegment(s segment) (cloned bool) {
 	source, destination := s.from.disk.volume, s.to.disk.volume
 	_ = c.fenceable(func() error {

@@ -11,41 +11,40 @@ import (
 // smallReply bounds every reply and parameter list that has no limit of its own.
 const smallReply = 4096
 
-// decode finds the command's operation, and refuses what can be refused before
-// any data moves.
+// decode finds the command in the command table, and refuses what can be refused before any data moves.
 func (c *Command) decode() error {
-	o := lookUp(&c.CDB)
-	p := c.path
-	if o == nil || o.traits&anyLUN == 0 {
-		if p == nil {
+	spec := lookUp(&c.CDB)
+	itl := c.itl
+	if spec == nil || spec.traits&anyLUN == 0 {
+		if itl == nil {
 			return illegal(scsi.CodeLUNNotSupported)
 		}
-		if err := p.takeAttention(); err != nil {
+		if err := itl.takeAttention(); err != nil {
 			return err
 		}
 	}
 	switch rows := rowsOf[c.CDB.Opcode()]; {
-	case len(rows) == 0 || p != nil && !p.disk.offers(&rows[0]):
+	case len(rows) == 0 || itl != nil && !itl.disk.offers(&rows[0]):
 		return illegal(scsi.CodeInvalidOpcode)
-	case o == nil:
+	case spec == nil:
 		return badCDB(1, 4) // the service action
 	case c.Attribute >= scsi.TaskACA:
 		return illegal(scsi.CodeInvalidMessage)
 	}
-	c.operation = o
-	if err := o.checkBits(&c.CDB); err != nil {
+	c.spec = spec
+	if err := spec.checkBits(&c.CDB); err != nil {
 		return err
 	}
-	// A command that must wait for others is judged by the state that they leave.
-	if p != nil && p.barriers == 0 && c.Attribute != scsi.TaskOrdered {
-		if err := p.pass(o.gates); err != nil {
+	// A command that must wait for others is checked when it runs, since they may change the restrictions.
+	if itl != nil && itl.barriers == 0 && c.Attribute != scsi.TaskOrdered {
+		if err := itl.checkRestrictions(spec.blockedBy); err != nil {
 			return err
 		}
 	}
-	if o.decode == nil {
+	if spec.decode == nil {
 		return nil
 	}
-	if err := o.decode(c); err != nil {
+	if err := spec.decode(c); err != nil {
 		return err
 	}
 	if c.Direction == scsi.DataOut && c.OfferedOut == 0 && c.OfferedIn > 0 {
@@ -54,11 +53,11 @@ func (c *Command) decode() error {
 	return nil
 }
 
-func lookUp(cdb *scsi.CDB) *operation {
+func lookUp(cdb *scsi.CDB) *commandSpec {
 	rows := rowsOf[cdb.Opcode()]
 	for i := range rows {
-		if o := &rows[i]; !o.hasAction || o.bits.ServiceAction() == cdb.ServiceAction() {
-			return o
+		if spec := &rows[i]; !spec.hasAction || spec.bits.ServiceAction() == cdb.ServiceAction() {
+			return spec
 		}
 	}
 	return nil
@@ -86,17 +85,18 @@ func (c *Command) field(index, width int) (value uint64) {
 	return value
 }
 
-// returns decodes a command by where its allocation length is. No reply of its
-// is longer than most.
-func returns(index, width int, most uint64) func(*Command) error {
+// allocationLengthAt returns the decoder of a command whose CDB has an allocation length at index. No reply to
+// the command is longer than most.
+func allocationLengthAt(index, width int, most uint64) func(*Command) error {
 	return func(c *Command) error {
 		c.expect(scsi.DataIn, int(min(c.field(index, width), most)))
 		return nil
 	}
 }
 
-// takes decodes a command by where its parameter list length is.
-func takes(index, width int, most uint64) func(*Command) error {
+// parameterLengthAt returns the decoder of a command whose CDB has a parameter list length at index. It refuses
+// a list that is longer than most.
+func parameterLengthAt(index, width int, most uint64) func(*Command) error {
 	return func(c *Command) error {
 		length := c.field(index, width)
 		if length > most || int(length) > c.OfferedOut {
@@ -107,8 +107,8 @@ func takes(index, width int, most uint64) func(*Command) error {
 	}
 }
 
-// locate turns blocks into bytes, if they are all on the disk.
-func (d *Disk) locate(lba, blocks uint64) (volume.Range, error) {
+// byteRange turns blocks into bytes, if they are all on the disk.
+func (d *Disk) byteRange(lba, blocks uint64) (volume.Range, error) {
 	if end := d.blocks(); lba > end || blocks > end-lba {
 		return volume.Range{}, illegal(scsi.CodeLBAOutOfRange)
 	}
@@ -117,7 +117,7 @@ func (d *Disk) locate(lba, blocks uint64) (volume.Range, error) {
 
 func decodeExtent(c *Command) (err error) {
 	lba, blocks := c.CDB.Extent()
-	c.extent, err = c.disk().locate(lba, uint64(blocks))
+	c.extent, err = c.disk().byteRange(lba, uint64(blocks))
 	return err
 }
 
@@ -127,7 +127,8 @@ func decodeExtentToEnd(c *Command) error {
 		return err
 	}
 	d := c.disk()
-	if c.extent.Length = d.Size() - c.extent.Offset; c.extent.Length <= 0 {
+	c.extent.Length = d.Size() - c.extent.Offset
+	if c.extent.Length <= 0 {
 		return illegal(scsi.CodeLBAOutOfRange)
 	}
 	return nil
@@ -139,7 +140,7 @@ func decodeTransfer(c *Command) error {
 		return err
 	}
 	limit := int64(MaxTransfer)
-	if c.operation.traits&(plainRead|plainWrite) != 0 {
+	if c.spec.traits&(plainRead|plainWrite) != 0 {
 		limit = MaxLongTransfer
 	}
 	if c.extent.Length > limit {
@@ -148,7 +149,7 @@ func decodeTransfer(c *Command) error {
 	return nil
 }
 
-// badBlockCount blames the field of the CDB that counts blocks.
+// badBlockCount returns INVALID FIELD IN CDB for the field that counts blocks.
 func (c *Command) badBlockCount() error {
 	return badCDB([...]int{6: 4, 10: 7, 12: 6, 16: 10}[c.CDB.Opcode().CDBLength()], 7)
 }

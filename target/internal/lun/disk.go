@@ -30,8 +30,8 @@ type Config struct {
 	// IdentitySet says that the user chose Identity, so that it overrides one that
 	// the backend has.
 	IdentitySet bool
-	// Anonymous is for a disk without a backend whose stored state cannot be had. It has no Identity,
-	// and answers NOT READY when it is asked for that or for its reservations.
+	// Anonymous is for a disk that has no backend and whose stored state cannot be read. It has no Identity, and
+	// answers NOT READY when it is asked for that or for its reservations.
 	Anonymous bool
 	// ReservationFile keeps the persistent reservations that an initiator wants
 	// to outlive a power loss. Without it, such a request is refused.
@@ -54,7 +54,7 @@ type Disk struct {
 	anonymous         bool
 	readOnly          bool
 	identity          Identity
-	operations        []*operation // those of the table that this disk has
+	commands          []*commandSpec // those of the table that this disk has
 }
 
 // logicalUnit is the state that initiators give a disk. It outlasts changes to the configuration.
@@ -63,27 +63,27 @@ type logicalUnit struct {
 	log             *zap.Logger
 
 	settings     atomic.Uint32
-	reservations atomic.Pointer[reservations] // replaced, never changed
-	ports        atomic.Pointer[ports]        // likewise
+	reservations atomic.Pointer[reservations] // The value is replaced, and never changed.
+	alua         atomic.Pointer[aluaState]    // So is this one.
 
 	statistics statistics
 
 	// These are for a shared backend.
 	leave    func()
-	observed []byte // its record, as last seen
+	observed []byte // The backend's record, as last seen.
 
-	// changing makes commands that change the disk's state take turns. It can be
-	// held across file I/O, so only workers take it.
+	// changing serializes the commands that change the disk's state. It can be held across file I/O, so only
+	// workers take it.
 	changing sync.Mutex
 
-	// mu guards what follows, and orders changes to settings, reservations, gates
-	// and epochs. It is never held for long.
-	mu         sync.Mutex
-	disks      int                // how many are open
-	paths      map[*path]struct{} // to any of them
-	unreadable bool               // the shared reservations are, so nobody may pass
-	pathGone   sync.Cond
-	reserver   *Nexus // holds the reservation of RESERVE(6)
+	// mu guards what follows, and orders changes to settings, reservations, restrictions and epochs. It is never
+	// held for long.
+	mu             sync.Mutex
+	disks          int                    // How many open Disks share this logical unit.
+	itls           map[*itlNexus]struct{} // The I_T_L nexuses of all those Disks.
+	unreadable     bool                   // Whether the shared reservations cannot be read, which makes the disk not ready.
+	itlGone        sync.Cond
+	reserve6Holder *Nexus // holds the reservation of RESERVE(6)
 }
 
 // setting is a switch that initiators can turn on, and a reset turns off.
@@ -147,9 +147,9 @@ func Open(config Config) (*Disk, error) {
 		identity:          Identity{Serial: config.Identity.Serial, NAA: bytes.Clone(config.Identity.NAA)},
 		physicalBlockSize: cmp.Or(config.PhysicalBlockSize, max(0, v.Properties().PhysicalBlockSize)), anonymous: config.Anonymous,
 	}
-	for i := range operations {
-		if d.offers(&operations[i]) {
-			d.operations = append(d.operations, &operations[i])
+	for i := range commandTable {
+		if d.offers(&commandTable[i]) {
+			d.commands = append(d.commands, &commandTable[i])
 		}
 	}
 	if err := d.findUnit(config); err != nil {
@@ -175,10 +175,10 @@ func (d *Disk) findUnit(config Config) error {
 	if err != nil {
 		return err
 	}
-	d.logicalUnit = &logicalUnit{reservationFile: config.ReservationFile, paths: map[*path]struct{}{}, log: cmp.Or(config.Logger, zap.NewNop())}
-	d.pathGone.L = &d.mu
+	d.logicalUnit = &logicalUnit{reservationFile: config.ReservationFile, itls: map[*itlNexus]struct{}{}, log: cmp.Or(config.Logger, zap.NewNop())}
+	d.itlGone.L = &d.mu
 	d.reservations.Store(stored)
-	d.ports.Store(&onlyPort)
+	d.alua.Store(&singlePortState)
 	if d.shared() {
 		return d.share()
 	}
@@ -200,15 +200,15 @@ func (d *Disk) Resize(bytes int64) {
 	defer d.mu.Unlock()
 	d.volume.Resize(bytes)
 	d.raiseAll(attentionCapacityChanged, nil)
-	d.setGates()
+	d.updateRestrictions()
 }
 
 // Close waits until every nexus has let go of the disk, by SetDisks or Close, and no command that
 // came through it can touch the volume. It leaves the volume open.
 func (d *Disk) Close() {
 	d.mu.Lock()
-	for d.hasPaths() {
-		d.pathGone.Wait()
+	for d.hasITLs() {
+		d.itlGone.Wait()
 	}
 	d.disks--
 	last := d.disks == 0
@@ -228,17 +228,17 @@ func (d *Disk) queues() []*ioq.Queue {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	all := []*ioq.Queue{d.queue}
-	for p := range d.paths {
-		if !slices.Contains(all, p.disk.queue) {
-			all = append(all, p.disk.queue)
+	for itl := range d.itls {
+		if !slices.Contains(all, itl.disk.queue) {
+			all = append(all, itl.disk.queue)
 		}
 	}
 	return all
 }
 
-func (d *Disk) hasPaths() bool {
-	for p := range d.paths {
-		if p.disk == d {
+func (d *Disk) hasITLs() bool {
+	for itl := range d.itls {
+		if itl.disk == d {
 			return true
 		}
 	}

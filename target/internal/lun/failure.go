@@ -9,36 +9,36 @@ import (
 	"github.com/goiser/goiser/target/internal/volume"
 )
 
-// Commands fail by returning an error: a check, or one of these.
+// A command fails by returning an error: a checkCondition, a volume's error, or one of these.
 var (
 	errConflict = errors.New("reservation conflict")
 	errAborted  = errors.New("task aborted")
 )
 
-// check is an error that ends a command in CHECK CONDITION.
-type check scsi.Sense
+// checkCondition is an error that ends a command in CHECK CONDITION.
+type checkCondition scsi.Sense
 
-func (c check) Error() string { return scsi.Sense(c).String() }
+func (c checkCondition) Error() string { return scsi.Sense(c).String() }
 
 var (
-	errStandby  = check{Key: scsi.KeyNotReady, Code: scsi.CodePortInStandby}
-	errInternal = check{Key: scsi.KeyHardwareError, Code: scsi.CodeInternalTargetFailure}
+	errStandby  = checkCondition{Key: scsi.KeyNotReady, Code: scsi.CodePortInStandby}
+	errInternal = checkCondition{Key: scsi.KeyHardwareError, Code: scsi.CodeInternalTargetFailure}
 )
 
-func illegal(code scsi.Code) error { return check{Key: scsi.KeyIllegalRequest, Code: code} }
+func illegal(code scsi.Code) error { return checkCondition{Key: scsi.KeyIllegalRequest, Code: code} }
 
-// badCDB blames the CDB field whose highest bit is given.
+// badCDB returns INVALID FIELD IN CDB for the field whose first byte and highest bit are given.
 func badCDB(index, bit int) error {
-	return check{Key: scsi.KeyIllegalRequest, Code: scsi.CodeInvalidFieldInCDB, Field: scsi.CDBField(index, bit)}
+	return checkCondition{Key: scsi.KeyIllegalRequest, Code: scsi.CodeInvalidFieldInCDB, Field: scsi.CDBField(index, bit)}
 }
 
-// badParameter blames a byte of the parameter list.
+// badParameter returns INVALID FIELD IN PARAMETER LIST for a byte of that list.
 func badParameter(index int) error {
-	return check{Key: scsi.KeyIllegalRequest, Code: scsi.CodeInvalidFieldInParameters, Field: scsi.ParameterField(index)}
+	return checkCondition{Key: scsi.KeyIllegalRequest, Code: scsi.CodeInvalidFieldInParameters, Field: scsi.ParameterField(index)}
 }
 
-// explain is the one mapping from a volume's errors to sense data. It returns other errors as they are.
-func explain(err error) error {
+// toSense is the one mapping from a volume's errors to sense data. It returns other errors as they are.
+func toSense(err error) error {
 	failure, fromBackend := errors.AsType[*volume.Error](err)
 	switch {
 	case errors.Is(err, volume.ErrOutOfRange):
@@ -50,13 +50,13 @@ func explain(err error) error {
 	case errors.Is(err, backend.ErrStandby):
 		return errStandby
 	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
-		return check{Key: scsi.KeyDataProtect, Code: scsi.CodeSpaceAllocationFailed}
+		return checkCondition{Key: scsi.KeyDataProtect, Code: scsi.CodeSpaceAllocationFailed}
 	case errors.Is(err, syscall.EROFS):
-		return check{Key: scsi.KeyDataProtect, Code: scsi.CodeWriteProtected}
+		return checkCondition{Key: scsi.KeyDataProtect, Code: scsi.CodeWriteProtected}
 	case failure.Reading():
-		return check{Key: scsi.KeyMediumError, Code: scsi.CodeUnrecoveredReadError}
+		return checkCondition{Key: scsi.KeyMediumError, Code: scsi.CodeUnrecoveredReadError}
 	}
-	return check{Key: scsi.KeyMediumError, Code: scsi.CodeWriteError}
+	return checkCondition{Key: scsi.KeyMediumError, Code: scsi.CodeWriteError}
 }
 
 // finish records the outcome of a command.
@@ -64,8 +64,8 @@ func (c *Command) finish(err error) {
 	if err == nil {
 		return
 	}
-	err = explain(err)
-	sense, isCheck := errors.AsType[check](err)
+	err = toSense(err)
+	sense, isCheck := errors.AsType[checkCondition](err)
 	switch {
 	case isCheck:
 		c.Fail(scsi.Sense(sense))

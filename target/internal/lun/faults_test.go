@@ -21,7 +21,7 @@ func TestBackendErrors(t *testing.T) {
 		syscall.EDQUOT: {"7/2707", "7/2707"},
 		syscall.EROFS:  {"7/2700", "7/2700"},
 	} {
-		h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, hooked{newMemory(t), func(string, int64) error {
+		h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, hookedBackend{newMemory(t), func(string, int64) error {
 			return fmt.Errorf("wrapped: %w", cause)
 		}})}))
 		if c := h.want(want[0], scsi.Read(0, 1), nil); c.Length != 0 {
@@ -48,7 +48,7 @@ func TestShortTransfersFail(t *testing.T) {
 
 func TestFailedFlushIsRemembered(t *testing.T) {
 	var syncs atomic.Int32
-	d := newDisk(t, Config{Queue: queueOf(t, hooked{newMemory(t), func(call string, _ int64) error {
+	d := newDisk(t, Config{Queue: queueOf(t, hookedBackend{newMemory(t), func(call string, _ int64) error {
 		if call == "sync" && syncs.Add(1) == 1 {
 			return syscall.EIO
 		}
@@ -66,7 +66,7 @@ func TestFailedFlushIsRemembered(t *testing.T) {
 
 func TestDurableCommandsSync(t *testing.T) {
 	var dirty atomic.Bool
-	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, hooked{newMemory(t), func(call string, _ int64) error {
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, hookedBackend{newMemory(t), func(call string, _ int64) error {
 		if call != "read" {
 			dirty.Store(call == "write")
 		}
@@ -74,7 +74,8 @@ func TestDurableCommandsSync(t *testing.T) {
 	}})}))
 	expect := func(wantDirty bool, cdb scsi.CDB, out []byte) {
 		t.Helper()
-		if h.want(good, cdb, out); dirty.Load() != wantDirty {
+		h.want(good, cdb, out)
+		if dirty.Load() != wantDirty {
 			t.Errorf("% x leaves the cache dirty: %v", cdb, dirty.Load())
 		}
 	}

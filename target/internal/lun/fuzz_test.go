@@ -20,7 +20,7 @@ type sample struct {
 // samples has a command for every row of the table, and valid parameter lists.
 func samples() []sample {
 	var all []sample
-	for _, o := range operations {
+	for _, o := range commandTable {
 		s := sample{cdb: scsi.CDB{o.bits[0], o.serviceAction()}}
 		all = append(all, s)
 		for _, i := range []int{4, 8, 9, 13} {

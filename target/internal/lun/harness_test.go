@@ -23,11 +23,11 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 const (
-	diskSize   = 64 << 20
-	diskBlocks = diskSize / 512
-	targetName = "iqn.2026-01.test:target"
-	stale      = 0xee // fills buffers, as another session's data would
-	patience   = 30 * time.Second
+	diskSize    = 64 << 20
+	diskBlocks  = diskSize / 512
+	targetName  = "iqn.2026-01.test:target"
+	stale       = 0xee // fills buffers, as another session's data would
+	testTimeout = 30 * time.Second
 )
 
 func newMemory(t testing.TB) *backend.Memory {
@@ -127,7 +127,8 @@ func (h *host) runInline() {
 	for range h.inline {
 		for ran := true; ran; {
 			var relieved bool
-			if ran, relieved = h.runner.Run(h.Channel()); relieved || h.runner.Turn() == reactor.TakenOver {
+			ran, relieved = h.runner.Run(h.Channel())
+			if relieved || h.runner.Turn() == reactor.TakenOver {
 				return
 			}
 		}
@@ -162,8 +163,10 @@ func (h *host) leave() {
 	for c := range h.admitted {
 		h.Withdraw(c)
 	}
-	for h.poll(); h.Channel().Busy(); h.poll() {
+	h.poll()
+	for h.Channel().Busy() {
 		h.sleep(nil)
+		h.poll()
 	}
 }
 
@@ -223,10 +226,12 @@ func (h *host) poll() {
 }
 
 func (h *host) wait(c *Command) *Command {
-	for h.poll(); !h.done[c]; h.poll() {
-		if !h.sleep(time.After(patience)) {
+	h.poll()
+	for !h.done[c] {
+		if !h.sleep(time.After(testTimeout)) {
 			panic(fmt.Sprintf("% x never came back", c.CDB))
 		}
+		h.poll()
 	}
 	delete(h.done, c)
 	return c
@@ -236,7 +241,8 @@ func (h *host) wait(c *Command) *Command {
 func (h *host) pending(c *Command) {
 	h.t.Helper()
 	time.Sleep(10 * time.Millisecond)
-	if h.poll(); h.done[c] {
+	h.poll()
+	if h.done[c] {
 		h.t.Fatalf("% x is done too soon: %s", c.CDB, outcome(c))
 	}
 }
@@ -348,29 +354,31 @@ func cdb(format string, args ...any) (c scsi.CDB) {
 	return c
 }
 
-// hooked is a backend with no optional abilities, whose calls ask a hook first.
-type hooked struct {
+// hookedBackend is a backend with no optional interfaces, whose calls ask a hook first.
+type hookedBackend struct {
 	backend.Backend
 	hook func(call string, offset int64) error
 }
 
-func (b hooked) ReadAt(p []byte, offset int64) (int, error) {
+func (b hookedBackend) ReadAt(p []byte, offset int64) (int, error) {
 	if err := b.hook("read", offset); err != nil {
 		return 0, err
 	}
 	return b.Backend.ReadAt(p, offset)
 }
 
-func (b hooked) WriteAt(p []byte, offset int64) (int, error) {
+func (b hookedBackend) WriteAt(p []byte, offset int64) (int, error) {
 	if err := b.hook("write", offset); err != nil {
 		return 0, err
 	}
 	return b.Backend.WriteAt(p, offset)
 }
 
-func (b hooked) Sync() error { return b.hook("sync", 0) }
+func (b hookedBackend) Sync() error { return b.hook("sync", 0) }
 
-func plain(b backend.Backend) hooked { return hooked{b, func(string, int64) error { return nil }} }
+func plain(b backend.Backend) hookedBackend {
+	return hookedBackend{b, func(string, int64) error { return nil }}
+}
 
 // uncached has no call run inline, so a test knows how many calls its backend can have at once.
 type uncached struct{ backend.Backend }
@@ -393,7 +401,7 @@ func stalledDisk(t *testing.T, stalled string) (*Disk, *stall) {
 func stalledBackend(t *testing.T, stalled string) (backend.Backend, *stall) {
 	s := &stall{arrivals: make(chan int64, 1000), over: make(chan struct{})}
 	s.end = sync.OnceFunc(func() { close(s.over) })
-	return uncached{hooked{newMemory(t), func(call string, offset int64) error {
+	return uncached{hookedBackend{newMemory(t), func(call string, offset int64) error {
 		if call == stalled {
 			s.arrivals <- offset
 			<-s.over
@@ -407,7 +415,7 @@ func (s *stall) await(calls int) {
 	for range calls {
 		select {
 		case <-s.arrivals:
-		case <-time.After(patience):
+		case <-time.After(testTimeout):
 			panic("too few calls reached the backend")
 		}
 	}

@@ -26,13 +26,13 @@ func inquiry(c *Command) error {
 	case c.CDB[1]&scsi.FlagEVPD == 0 && page != 0:
 		return badCDB(2, 7)
 	case c.CDB[1]&scsi.FlagEVPD == 0:
-		return c.reply(standardInquiry(c.path != nil, c.path != nil && c.disk().shared()))
-	case c.path == nil && page == scsi.VPDSupportedPages:
+		return c.reply(standardInquiry(c.itl != nil, c.itl != nil && c.disk().shared()))
+	case c.itl == nil && page == scsi.VPDSupportedPages:
 		return c.reply([]byte{noDevice, byte(page), 0, 1, byte(page)})
-	case c.path == nil:
+	case c.itl == nil:
 		return illegal(scsi.CodeLUNNotSupported)
 	case c.disk().anonymous && (page == scsi.VPDSerialNumber || page == scsi.VPDDeviceIdentification):
-		return gateNoMedium.refusal()
+		return restrictNoMedium.refusal()
 	}
 	b := []byte{directAccessDevice, byte(page), 0, 0}
 	if page == scsi.VPDSupportedPages {
@@ -43,7 +43,7 @@ func inquiry(c *Command) error {
 		case scsi.VPDSupportedPages:
 			b = append(b, byte(known.page))
 		case known.page:
-			b = known.append(c.path, b)
+			b = known.append(c.itl, b)
 		}
 	}
 	if len(b) == 4 {
@@ -76,9 +76,9 @@ func standardInquiry(present, shared bool) []byte {
 // vpdPages is in ascending order. Each function appends to the page's header.
 var vpdPages = []struct {
 	page   scsi.VPDPage
-	append func(p *path, header []byte) []byte
+	append func(itl *itlNexus, header []byte) []byte
 }{
-	{scsi.VPDSerialNumber, func(p *path, b []byte) []byte { return append(b, p.disk.identity.Serial...) }},
+	{scsi.VPDSerialNumber, func(itl *itlNexus, b []byte) []byte { return append(b, itl.disk.identity.Serial...) }},
 	{scsi.VPDDeviceIdentification, deviceIdentification},
 	{scsi.VPDExtendedInquiry, extendedInquiry},
 	{scsi.VPDThirdPartyCopy, thirdPartyCopy},
@@ -87,8 +87,8 @@ var vpdPages = []struct {
 	{scsi.VPDProvisioning, provisioningPage},
 }
 
-// grown pads a page to its length, so that fields can be set by their offsets.
-func grown(b []byte, length int) []byte { return append(b, make([]byte, length-len(b))...) }
+// padTo pads a page to its length, so that fields can be set by their offsets.
+func padTo(b []byte, length int) []byte { return append(b, make([]byte, length-len(b))...) }
 
 // The first two bytes of a designation descriptor.
 const (
@@ -121,33 +121,33 @@ func (d *Disk) designators() []designator {
 	}
 }
 
-func deviceIdentification(p *path, b []byte) []byte {
-	target := p.nexus.port.Target
-	self := string(be.AppendUint32(nil, uint32(p.disk.ports.Load().self)))
-	for _, d := range append(p.disk.designators(),
+func deviceIdentification(itl *itlNexus, b []byte) []byte {
+	target := itl.nexus.id.Target
+	self := string(be.AppendUint32(nil, uint32(itl.disk.alua.Load().self)))
+	for _, d := range append(itl.disk.designators(),
 		designator{overISCSI | codeSetBinary, ofTargetPort | designatorRelativePort, self},
 		designator{overISCSI | codeSetBinary, ofTargetPort | designatorPortGroup, self},
-		designator{overISCSI | codeSetUTF8, ofTargetPort | designatorName, terminated(fmt.Sprintf("%s,t,0x%04x", target, portalGroupTag))},
-		designator{overISCSI | codeSetUTF8, ofTarget | designatorName, terminated(target)},
+		designator{overISCSI | codeSetUTF8, ofTargetPort | designatorName, nullPadded(fmt.Sprintf("%s,t,0x%04x", target, portalGroupTag))},
+		designator{overISCSI | codeSetUTF8, ofTarget | designatorName, nullPadded(target)},
 	) {
 		b = append(append(b, d.codeSet, d.kind, 0, byte(len(d.value))), d.value...)
 	}
 	return b
 }
 
-// terminated ends a name with enough zeros to make a multiple of four bytes.
-func terminated(name string) string { return name + "\x00\x00\x00\x00"[len(name)%4:] }
+// nullPadded ends a name with enough zeros to make a multiple of four bytes.
+func nullPadded(name string) string { return name + "\x00\x00\x00\x00"[len(name)%4:] }
 
-func extendedInquiry(_ *path, b []byte) []byte {
+func extendedInquiry(_ *itlNexus, b []byte) []byte {
 	const headOfQueue, ordered, simple, volatileCache = 0x04, 0x02, 0x01, 0x01
-	b = grown(b, 64)
+	b = padTo(b, 64)
 	b[5], b[6] = headOfQueue|ordered|simple, volatileCache
 	return b
 }
 
-func blockLimits(p *path, b []byte) []byte {
-	d := p.disk
-	b = grown(b, 64)
+func blockLimits(itl *itlNexus, b []byte) []byte {
+	d := itl.disk
+	b = padTo(b, 64)
 	const writeSameNonZero = 0x01
 	b[4], b[5] = writeSameNonZero, d.maxCompareAndWrite()
 	be.PutUint16(b[6:], 1<<d.physicalExponent()) // optimal granularity
@@ -167,16 +167,16 @@ func blockLimits(p *path, b []byte) []byte {
 	return b
 }
 
-func blockCharacteristics(p *path, b []byte) []byte {
+func blockCharacteristics(itl *itlNexus, b []byte) []byte {
 	const nonRotating = 1
-	b = grown(b, 64)
-	b[5] = bit(p.disk.volume.Properties().SolidState, nonRotating)
+	b = padTo(b, 64)
+	b[5] = bit(itl.disk.volume.Properties().SolidState, nonRotating)
 	return b
 }
 
-func provisioningPage(p *path, b []byte) []byte {
+func provisioningPage(itl *itlNexus, b []byte) []byte {
 	const byUnmap, byWriteSame16, byWriteSame10, readsZeros = 0x80, 0x40, 0x20, 0x04
 	const thinProvisioned = 2
-	thin := p.disk.thin()
-	return append(b, 0, bit(thin, byUnmap|byWriteSame16|byWriteSame10)|bit(p.disk.unmapsToZeros(), readsZeros), bit(thin, thinProvisioned), 0)
+	thin := itl.disk.thin()
+	return append(b, 0, bit(thin, byUnmap|byWriteSame16|byWriteSame10)|bit(itl.disk.unmapsToZeros(), readsZeros), bit(thin, thinProvisioned), 0)
 }

@@ -54,7 +54,7 @@ func TestLogPagesAddUpSessions(t *testing.T) {
 
 func TestLogPagesShowFailures(t *testing.T) {
 	failures := map[int64]error{512: syscall.EIO, 1024: syscall.ENOSPC}
-	d := newDisk(t, Config{Queue: queueOf(t, hooked{newMemory(t), func(call string, offset int64) error {
+	d := newDisk(t, Config{Queue: queueOf(t, hookedBackend{newMemory(t), func(call string, offset int64) error {
 		if call == "sync" {
 			return syscall.EIO
 		}

@@ -8,106 +8,106 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// find returns the path to a LUN, or nil.
-func (n *Nexus) find(address uint64) *path {
+// find returns the I_T_L nexus of a LUN, or nil.
+func (n *Nexus) find(address uint64) *itlNexus {
 	lun, ok := scsi.DecodeLUN(address)
 	if !ok {
 		return nil
 	}
-	if int(lun) < len(n.paths) && n.paths[lun].lun == lun {
-		return n.paths[lun]
+	if int(lun) < len(n.itls) && n.itls[lun].lun == lun {
+		return n.itls[lun]
 	}
-	i, ok := slices.BinarySearchFunc(n.paths, lun, func(p *path, lun uint16) int { return cmp.Compare(p.lun, lun) })
+	i, ok := slices.BinarySearchFunc(n.itls, lun, func(itl *itlNexus, lun uint16) int { return cmp.Compare(itl.lun, lun) })
 	if !ok {
 		return nil
 	}
-	return n.paths[i]
+	return n.itls[i]
 }
 
 // SetDisks replaces the LUN map. Commands on a LUN that is removed or replaced
 // are aborted, and come back as usual. Unit attentions tell the initiator.
 func (n *Nexus) SetDisks(disks map[uint16]*Disk) {
-	var paths, kept []*path
+	var itls, kept []*itlNexus
 	for _, lun := range slices.Sorted(maps.Keys(disks)) {
 		old := n.find(scsi.EncodeLUN(lun))
 		if old != nil && old.disk == disks[lun] {
-			paths, kept = append(paths, old), append(kept, old)
+			itls, kept = append(itls, old), append(kept, old)
 			continue
 		}
-		p := disks[lun].join(n, lun)
+		itl := disks[lun].attach(n, lun)
 		if old != nil {
-			p.raise(attentionTargetReset)
-			p.raise(attentionCapacityChanged)
+			itl.raise(attentionTargetReset)
+			itl.raise(attentionCapacityChanged)
 		}
-		paths = append(paths, p)
+		itls = append(itls, itl)
 	}
-	if len(kept) != len(paths) || len(kept) != len(n.paths) {
-		for _, p := range kept {
-			p.raise(attentionLUNsChanged)
+	if len(kept) != len(itls) || len(kept) != len(n.itls) {
+		for _, itl := range kept {
+			itl.raise(attentionLUNsChanged)
 		}
 	}
-	for _, p := range n.paths {
-		if disks[p.lun] != p.disk {
-			p.remove()
+	for _, itl := range n.itls {
+		if disks[itl.lun] != itl.disk {
+			itl.remove()
 		}
 	}
 	n.mu.Lock()
-	n.paths = paths
+	n.itls = itls
 	n.mu.Unlock()
 }
 
-func (d *Disk) join(n *Nexus, lun uint16) *path {
-	p := &path{nexus: n, disk: d, lun: lun, readOnly: n.readOnly[lun]}
+func (d *Disk) attach(n *Nexus, lun uint16) *itlNexus {
+	itl := &itlNexus{nexus: n, disk: d, lun: lun, readOnly: n.readOnly[lun]}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.paths[p] = struct{}{}
-	d.setGatesOf(p)
-	return p
+	d.itls[itl] = struct{}{}
+	d.updateRestrictionsOf(itl)
+	return itl
 }
 
-// remove aborts what runs on a path. With a nexus's last path to the logical unit, it ends its
-// RESERVE(6). The path is gone when all of its commands are back.
-func (p *path) remove() {
-	d := p.disk
+// remove aborts the commands of an I_T_L nexus, which is detached once all of them are back. If the session has
+// no other LUN for the logical unit, it also loses its RESERVE(6).
+func (itl *itlNexus) remove() {
+	d := itl.disk
 	d.mu.Lock()
-	p.removed = true
-	d.setGatesOf(p)
-	p.abort()
-	if d.reserver == p.nexus && !d.reachedBy(p.nexus) {
-		d.reserver = nil
-		d.setGates()
+	itl.removed = true
+	d.updateRestrictionsOf(itl)
+	itl.abort()
+	if d.reserve6Holder == itl.nexus && !d.reachedBy(itl.nexus) {
+		d.reserve6Holder = nil
+		d.updateRestrictions()
 	}
 	d.mu.Unlock()
-	if p.oldest == nil {
-		p.depart()
+	if itl.oldest == nil {
+		itl.detach()
 	} else {
-		p.nexus.leaving = append(p.nexus.leaving, p)
+		itl.nexus.leaving = append(itl.nexus.leaving, itl)
 	}
 }
 
-// reachedBy reports whether a nexus has a path that is not removed. The caller holds mu.
+// reachedBy reports whether a session still has a LUN for the logical unit. The caller holds mu.
 func (u *logicalUnit) reachedBy(n *Nexus) bool {
-	for p := range u.paths {
-		if p.nexus == n && !p.removed {
+	for itl := range u.itls {
+		if itl.nexus == n && !itl.removed {
 			return true
 		}
 	}
 	return false
 }
 
-func (p *path) depart() {
-	p.nexus.leaving = slices.DeleteFunc(p.nexus.leaving, func(other *path) bool { return other == p })
-	d := p.disk
+func (itl *itlNexus) detach() {
+	itl.nexus.leaving = slices.DeleteFunc(itl.nexus.leaving, func(other *itlNexus) bool { return other == itl })
+	d := itl.disk
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	delete(d.paths, p)
-	d.pathGone.Broadcast()
+	delete(d.itls, itl)
+	d.itlGone.Broadcast()
 }
 
-// currentPaths is how a worker gets the nexus's paths. One that is removed later has a gate closed
-// for good, so its volume refuses every lock.
-func (n *Nexus) currentPaths() []*path {
+// currentITLs returns the I_T_L nexuses to a worker. One that is removed afterwards has restrictNoMedium for
+// good, so its volume refuses every lock that the worker asks for.
+func (n *Nexus) currentITLs() []*itlNexus {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.paths
+	return n.itls
 }

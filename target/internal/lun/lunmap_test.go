@@ -54,7 +54,7 @@ func TestAddingALUNTellsTheOthers(t *testing.T) {
 	h.writes(lunsChanged)
 	h.replies(scsi.ReportLUNs(4), "00000018")
 	for _, h.lun = range []uint16{0, 1, 300} {
-		h.writes(good) // REPORT LUNS took the news from all of them
+		h.writes(good) // REPORT LUNS cleared the unit attention of every LUN.
 	}
 }
 

@@ -52,7 +52,7 @@ func (p modePage) values(settings setting) []byte {
 }
 
 func (p modePage) changeable() []byte {
-	b := grown(slices.Clone(p.defaults[:2]), len(p.defaults))
+	b := padTo(slices.Clone(p.defaults[:2]), len(p.defaults))
 	for _, s := range p.switches {
 		b[s.index] |= s.mask
 	}
@@ -85,7 +85,7 @@ func modeSense(c *Command) error {
 		descriptor = d.blockDescriptor(c.CDB[1]&acceptsLong != 0)
 	}
 	body := slices.Concat(descriptor, pages)
-	device := hasFUA | bit(c.path.writeProtected(), writeProtected)
+	device := hasFUA | bit(c.itl.writeProtected(), writeProtected)
 	header := []byte{byte(3 + len(body)), 0, device, byte(len(descriptor))}
 	if c.CDB.Opcode() == scsi.OpModeSense10 {
 		header = be.AppendUint16(nil, uint16(6+len(body)))

@@ -30,9 +30,9 @@ type NexusConfig struct {
 // Nexus is an I_T nexus: one session's view of its disks. One goroutine at a time owns it
 // and calls its methods, none of which blocks.
 type Nexus struct {
-	port     port
-	paths    []*path         // by LUN, ascending; replaced under mu, never changed
-	leaving  []*path         // out of the map, but with commands yet to come back
+	id       nexusID
+	itls     []*itlNexus     // In ascending order of LUN. The slice is replaced under mu, and never changed.
+	leaving  []*itlNexus     // Those that have been removed, but have commands yet to come back.
 	readOnly map[uint16]bool // by LUN
 
 	channel   *ioq.Channel
@@ -45,7 +45,7 @@ type Nexus struct {
 
 // NewNexus returns a nexus with no unit attention pending.
 func NewNexus(config NexusConfig) *Nexus {
-	n := &Nexus{channel: ioq.NewChannel(config.Wake), wake: config.Wake, refused: config.Refused, port: port{
+	n := &Nexus{channel: ioq.NewChannel(config.Wake), wake: config.Wake, refused: config.Refused, id: nexusID{
 		Initiator: strings.ToLower(config.InitiatorName),
 		ISID:      hex.EncodeToString(config.ISID[:]),
 		Target:    strings.ToLower(config.TargetName),
@@ -57,16 +57,16 @@ func NewNexus(config NexusConfig) *Nexus {
 // Admit takes in a command; commands come in the order that the initiator gave
 // them. Unless it is done already, Start or Withdraw must follow.
 func (n *Nexus) Admit(c *Command) (done bool) {
-	p := n.find(c.LUN)
-	c.reset(n, p)
+	itl := n.find(c.LUN)
+	c.reset(n, itl)
 	if err := c.decode(); err != nil {
 		c.Direction = scsi.NoData
 		c.finish(err)
 		c.noteFailure()
 		return true
 	}
-	if p != nil {
-		p.enter(c)
+	if itl != nil {
+		itl.enter(c)
 	}
 	return false
 }
@@ -74,9 +74,9 @@ func (n *Nexus) Admit(c *Command) (done bool) {
 // Start runs an admitted command that has its Data. Unless it is done on
 // return, it comes back from Collect.
 func (n *Nexus) Start(c *Command) (done bool) {
-	if p := c.path; p != nil && p.barriers > 0 && c.HeldBack() {
+	if itl := c.itl; itl != nil && itl.barriers > 0 && c.HeldBack() {
 		c.dormant = true
-		p.dormant++
+		itl.dormant++
 		return false
 	}
 	if !n.dispatch(c) {
@@ -94,13 +94,13 @@ func (n *Nexus) Withdraw(c *Command) { c.retire() }
 func (c *Command) retire() {
 	if c.Aborted() {
 		c.endWith(scsi.StatusTaskAborted)
-		c.Silent = c.fate.Load() == fateDropped
+		c.Silent = c.abortState.Load() == abortedByOwnNexus
 	}
 	if c.Status != scsi.StatusGood {
 		c.noteFailure()
 	}
 	if c.inTaskSet {
-		c.path.leave(c)
+		c.itl.leave(c)
 	}
 }
 
@@ -123,20 +123,20 @@ func (n *Nexus) Collect() (done []*Command, aborts bool) {
 		n.collected = append(n.collected, c)
 	}
 	if aborts {
-		n.recallAborted()
+		n.interruptAborted()
 	}
 	return n.collected, aborts
 }
 
-// recallAborted gets back every aborted command that is only waiting.
-func (n *Nexus) recallAborted() {
+// interruptAborted ends every aborted command that is only waiting: for an older command, a worker or a lock.
+func (n *Nexus) interruptAborted() {
 	n.channel.SubmitAll()
-	for _, p := range slices.Concat(n.paths, n.leaving) {
-		if p.oldest != nil {
-			p.advance()
-			p.disk.queue.Interrupt()
+	for _, itl := range slices.Concat(n.itls, n.leaving) {
+		if itl.oldest != nil {
+			itl.startDormant()
+			itl.disk.queue.Interrupt()
 		}
-		for c := p.oldest; c != nil; c = c.newer {
+		for c := itl.oldest; c != nil; c = c.newer {
 			if v := c.copyingOn.Load(); v != nil {
 				v.Interrupt()
 			}
@@ -153,9 +153,9 @@ func (n *Nexus) noteAborts() {
 // wait. The owner withdraws the commands that it has not started, and calls Collect for as long
 // as the channel is busy. Each disk is let go of as soon as its own commands are back.
 func (n *Nexus) Close() {
-	for _, p := range slices.Concat(n.paths, n.leaving) {
-		p.drop()
+	for _, itl := range slices.Concat(n.itls, n.leaving) {
+		itl.abortOwnTasks()
 	}
 	n.SetDisks(nil)
-	n.recallAborted()
+	n.interruptAborted()
 }

@@ -32,7 +32,8 @@ func decodeWriteSame(c *Command) error {
 	if err := decodeExtent(c); err != nil {
 		return err
 	}
-	// A count of zero could stand for the rest of the disk, which makes a slip costly.
+	// SBC lets a count of zero mean the rest of the disk. It is refused, because one mistake would erase the
+	// disk.
 	if c.extent.Length == 0 || c.extent.Length>>d.blockShift > maxWriteSameBlocks {
 		return c.badBlockCount()
 	}
@@ -42,7 +43,7 @@ func decodeWriteSame(c *Command) error {
 	return c.expectExactly(d.blockSize())
 }
 
-// writeSame unmaps only when the block is zeros, as unmapped blocks read.
+// writeSame unmaps only if the block is all zeros, since that is what unmapped blocks read as.
 func writeSame(c *Command) error {
 	d, block := c.disk(), c.parameters()
 	err := c.locked(c.extent, func() error {
@@ -54,7 +55,7 @@ func writeSame(c *Command) error {
 	if err != nil {
 		return err
 	}
-	return d.settle(false)
+	return d.flushIfNeeded(false)
 }
 
 func unmap(c *Command) error {
@@ -68,7 +69,7 @@ func unmap(c *Command) error {
 			return err
 		}
 	}
-	return d.settle(false)
+	return d.flushIfNeeded(false)
 }
 
 func (d *Disk) parseUnmap(list []byte) ([]volume.Range, error) {
@@ -91,11 +92,12 @@ func (d *Disk) parseUnmap(list []byte) ([]volume.Range, error) {
 	var total int64
 	for i := range count {
 		at := listHeaderLength + i*extentDescriptorLength
-		e, err := d.locate(be.Uint64(list[at:]), uint64(be.Uint32(list[at+8:])))
+		e, err := d.byteRange(be.Uint64(list[at:]), uint64(be.Uint32(list[at+8:])))
 		if err != nil {
 			return nil, err
 		}
-		if total += e.Length; total > maxUnmapBytes {
+		total += e.Length
+		if total > maxUnmapBytes {
 			return nil, badParameter(at + 8)
 		}
 		if e.Length > 0 {
@@ -121,7 +123,7 @@ func merged(extents []volume.Range) (joined []volume.Range) {
 
 func decodeLBAStatus(c *Command) (err error) {
 	lba, allocation := c.CDB.Extent()
-	c.extent, err = c.disk().locate(lba, 1)
+	c.extent, err = c.disk().byteRange(lba, 1)
 	c.expect(scsi.DataIn, int(min(allocation, listHeaderLength+maxStatusRuns*extentDescriptorLength)))
 	return err
 }
@@ -139,7 +141,8 @@ func getLBAStatus(c *Command) error {
 		b = be.AppendUint64(b, lba)
 		b = be.AppendUint32(b, uint32(blocks))
 		b = append(b, bit(!mapped, deallocated), 0, 0, 0)
-		if lba += blocks; len(b)+extentDescriptorLength > c.Length {
+		lba += blocks
+		if len(b)+extentDescriptorLength > c.Length {
 			break
 		}
 	}

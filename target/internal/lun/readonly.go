@@ -1,41 +1,41 @@
 package lun
 
-// A nexus with read-only access to a disk changes nothing that another nexus can see. Its gate keeps
-// out the commands that write, reserve or configure, and its resets reach only its own commands.
+// A nexus with read-only access to a disk changes nothing that another nexus can see. restrictReadOnlyAccess
+// blocks its commands that write, reserve or configure, and its resets reach only its own commands.
 
 // SetAccess is SetDisks, with the LUNs that the nexus may only read. It keeps the set, which the caller
 // leaves unchanged. A unit attention tells the initiator of each LUN whose access has changed.
 func (n *Nexus) SetAccess(disks map[uint16]*Disk, readOnly map[uint16]bool) {
 	n.readOnly = readOnly
 	n.SetDisks(disks)
-	for _, p := range n.paths {
-		if p.readOnly != readOnly[p.lun] {
-			p.setReadOnly(readOnly[p.lun])
+	for _, itl := range n.itls {
+		if itl.readOnly != readOnly[itl.lun] {
+			itl.setReadOnly(readOnly[itl.lun])
 		}
 	}
 }
 
-func (p *path) setReadOnly(readOnly bool) {
-	p.disk.mu.Lock()
-	defer p.disk.mu.Unlock()
-	p.readOnly = readOnly
-	p.disk.setGatesOf(p)
-	p.raise(attentionModeChanged) // The write-protect bit is in the header of the mode pages.
+func (itl *itlNexus) setReadOnly(readOnly bool) {
+	itl.disk.mu.Lock()
+	defer itl.disk.mu.Unlock()
+	itl.readOnly = readOnly
+	itl.disk.updateRestrictionsOf(itl)
+	itl.raise(attentionModeChanged) // The write-protect bit is in the header of the mode pages.
 }
 
-// writeProtected reports whether the path refuses writes, whatever the reservations are.
-func (p *path) writeProtected() bool {
-	return gate(p.closed.Load())&protections != 0
+// writeProtected reports whether the I_T_L nexus refuses writes, whatever the reservations are.
+func (itl *itlNexus) writeProtected() bool {
+	return restriction(itl.restrictions.Load())&protections != 0
 }
 
-// resetAlone is what a reset does when it comes through a read-only path.
-func (p *path) resetAlone(notice attention) {
-	d := p.disk
+// resetReadOnly is a reset that a read-only I_T_L nexus has asked for. It affects no other nexus's commands.
+func (itl *itlNexus) resetReadOnly(notice attention) {
+	d := itl.disk
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	p.reset(notice)
-	if d.reserver == p.nexus { // It was taken while the nexus could write.
-		d.reserver = nil
+	itl.reset(notice)
+	if d.reserve6Holder == itl.nexus { // It was taken while the nexus could write.
+		d.reserve6Holder = nil
 	}
-	d.setGates()
+	d.updateRestrictions()
 }

@@ -34,8 +34,8 @@ func TestReaderIsRefusedAllButHarmlessCommands(t *testing.T) {
 	}
 	d := newDisk(t, Config{})
 	reader := connectReader(t, d)
-	for _, o := range operations {
-		refused := o.gates&gateReadOnlyAccess != 0
+	for _, o := range commandTable {
+		refused := o.blockedBy&restrictReadOnlyAccess != 0
 		if d.offers(&o) {
 			refused = outcome(reader.do(scsi.CDB{o.bits[0], bit(o.hasAction, o.bits[1])}, nil)) == isProtected
 		}

@@ -14,7 +14,7 @@ const sharedRecordV1 = `{"version":1,"generation":7,"reservations":{"registratio
 	`"type":1,"holder":{"initiator":"iqn.a","isid":"80a1b2c3d4e5","target":"iqn.t"},"persist":true}}`
 
 func TestSharedRecordV1(t *testing.T) {
-	holder := port{Initiator: "iqn.a", ISID: "80a1b2c3d4e5", Target: "iqn.t"}
+	holder := nexusID{Initiator: "iqn.a", ISID: "80a1b2c3d4e5", Target: "iqn.t"}
 	want := &reservations{
 		Registrations: []registration{{Port: holder, Key: 0xa1, AllTargetPorts: true}},
 		Type:          scsi.WriteExclusive, Holder: holder, Persist: true, generation: 7,

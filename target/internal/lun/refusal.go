@@ -17,8 +17,8 @@ type Refusal struct {
 	key    scsi.SenseKey
 	code   scsi.Code
 	field  scsi.FieldPointer
-	// FailsIO is set if a host takes it as an I/O error. Without it, this is an answer that hosts also
-	// get when they try out what a disk has, or whether they may use it.
+	// FailsIO is set if a host takes the refusal as an I/O error. Otherwise it is an answer that hosts also get
+	// when they probe what a disk supports, or whether they may use it.
 	FailsIO bool
 }
 
@@ -30,11 +30,12 @@ func (c *Command) noteFailure() {
 	}
 	if c.Status == scsi.StatusCheckCondition {
 		r.key, r.code, r.field = c.sense.Key, c.sense.Code, c.sense.Field
-		if c.path != nil {
+		if c.itl != nil {
 			c.disk().statistics.countFailure(c.sense)
 		}
 	}
-	// A unit attention is news, a miscompare is an answer, and an aborted command is sent again.
+	// These are not refusals: a unit attention reports a change, a miscompare is a result, and an aborted command
+	// is sent again.
 	if r.key == scsi.KeyUnitAttention || r.key == scsi.KeyMiscompare || c.Status == scsi.StatusTaskAborted || c.nexus.refused == nil {
 		return
 	}
@@ -45,8 +46,8 @@ func (c *Command) noteFailure() {
 
 // touchesMedium reports whether the command needs a disk that is ready, and does more than ask about it.
 func (c *Command) touchesMedium() bool {
-	o := lookUp(&c.CDB)
-	return o != nil && o.gates&unready == unready && o.answer == nil
+	spec := lookUp(&c.CDB)
+	return spec != nil && spec.blockedBy&unready == unready && spec.answer == nil
 }
 
 // Answer describes what the initiator of a refused command was told.
@@ -60,7 +61,7 @@ func (c *Command) Answer() string {
 // Cause tells an administrator why a command was refused.
 func (c *Command) Cause() string {
 	switch {
-	case c.path == nil:
+	case c.itl == nil:
 		return "this initiator has no disk at that LUN"
 	case c.Status == scsi.StatusReservationConflict:
 		return c.conflictCause()
@@ -113,7 +114,7 @@ func (c *Command) fieldCause() string {
 	switch {
 	case lookUp(&c.CDB) == nil:
 		return "the disk does not have this service action"
-	case c.touchesMedium() && errors.Is(c.badBlockCount(), check(c.sense)):
+	case c.touchesMedium() && errors.Is(c.badBlockCount(), checkCondition(c.sense)):
 		_, blocks := c.CDB.Extent()
 		return fmt.Sprintf("the disk does not take this command with a length of %d blocks of %d bytes, and %d bytes of data",
 			blocks, c.disk().blockSize(), c.OfferedIn+c.OfferedOut)

@@ -7,7 +7,7 @@ import (
 )
 
 func decodeReportLUNs(c *Command) error {
-	c.expect(scsi.DataIn, int(min(c.field(6, 4), uint64(8+8*len(c.nexus.paths)))))
+	c.expect(scsi.DataIn, int(min(c.field(6, 4), uint64(8+8*len(c.nexus.itls)))))
 	return nil
 }
 
@@ -18,15 +18,15 @@ func reportLUNs(c *Command) error {
 	b := make([]byte, 8)
 	switch c.CDB[2] {
 	case ordinary, all:
-		for _, p := range c.nexus.paths {
-			b = be.AppendUint64(b, scsi.PlainLUN(p.lun))
+		for _, itl := range c.nexus.itls {
+			b = be.AppendUint64(b, scsi.PlainLUN(itl.lun))
 		}
 	case wellKnown:
 	default:
 		return badCDB(2, 7)
 	}
-	for _, p := range c.nexus.paths {
-		p.attentions.And(^uint32(1 << attentionLUNsChanged))
+	for _, itl := range c.nexus.itls {
+		itl.attentions.And(^uint32(1 << attentionLUNsChanged))
 	}
 	be.PutUint32(b, uint32(len(b)-8))
 	return c.reply(b)
@@ -53,13 +53,13 @@ const (
 
 func reportOpcodes(c *Command) error {
 	withTimeouts := c.CDB[2]&0x80 != 0
-	offered := c.disk().operations
+	offered := c.disk().commands
 	option := c.CDB[2] & 7
 	if option == reportAll {
-		return c.reply(listOperations(offered, withTimeouts))
+		return c.reply(listCommands(offered, withTimeouts))
 	}
 	code, wanted := scsi.Opcode(c.CDB[3]), c.field(4, 2)
-	first := slices.IndexFunc(offered, func(o *operation) bool { return o.bits.Opcode() == code })
+	first := slices.IndexFunc(offered, func(spec *commandSpec) bool { return spec.bits.Opcode() == code })
 	switch {
 	case option > reportByEither,
 		first >= 0 && option == reportByCode && offered[first].hasAction,
@@ -69,10 +69,10 @@ func reportOpcodes(c *Command) error {
 		wanted = 0
 	}
 	const unsupported, supported, timeoutsPresent = 1, 3, 0x80
-	for _, o := range offered {
-		if o.bits.Opcode() == code && uint64(o.serviceAction()) == wanted {
+	for _, spec := range offered {
+		if spec.bits.Opcode() == code && uint64(spec.serviceAction()) == wanted {
 			b := []byte{0, supported | bit(withTimeouts, timeoutsPresent), 0, byte(code.CDBLength())}
-			return c.reply(appendTimeouts(append(b, o.bits[:code.CDBLength()]...), withTimeouts))
+			return c.reply(appendTimeouts(append(b, spec.bits[:code.CDBLength()]...), withTimeouts))
 		}
 	}
 	return c.reply([]byte{0, unsupported, 0, 0})
@@ -80,12 +80,12 @@ func reportOpcodes(c *Command) error {
 
 func (u *usage) serviceAction() byte { return bit(u.hasAction, byte(u.bits.ServiceAction())) }
 
-func listOperations(offered []*operation, withTimeouts bool) []byte {
+func listCommands(offered []*commandSpec, withTimeouts bool) []byte {
 	const actionValid, timeoutsPresent = 0x01, 0x02
 	b := make([]byte, 4)
-	for _, o := range offered {
-		code, flags := o.bits.Opcode(), bit(o.hasAction, actionValid)|bit(withTimeouts, timeoutsPresent)
-		b = append(b, byte(code), 0, 0, o.serviceAction(), 0, flags, 0, byte(code.CDBLength()))
+	for _, spec := range offered {
+		code, flags := spec.bits.Opcode(), bit(spec.hasAction, actionValid)|bit(withTimeouts, timeoutsPresent)
+		b = append(b, byte(code), 0, 0, spec.serviceAction(), 0, flags, 0, byte(code.CDBLength()))
 		b = appendTimeouts(b, withTimeouts)
 	}
 	be.PutUint32(b, uint32(len(b)-4))

@@ -15,24 +15,24 @@ const (
 	reservationsVersion = 1
 )
 
-// port names an I_T nexus in a way that outlives its session. All is lower case.
-type port struct {
+// nexusID names an I_T nexus in a way that outlives its session. Every field is in lower case.
+type nexusID struct {
 	Initiator string `json:"initiator"`
 	ISID      string `json:"isid"` // in hex
 	Target    string `json:"target"`
 }
 
 type registration struct {
-	Port           port   `json:"port"`
-	Key            uint64 `json:"key,string"`
-	AllTargetPorts bool   `json:"all_target_ports,omitzero"`
+	Port           nexusID `json:"port"`
+	Key            uint64  `json:"key,string"`
+	AllTargetPorts bool    `json:"all_target_ports,omitzero"`
 }
 
 // reservations is a disk's persistent reservation state, and its stored form.
 type reservations struct {
 	Registrations []registration       `json:"registrations,omitempty"`
 	Type          scsi.ReservationType `json:"type,omitzero"`
-	Holder        port                 `json:"holder,omitzero"` // zero if all registrants hold it
+	Holder        nexusID              `json:"holder,omitzero"` // zero if all registrants hold it
 	Persist       bool                 `json:"persist"`         // APTPL
 
 	generation uint32
@@ -71,19 +71,19 @@ func (r *reservations) Validate() error {
 	return nil
 }
 
-func (r *reservations) index(p port) int {
+func (r *reservations) index(p nexusID) int {
 	return slices.IndexFunc(r.Registrations, func(entry registration) bool { return entry.Port == p })
 }
 
 // keyOf returns the key that p is registered with, or zero.
-func (r *reservations) keyOf(p port) uint64 {
+func (r *reservations) keyOf(p nexusID) uint64 {
 	if i := r.index(p); i >= 0 {
 		return r.Registrations[i].Key
 	}
 	return 0
 }
 
-func (r *reservations) heldBy(p port) bool {
+func (r *reservations) heldBy(p nexusID) bool {
 	if r.Type.HeldByAll() {
 		return r.index(p) >= 0
 	}
@@ -91,7 +91,7 @@ func (r *reservations) heldBy(p port) bool {
 }
 
 // excludes reports whether there is a reservation that gives p no access.
-func (r *reservations) excludes(p port) bool {
+func (r *reservations) excludes(p nexusID) bool {
 	if r.Type.AdmitsRegistrants() {
 		return r.index(p) < 0
 	}
@@ -127,8 +127,8 @@ func (d *Disk) Reservations() ReservationSummary {
 		s.Registrations = append(s.Registrations, Registrant{e.Port.Initiator, e.Port.ISID, fmt.Sprintf("%#x", e.Key), r.heldBy(e.Port)})
 	}
 	switch {
-	case d.reserver != nil:
-		s.Type, s.Holder = "reserve-6", d.reserver.port.Initiator
+	case d.reserve6Holder != nil:
+		s.Type, s.Holder = "reserve-6", d.reserve6Holder.id.Initiator
 	case r.Type != 0:
 		s.Type, s.Holder = r.Type.String(), r.Holder.Initiator
 	}
@@ -137,44 +137,44 @@ func (d *Disk) Reservations() ReservationSummary {
 
 // reserve is RESERVE(6) and RESERVE(10).
 func reserve(c *Command) error {
-	return c.changeReserver(func(d *Disk) { d.reserver = c.nexus })
+	return c.changeReserve6(func(d *Disk) { d.reserve6Holder = c.nexus })
 }
 
 // release is RELEASE(6) and RELEASE(10). From any but the holder it does nothing.
 func release(c *Command) error {
-	return c.changeReserver(func(d *Disk) {
-		if d.reserver == c.nexus {
-			d.reserver = nil
+	return c.changeReserve6(func(d *Disk) {
+		if d.reserve6Holder == c.nexus {
+			d.reserve6Holder = nil
 		}
 	})
 }
 
-// changeReserver keeps the two kinds of reservation apart. While anyone is
-// registered the old commands conflict, except that they succeed and do nothing
-// for a nexus that a persistent reservation gives access.
-func (c *Command) changeReserver(apply func(*Disk)) error {
+// changeReserve6 runs RESERVE or RELEASE, which must not mix with persistent reservations. While anyone is
+// registered they end in RESERVATION CONFLICT, except that they succeed and do nothing for a nexus that a
+// persistent reservation gives access.
+func (c *Command) changeReserve6(apply func(*Disk)) error {
 	d := c.disk()
 	return c.change(func() error {
 		switch r := d.reservations.Load(); {
 		case len(r.Registrations) == 0:
 			return c.commit(func() { apply(d) })
-		case r.Type == 0 || r.excludes(c.nexus.port):
+		case r.Type == 0 || r.excludes(c.nexus.id):
 			return errConflict
 		}
 		return nil
 	})
 }
 
-// checkNoReserver makes the persistent reservation commands conflict while
+// checkNoReserve6 makes the persistent reservation commands conflict while
 // anyone, their sender included, holds RESERVE(6). It also refuses them on a disk
 // that does not know its stored reservations.
-func (d *Disk) checkNoReserver() error {
+func (d *Disk) checkNoReserve6() error {
 	if d.anonymous {
-		return gateNoMedium.refusal()
+		return restrictNoMedium.refusal()
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.reserver != nil {
+	if d.reserve6Holder != nil {
 		return errConflict
 	}
 	return nil

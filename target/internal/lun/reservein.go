@@ -7,14 +7,14 @@ import (
 
 func persistentReserveIn(c *Command, report func(*Disk, *reservations) []byte) error {
 	d := c.disk()
-	if err := d.checkNoReserver(); err != nil {
+	if err := d.checkNoReserve6(); err != nil {
 		return err
 	}
 	return c.reply(report(d, d.reservations.Load()))
 }
 
-// headed puts the generation and a length before a report.
-func (r *reservations) headed(body []byte) []byte {
+// withHeader puts the generation and a length before a report.
+func (r *reservations) withHeader(body []byte) []byte {
 	return append(be.AppendUint32(be.AppendUint32(nil, r.generation), uint32(len(body))), body...)
 }
 
@@ -23,17 +23,17 @@ func (*Disk) readKeys(r *reservations) []byte {
 	for _, entry := range r.Registrations {
 		b = be.AppendUint64(b, entry.Key)
 	}
-	return r.headed(b)
+	return r.withHeader(b)
 }
 
 func (*Disk) readReservation(r *reservations) []byte {
 	if r.Type == 0 {
-		return r.headed(nil)
+		return r.withHeader(nil)
 	}
 	var b [16]byte
 	be.PutUint64(b[:], r.keyOf(r.Holder))
 	b[13] = byte(r.Type)
-	return r.headed(b[:])
+	return r.withHeader(b[:])
 }
 
 func (d *Disk) reportCapabilities(r *reservations) []byte {
@@ -61,11 +61,11 @@ func (d *Disk) readFullStatus(r *reservations) []byte {
 		var head [24]byte
 		be.PutUint64(head[0:], entry.Key)
 		head[12], head[13] = bit(entry.AllTargetPorts, allTargetPorts)|bit(holds, holder), bit(holds, byte(r.Type))
-		be.PutUint16(head[18:], d.ports.Load().self)
+		be.PutUint16(head[18:], d.alua.Load().self)
 		be.PutUint32(head[20:], uint32(len(id)))
 		b = append(append(b, head[:]...), id...)
 	}
-	return r.headed(b)
+	return r.withHeader(b)
 }
 
 // The TransportID of an iSCSI initiator port.
@@ -75,17 +75,17 @@ const (
 	maxNameLength = 223
 )
 
-func (p port) transportID() []byte {
-	name := terminated(p.Initiator + isidSeparator + p.ISID)
+func (p nexusID) transportID() []byte {
+	name := nullPadded(p.Initiator + isidSeparator + p.ISID)
 	return append(be.AppendUint16([]byte{iSCSIPortID, 0}, uint16(len(name))), name...)
 }
 
-func parseTransportID(id []byte, target string) (port, bool) {
+func parseTransportID(id []byte, target string) (nexusID, bool) {
 	if len(id) < 4 || id[0] != iSCSIPortID || int(be.Uint16(id[2:])) != len(id)-4 {
-		return port{}, false
+		return nexusID{}, false
 	}
 	text, _, _ := strings.Cut(string(id[4:]), "\x00")
 	name, isid, _ := strings.Cut(strings.ToLower(text), isidSeparator)
 	decoded, err := hex.DecodeString(isid)
-	return port{name, isid, target}, err == nil && len(decoded) == 6 && name != "" && len(name) <= maxNameLength
+	return nexusID{name, isid, target}, err == nil && len(decoded) == 6 && name != "" && len(name) <= maxNameLength
 }

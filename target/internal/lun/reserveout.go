@@ -6,14 +6,14 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// request is a PERSISTENT RESERVE OUT being worked out on a copy of the state.
-// Nothing takes effect unless all of it does.
-type request struct {
+// reserveOutRequest is a PERSISTENT RESERVE OUT. It works on a copy of the reservations, so that either all of
+// it takes effect or none.
+type reserveOutRequest struct {
 	reservations
 	list           []byte
 	action         scsi.ServiceAction
 	scopeAndType   byte
-	from           port
+	from           nexusID
 	key, actionKey uint64
 	canPersist     bool
 	ports          uint16 // how many the disk has
@@ -30,9 +30,9 @@ const (
 	flagSpecifyPorts   = 0x08
 )
 
-func persistentReserveOut(c *Command, apply func(*request) error) error {
+func persistentReserveOut(c *Command, apply func(*reserveOutRequest) error) error {
 	d := c.disk()
-	r, err := newRequest(c)
+	r, err := newReserveOutRequest(c)
 	if err != nil {
 		return err
 	}
@@ -41,7 +41,7 @@ func persistentReserveOut(c *Command, apply func(*request) error) error {
 	}
 	return c.change(func() error {
 		old := d.reservations.Load()
-		if err := r.workOut(d, old, apply); err != nil {
+		if err := r.computeState(d, old, apply); err != nil {
 			return err
 		}
 		if old.Persist || r.Persist {
@@ -49,20 +49,20 @@ func persistentReserveOut(c *Command, apply func(*request) error) error {
 				return err
 			}
 		}
-		// Unlike Command.commit this goes ahead after an abort: the state may be stored.
+		// Unlike Command.commit, this goes ahead after an abort, because the new state may be on disk already.
 		state := r.reservations
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		d.reservations.Store(&state)
 		d.notify(r.effects, c)
-		d.setGates()
+		d.updateRestrictions()
 		return nil
 	})
 }
 
-// workOut makes the request the state that follows old.
-func (r *request) workOut(d *Disk, old *reservations, apply func(*request) error) error {
-	if err := d.checkNoReserver(); err != nil {
+// computeState applies the request to a copy of old, and leaves the result in r.
+func (r *reserveOutRequest) computeState(d *Disk, old *reservations, apply func(*reserveOutRequest) error) error {
+	if err := d.checkNoReserve6(); err != nil {
 		return err
 	}
 	r.reservations, r.effects = *old, nil
@@ -76,7 +76,7 @@ func (r *request) workOut(d *Disk, old *reservations, apply func(*request) error
 	return apply(r)
 }
 
-func newRequest(c *Command) (*request, error) {
+func newReserveOutRequest(c *Command) (*reserveOutRequest, error) {
 	list, action := c.parameters(), c.CDB.ServiceAction()
 	basic := action != scsi.ActionRegisterAndMove
 	switch {
@@ -87,14 +87,14 @@ func newRequest(c *Command) (*request, error) {
 	case basic && len(list) != scsi.ReserveOutLength:
 		return nil, illegal(scsi.CodeParameterListLength)
 	}
-	return &request{
-		list: list, action: action, scopeAndType: c.CDB[2], from: c.nexus.port,
+	return &reserveOutRequest{
+		list: list, action: action, scopeAndType: c.CDB[2], from: c.nexus.id,
 		key: be.Uint64(list), actionKey: be.Uint64(list[actionKeyOffset:]),
-		canPersist: c.disk().canPersist(), ports: c.disk().ports.Load().count,
+		canPersist: c.disk().canPersist(), ports: c.disk().alua.Load().count,
 	}, nil
 }
 
-func (r *request) authorized() bool {
+func (r *reserveOutRequest) authorized() bool {
 	registered := r.keyOf(r.from)
 	switch r.action {
 	case scsi.ActionRegisterAndIgnore:
@@ -105,8 +105,8 @@ func (r *request) authorized() bool {
 	return r.key == registered && registered != 0
 }
 
-// tell leaves a unit attention for everyone who is registered, but the sender.
-func (r *request) tell(notice attention) {
+// notifyRegistrants leaves a unit attention for everyone who is registered, but the sender.
+func (r *reserveOutRequest) notifyRegistrants(notice attention) {
 	for _, entry := range r.Registrations {
 		if entry.Port != r.from {
 			r.effects = append(r.effects, effect{Port: entry.Port, Notice: notice})
@@ -115,7 +115,7 @@ func (r *request) tell(notice attention) {
 }
 
 // requestedType returns the type in the CDB, whose scope must be the whole disk.
-func (r *request) requestedType() (scsi.ReservationType, error) {
+func (r *reserveOutRequest) requestedType() (scsi.ReservationType, error) {
 	t := scsi.ReservationType(r.scopeAndType)
 	switch {
 	case t>>4 != 0:
@@ -126,29 +126,30 @@ func (r *request) requestedType() (scsi.ReservationType, error) {
 	return t, nil
 }
 
-func (r *request) hold(t scsi.ReservationType) {
+func (r *reserveOutRequest) takeReservation(t scsi.ReservationType) {
 	r.Type, r.Holder = t, r.from
 	if t.HeldByAll() {
-		r.Holder = port{}
+		r.Holder = nexusID{}
 	}
 }
 
-func (r *request) endReservation() {
+func (r *reserveOutRequest) endReservation() {
 	if r.Type.AdmitsRegistrants() {
-		r.tell(attentionReservationsReleased)
+		r.notifyRegistrants(attentionReservationsReleased)
 	}
-	r.Type, r.Holder = 0, port{}
+	r.Type, r.Holder = 0, nexusID{}
 }
 
-func (r *request) setPersist(offset int) error {
-	if r.Persist = r.list[offset]&flagPersist != 0; r.Persist && !r.canPersist {
+func (r *reserveOutRequest) setPersist(offset int) error {
+	r.Persist = r.list[offset]&flagPersist != 0
+	if r.Persist && !r.canPersist {
 		return badParameter(offset)
 	}
 	return nil
 }
 
-// enroll registers a port with the service action key, or changes its key.
-func (r *request) enroll(p port, allTargetPorts bool) error {
+// addRegistration registers a port with the service action key, or changes its key.
+func (r *reserveOutRequest) addRegistration(p nexusID, allTargetPorts bool) error {
 	switch i := r.index(p); {
 	case i >= 0:
 		r.Registrations[i].Key = r.actionKey
@@ -162,7 +163,7 @@ func (r *request) enroll(p port, allTargetPorts bool) error {
 
 // remove ends the registrations that match, and the reservation with its last
 // holder. It returns the ports that it removed.
-func (r *request) remove(match func(registration) bool) (removed []port) {
+func (r *reserveOutRequest) remove(match func(registration) bool) (removed []nexusID) {
 	r.Registrations = slices.DeleteFunc(r.Registrations, func(entry registration) bool {
 		if !match(entry) {
 			return false
@@ -176,11 +177,11 @@ func (r *request) remove(match func(registration) bool) (removed []port) {
 	return removed
 }
 
-func (r *request) unregister() {
+func (r *reserveOutRequest) unregister() {
 	r.remove(func(entry registration) bool { return entry.Port == r.from })
 }
 
-func (r *request) register() error {
+func (r *reserveOutRequest) register() error {
 	if r.actionKey == 0 && r.index(r.from) < 0 {
 		return nil
 	}
@@ -191,10 +192,10 @@ func (r *request) register() error {
 		r.unregister()
 		return nil
 	}
-	return r.enroll(r.from, r.list[flagsOffset]&flagAllTargetPorts != 0)
+	return r.addRegistration(r.from, r.list[flagsOffset]&flagAllTargetPorts != 0)
 }
 
-func (r *request) reserve() error {
+func (r *reserveOutRequest) reserve() error {
 	t, err := r.requestedType()
 	if err != nil {
 		return err
@@ -202,11 +203,11 @@ func (r *request) reserve() error {
 	if r.Type != 0 && (r.Type != t || !r.heldBy(r.from)) {
 		return errConflict
 	}
-	r.hold(t)
+	r.takeReservation(t)
 	return nil
 }
 
-func (r *request) release() error {
+func (r *reserveOutRequest) release() error {
 	if !r.heldBy(r.from) {
 		return nil
 	}
@@ -217,16 +218,16 @@ func (r *request) release() error {
 	return nil
 }
 
-func (r *request) clear() error {
-	r.tell(attentionReservationsPreempted)
-	r.Registrations, r.Type, r.Holder = nil, 0, port{}
+func (r *reserveOutRequest) clear() error {
+	r.notifyRegistrants(attentionReservationsPreempted)
+	r.Registrations, r.Type, r.Holder = nil, 0, nexusID{}
 	return nil
 }
 
 // preempt removes the registrations that have the service action key. If the key
 // is the holder's, the sender takes the reservation; a key of zero stands for
 // the holders of a reservation that all registrants hold.
-func (r *request) preempt() error {
+func (r *reserveOutRequest) preempt() error {
 	if r.actionKey == 0 && !r.Type.HeldByAll() {
 		return badParameter(actionKeyOffset)
 	}
@@ -237,9 +238,9 @@ func (r *request) preempt() error {
 			return err
 		}
 		if t != r.Type {
-			r.tell(attentionReservationsReleased)
+			r.notifyRegistrants(attentionReservationsReleased)
 		}
-		r.hold(t)
+		r.takeReservation(t)
 	}
 	removed := r.remove(func(entry registration) bool {
 		return (entry.Key == r.actionKey || r.actionKey == 0) && (!takesOver || entry.Port != r.from)
@@ -255,7 +256,7 @@ func (r *request) preempt() error {
 }
 
 // move is REGISTER AND MOVE, whose parameter list has a layout of its own.
-func (r *request) move() error {
+func (r *reserveOutRequest) move() error {
 	const moveFlagsOffset, portOffset, idLengthOffset, idOffset = 17, 18, 20, 24
 	const flagUnregister = 0x02
 	to, valid := parseTransportID(r.list[idOffset:], r.from.Target)
@@ -276,7 +277,7 @@ func (r *request) move() error {
 		return err
 	}
 	r.Holder = to
-	if err := r.enroll(to, false); err != nil {
+	if err := r.addRegistration(to, false); err != nil {
 		return err
 	}
 	if r.list[moveFlagsOffset]&flagUnregister != 0 {

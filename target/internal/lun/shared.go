@@ -56,14 +56,14 @@ func (d *Disk) share() error {
 
 // observe brings the disk in line with what the servers have agreed on.
 func (d *Disk) observe(view backend.View) {
-	next := ports{count: uint16(view.Servers), self: uint16(view.Self), active: uint16(view.Active)}
+	next := aluaState{count: uint16(view.Servers), self: uint16(view.Self), active: uint16(view.Active)}
 	if size := d.volume.Size(); view.Size != size {
 		d.Resize(view.Size)
 		if view.Size < size {
 			d.volume.Fence()
 		}
 	}
-	old := *d.ports.Load()
+	old := *d.alua.Load()
 	if next == old && bytes.Equal(view.Record, d.observed) && len(view.Note) == 0 {
 		return
 	}
@@ -76,19 +76,20 @@ func (d *Disk) observe(view backend.View) {
 	d.observed = view.Record
 
 	d.mu.Lock()
-	d.ports.Store(&next)
-	if d.unreadable = err != nil; err == nil {
+	d.alua.Store(&next)
+	d.unreadable = err != nil
+	if err == nil {
 		d.reservations.Store(state)
 	}
 	if next.active != old.active {
 		d.raiseAll(attentionAccessChanged, nil)
 	}
-	if next.active != next.self && d.reserver != nil {
-		d.reserver = nil // the next active server knows nothing of it
+	if next.active != next.self && d.reserve6Holder != nil {
+		d.reserve6Holder = nil // the next active server knows nothing of it
 		d.raiseAll(attentionLUNReset, nil)
 	}
 	d.notify(news, nil)
-	d.setGates()
+	d.updateRestrictions()
 	d.mu.Unlock()
 	d.volume.Fence()
 
@@ -98,10 +99,9 @@ func (d *Disk) observe(view backend.View) {
 	}
 }
 
-// changeShared is PERSISTENT RESERVE OUT on a shared backend, through any server.
-// It holds no lock: other servers' commands must not wait for it, as it waits
-// for those servers.
-func (r *request) changeShared(c *Command, apply func(*request) error) error {
+// changeShared is PERSISTENT RESERVE OUT on a shared backend, through any server. It takes no range lock. It
+// waits for the other servers, so a fence that one of them causes here must not wait for it.
+func (r *reserveOutRequest) changeShared(c *Command, apply func(*reserveOutRequest) error) error {
 	d := c.disk()
 	d.changing.Lock()
 	defer d.changing.Unlock()
@@ -113,7 +113,7 @@ func (r *request) changeShared(c *Command, apply func(*request) error) error {
 		if c.Aborted() {
 			return nil, nil, errAborted
 		}
-		if err := r.workOut(d, old, apply); err != nil {
+		if err := r.computeState(d, old, apply); err != nil {
 			return nil, nil, err
 		}
 		if next, err = json.Marshal(sharedRecord{reservationsVersion, r.generation, r.reservations}); err == nil {

@@ -11,9 +11,9 @@ import (
 	"github.com/goiser/goiser/target/backend"
 )
 
-// commons is storage that servers in this process share. It tests the disk's
+// sharedStorage is storage that servers in this process share. It tests the disk's
 // side of backend.Shared; test/ceph tests a real one.
-type commons struct {
+type sharedStorage struct {
 	backend.Backend
 	mu        sync.Mutex
 	observers []func(backend.View)
@@ -23,11 +23,11 @@ type commons struct {
 }
 
 type sharer struct {
-	*commons
+	*sharedStorage
 	number int
 }
 
-func (c *commons) show(from int, note []byte) {
+func (c *sharedStorage) show(from int, note []byte) {
 	for i, observe := range c.observers {
 		view := backend.View{Servers: len(c.observers), Self: i + 1, Active: c.active, Size: c.Size(), Record: c.record}
 		if i+1 != from {
@@ -68,9 +68,9 @@ func (s *sharer) Update(change func([]byte) ([]byte, []byte, error)) error {
 }
 
 // twoServers returns an active disk and one that stands by.
-func twoServers(t *testing.T, b backend.Backend) (c *commons, first, second *Disk) {
-	c = &commons{Backend: b, active: 1}
-	return c, newDisk(t, Config{Queue: queueOf(t, &sharer{commons: c})}), newDisk(t, Config{Queue: queueOf(t, &sharer{commons: c})})
+func twoServers(t *testing.T, b backend.Backend) (c *sharedStorage, first, second *Disk) {
+	c = &sharedStorage{Backend: b, active: 1}
+	return c, newDisk(t, Config{Queue: queueOf(t, &sharer{sharedStorage: c})}), newDisk(t, Config{Queue: queueOf(t, &sharer{sharedStorage: c})})
 }
 
 const (
@@ -86,7 +86,7 @@ func (h *host) setsGroups(want, descriptors string) {
 
 func TestServersAreOneDiskWithTwoPorts(t *testing.T) {
 	c, first, second := twoServers(t, newMemory(t))
-	own := newDisk(t, Config{Queue: queueOf(t, &sharer{commons: c}), IdentitySet: true})
+	own := newDisk(t, Config{Queue: queueOf(t, &sharer{sharedStorage: c}), IdentitySet: true})
 	if a, b := first.Identity(), second.Identity(); a.Serial != b.Serial || !slices.Equal(a.NAA, b.NAA) || a.Serial == own.Identity().Serial {
 		t.Errorf("identities: %v, %v, and the one that was set: %v", a, b, own.Identity())
 	}

@@ -16,7 +16,8 @@ func turns(t testing.TB, b backend.Backend, write bool, blocks uint32) func() {
 	for i := range commands {
 		c, lba := &commands[i], uint64(i)*4000
 		c.Data = make([]byte, blocks*512)
-		if c.CDB = scsi.Read(lba, blocks); write {
+		c.CDB = scsi.Read(lba, blocks)
+		if write {
 			c.CDB, c.OfferedOut = scsi.Write(lba, blocks, false), len(c.Data)
 		}
 	}

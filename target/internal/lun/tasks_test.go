@@ -165,7 +165,7 @@ func TestCloseWaitsForItsOwnCommandsOnly(t *testing.T) {
 func TestStalledWriteHoldsUpNoOther(t *testing.T) {
 	release := make(chan struct{})
 	defer close(release)
-	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, hooked{newMemory(t), func(call string, offset int64) error {
+	h := connect(t, "a", newDisk(t, Config{Queue: queueOf(t, hookedBackend{newMemory(t), func(call string, offset int64) error {
 		if call == "write" && offset == 512 {
 			<-release
 		}
@@ -196,7 +196,8 @@ func TestBlockingCommandsRunTogether(t *testing.T) {
 		}
 		h.turn()
 		s.await(ioq.VolumeWorkers)
-		if h.pending(last); len(s.arrivals) > 0 {
+		h.pending(last)
+		if len(s.arrivals) > 0 {
 			t.Errorf("more than %d %ss are in the backend", ioq.VolumeWorkers, call)
 		}
 	}

@@ -1,6 +1,7 @@
 package lun
 
 import (
+	"cmp"
 	"errors"
 	"math"
 
@@ -8,15 +9,15 @@ import (
 	"github.com/goiser/goiser/target/internal/volume"
 )
 
-// nothing is the handler of a command that has done its job by passing its gates.
-func nothing(*Command) error { return nil }
+// noop is the handler of a command whose only job is to be checked against the restrictions.
+func noop(*Command) error { return nil }
 
 func decodeReadCapacity10(c *Command) error {
 	c.expect(scsi.DataIn, 8)
 	return nil
 }
 
-// checkPartialMedium refuses an address without the PMI bit that gave it meaning.
+// checkPartialMedium refuses a logical block address in READ CAPACITY unless the PMI bit is set.
 func (c *Command) checkPartialMedium(pmiIndex int) error {
 	if lba, _ := c.CDB.Extent(); lba != 0 && c.CDB[pmiIndex]&1 == 0 {
 		return badCDB(2, 7)
@@ -50,12 +51,12 @@ func readCapacity16(c *Command) error {
 // data with the status.
 func requestSense(c *Command) error {
 	var condition error
-	if c.path == nil {
+	if c.itl == nil {
 		condition = illegal(scsi.CodeLUNNotSupported)
-	} else if condition = c.path.takeAttention(); condition == nil {
-		condition = c.path.pass(unready)
+	} else {
+		condition = cmp.Or(c.itl.takeAttention(), c.itl.checkRestrictions(unready))
 	}
-	sense, _ := errors.AsType[check](condition)
+	sense, _ := errors.AsType[checkCondition](condition)
 	format := scsi.FixedSense
 	if c.CDB[1]&1 != 0 {
 		format = scsi.DescriptorSense
@@ -75,14 +76,14 @@ func startStopUnit(c *Command) error {
 		return badCDB(4, 1)
 	case flags&start != 0:
 		return c.change(func() error {
-			return c.commit(func() { c.path.stopped = false })
+			return c.commit(func() { c.itl.stopped = false })
 		})
 	}
 	err := c.change(func() error {
-		if err := c.path.pass(configures); err != nil {
+		if err := c.itl.checkRestrictions(configures); err != nil {
 			return err
 		}
-		return c.commit(func() { c.path.stopped = true })
+		return c.commit(func() { c.itl.stopped = true })
 	})
 	if err != nil || flags&noFlush != 0 {
 		return err
@@ -93,7 +94,7 @@ func startStopUnit(c *Command) error {
 // preventAllow has nothing to do: the medium can never be removed.
 func preventAllow(c *Command) error {
 	if prevent := c.CDB[4]&1 != 0; prevent {
-		return c.path.pass(configures)
+		return c.itl.checkRestrictions(configures)
 	}
 	return nil
 }
@@ -108,7 +109,7 @@ func sendDiagnostic(c *Command) error {
 	last := volume.Range{Offset: int64((d.blocks() - 1) << d.blockShift), Length: int64(d.blockSize())}
 	return c.locked(last, func() error {
 		if d.volume.Probe(last) != nil {
-			return check{Key: scsi.KeyHardwareError, Code: scsi.CodeSelfTestFailed}
+			return checkCondition{Key: scsi.KeyHardwareError, Code: scsi.CodeSelfTestFailed}
 		}
 		return nil
 	})

@@ -2,14 +2,14 @@ package throttle
 
 import "time"
 
-// bucket is a token bucket that divides its tokens equally among the claims that wait for them. A claim
-// that wants large amounts therefore gets no more than one that wants small ones. Nobody hands the tokens
-// out: the bucket keeps a running total of one waiter's share, and each claim collects what is new to it.
+// bucket is a token bucket that divides its tokens equally among the claims that wait for them, so a flow of
+// large commands gets no more than a flow of small ones. No goroutine hands the tokens out. The bucket keeps a
+// running total of what one waiter has earned, and each claim collects the increase since it last looked.
 type bucket struct {
 	rate    float64 // Tokens a second. Zero is no bound.
-	spare   float64 // What has come while nobody waited, up to the burst.
+	spare   float64 // Tokens earned while nobody waited, up to the burst.
 	waiters int
-	share   float64 // What each waiter has been given since there last was none.
+	share   float64 // The running total of one waiter's tokens. It restarts when nobody waits.
 }
 
 // claim is one flow's account with a bucket.

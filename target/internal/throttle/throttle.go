@@ -1,8 +1,8 @@
 // Package throttle bounds the rate of commands and of their bytes.
 //
-// A [Limiter] is one limit, such as that of a disk. A [Flow] is one session's commands to one disk, which
-// ask in order for leave to pass all the limiters that apply to them. Nothing here blocks, allocates for a
-// command or has a goroutine: a flow that must wait is told when to ask again.
+// A [Limiter] is one limit, such as that of a disk. A [Flow] is one session's commands to one disk. Call
+// [Flow.Pass] for each command in order, to charge it to all the limiters that apply. Nothing here blocks,
+// allocates for a command or has a goroutine: a flow that must wait is told when to ask again.
 package throttle
 
 import (
@@ -53,7 +53,8 @@ func (l *Limiter) Rates() (iops, bandwidth int64) {
 	return l.iops, l.bandwidth
 }
 
-// advance needs the lock. Each reactor reads the clock for itself, so now may lie in the past.
+// advance adds the tokens earned up to now. The caller holds the lock. Each reactor reads the clock for itself,
+// so now may lie before the last update.
 func (l *Limiter) advance(now time.Time) {
 	if elapsed := now.Sub(l.updated); elapsed > 0 {
 		l.updated = now
@@ -120,9 +121,9 @@ func (f *Flow) Follow(limiters ...*Limiter) {
 	}
 }
 
-// Pass charges the flow for a command of so many bytes, and returns zero. If the command must wait, it
-// returns when to ask again. The flow then takes its share of each limiter that holds it back, until it
-// passes or calls StopWaiting. It saves up with all of them at once, so their waits do not add up.
+// Pass charges the flow for a command of length bytes, and returns zero. If the command must wait, it returns
+// how long to wait before asking again. The flow then earns its share of each limiter that holds it back, until
+// it passes or calls StopWaiting. It earns from all of them at once, so their waits do not add up.
 func (f *Flow) Pass(now time.Time, length int) (wait time.Duration) {
 	need := [resources]float64{commands: 1, bytes: float64(length)}
 	for i := range f.accounts {

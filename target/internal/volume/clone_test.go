@@ -9,7 +9,7 @@ import (
 func TestOnlyWholeUnitsInOneDomainAreClonable(t *testing.T) {
 	const unit = 4096
 	file := func(domain string) *Volume {
-		return &Volume{abilities: abilities{file: new(backend.File)}, properties: backend.Properties{AllocationUnit: unit, FailureDomain: domain}}
+		return &Volume{capabilities: capabilities{file: new(backend.File)}, properties: backend.Properties{AllocationUnit: unit, FailureDomain: domain}}
 	}
 	v, near, far, memory := file("a"), file("a"), file("b"), file("a")
 	memory.file = nil

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 )
 
-// flusher lets concurrent flushes share a sync, and remembers a failure for good. The kernel may
-// have dropped the pages that it could not write, so a later success would be a lie.
+// flusher lets concurrent flushes share a sync, and remembers a failure for good. The kernel may have dropped
+// the pages that it could not write, so a later sync can succeed although data is lost.
 type flusher struct {
 	mu             sync.Mutex
 	changed        sync.Cond

@@ -33,23 +33,23 @@ type Health struct {
 	Reason string
 }
 
-// health finds a stall without reading the clock for each call. Pending calls are counted in two
-// generations. Review starts a new generation whenever the older one has ended, so a call of the
-// older one has been pending at least since then.
+// health finds a stall without reading the clock for each call. Each pending call is counted in the current one
+// of two generations. UpdateHealth switches generations whenever the older one has no calls left. So a call that
+// is still in the older one has been pending at least since the last switch.
 type health struct {
 	broken      atomic.Pointer[error]
 	lastFailure atomic.Int64 // When a failure was last logged, in Unix time.
 
-	mu         sync.Mutex
-	idle       sync.Cond
-	generation Ticket
-	pending    [2]int
-	since      time.Time     // When the current generation began.
-	stalledFor time.Duration // Zero unless the volume is stalled.
-	behind     bool          // Whether its commands wait behind the stall of another volume.
-	displaced  error         // What the backend's Check last said.
+	mu          sync.Mutex
+	idle        sync.Cond
+	generation  Ticket
+	pending     [2]int
+	since       time.Time     // When the current generation began.
+	stalledFor  time.Duration // Zero unless the volume is stalled.
+	behindStall bool          // Whether its commands wait behind the stall of another volume.
+	checkErr    error         // What the backend's Check last said.
 
-	// Only Review uses these.
+	// Only UpdateHealth uses these.
 	logged     Health
 	stallBegan time.Time
 }
@@ -97,7 +97,7 @@ func (v *Volume) Check() {
 	err := v.Call(v.checker.Check)
 	v.health.mu.Lock()
 	defer v.health.mu.Unlock()
-	v.health.displaced = err
+	v.health.checkErr = err
 }
 
 // Stalled reports whether a call of its own has been pending for StallTime, whatever else is wrong.
@@ -111,24 +111,24 @@ func (v *Volume) Stalled() bool {
 func (v *Volume) Health() Health {
 	h := &v.health
 	h.mu.Lock()
-	displaced, stalledFor, behind := h.displaced, h.stalledFor, h.behind
+	checkErr, stalledFor, behindStall := h.checkErr, h.stalledFor, h.behindStall
 	h.mu.Unlock()
-	switch failure := cmp.Or(v.Broken(), v.LostFlush(), displaced); {
+	switch failure := cmp.Or(v.Broken(), v.LostFlush(), checkErr); {
 	case v.backend == nil:
 		return Health{Missing, missingReason}
 	case failure != nil:
 		return Health{Failed, failure.Error()}
 	case stalledFor > 0:
 		return Health{Stalled, fmt.Sprintf("its storage has not answered for %v", stalledFor.Round(time.Second))}
-	case behind:
+	case behindStall:
 		return Health{Stalled, "its commands wait behind those of other disks on the same storage, which has not answered"}
 	}
 	return Health{State: Ready}
 }
 
-// Review looks for a stall, and logs any change of health. One goroutine calls it, at intervals
-// well under StallTime. With behind, commands for the volume wait for what stalled volumes hold.
-func (v *Volume) Review(now time.Time, behind bool) {
+// UpdateHealth looks for a stall, and logs any change of health. One goroutine calls it, at intervals well under
+// StallTime. behindStall says that the volume's commands wait for buffers that stalled volumes hold.
+func (v *Volume) UpdateHealth(now time.Time, behindStall bool) {
 	h := &v.health
 	h.mu.Lock()
 	if older := h.generation ^ 1; h.pending[older] == 0 {
@@ -136,8 +136,8 @@ func (v *Volume) Review(now time.Time, behind bool) {
 	} else if waited := now.Sub(h.since); waited >= StallTime {
 		h.stalledFor = waited
 	}
-	h.behind = behind
-	stalled, since := h.stalledFor > 0 || behind, h.since
+	h.behindStall = behindStall
+	stalled, since := h.stalledFor > 0 || behindStall, h.since
 	h.mu.Unlock()
 
 	switch {

@@ -12,7 +12,8 @@ import (
 
 // The functions in this file call the backend. The caller holds a lock on the bytes that they touch.
 
-// Buffer is the step in which operations work that have no buffer of their own to read into.
+// Buffer is scratch space for operations that have no buffer of their own, such as a verify. They work through
+// their range one Buffer at a time.
 type Buffer [128 << 10]byte
 
 // WithBuffer lends a Buffer, with stale contents, for the length of a call.
@@ -53,7 +54,7 @@ func (v *Volume) View(offset int64, length int) []byte {
 // CanStart reports whether the backend has asynchronous transfers.
 func (v *Volume) CanStart() bool { return v.starter != nil }
 
-// Start offers a transfer to the backend, on the terms of Try, and reports whether it was taken.
+// Start offers a transfer to the backend, and reports whether it was taken. Like Try, it needs a watchdog.
 func (v *Volume) Start(t *backend.Transfer) (started bool) {
 	_ = v.guarded(func() error {
 		started = v.starter.Start(t)
@@ -113,7 +114,7 @@ func (v *Volume) Scan(r Range, visit func(piece []byte, at int) error) error {
 	})
 }
 
-// Probe reads a range, only to have read it.
+// Probe reads a range and discards the data, to test that it is readable or to bring it into a cache.
 func (v *Volume) Probe(r Range) error { return v.Scan(r, func([]byte, int) error { return nil }) }
 
 // Fill writes one block over and over.

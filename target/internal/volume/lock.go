@@ -54,13 +54,13 @@ type shard struct {
 	mu      sync.Mutex
 	list    []*Lock // Oldest first. A lock is granted when no older one conflicts with it.
 	changed sync.Cond
-	room    [5]*Lock // Spares the list an allocation, and fills two cache lines.
+	initial [5]*Lock // Spares the list an allocation, and fills two cache lines.
 }
 
 func (r *rangeLocks) init() {
 	for i := range r {
 		s := &r[i]
-		s.changed.L, s.list = &s.mu, s.room[:0]
+		s.changed.L, s.list = &s.mu, s.initial[:0]
 	}
 }
 
@@ -156,7 +156,7 @@ func (r *rangeLocks) remove(l *Lock, shards uint64) {
 			i := slices.Index(s.list, l)
 			copy(s.list[i:], s.list[i+1:])
 		}
-		s.list[last] = nil // Or it would keep a session alive.
+		s.list[last] = nil // A stale pointer would keep an ended session from being collected.
 		s.list = s.list[:last]
 		s.changed.Broadcast()
 		s.mu.Unlock()

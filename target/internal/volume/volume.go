@@ -1,5 +1,5 @@
-// Package volume holds what must be true of one open backend, whoever uses it and however its disk
-// is configured: its size, its range locks, its lost flush and its health.
+// Package volume wraps one open backend with the state that all of its users share: its size, its range locks,
+// whether a flush has failed, and its health. Take a [Lock] on a range, read or write it, and unlock it.
 //
 // A Volume lives for as long as its backend is served. A reload never replaces it, so commands from
 // before and after a reload exclude each other as any others do.
@@ -19,7 +19,7 @@ import (
 
 // Volume is an open backend. It is safe for concurrent use.
 type Volume struct {
-	abilities
+	capabilities
 	properties backend.Properties
 	id         string
 	size       atomic.Int64
@@ -33,8 +33,8 @@ type Volume struct {
 	log *zap.Logger
 }
 
-// abilities are a backend and the optional interfaces that it has.
-type abilities struct {
+// capabilities are a backend and the optional interfaces that it has.
+type capabilities struct {
 	backend   backend.Backend
 	file      *backend.File   // Nil for a file that is wrapped, since io_uring would bypass the wrapper.
 	memory    *backend.Memory // Likewise.
@@ -76,11 +76,11 @@ func Open(b backend.Backend, log *zap.Logger) (*Volume, error) {
 	if err != nil {
 		return nil, err
 	}
-	v.abilities = abilitiesOf(b, v.properties)
+	v.capabilities = capabilitiesOf(b, v.properties)
 	return v, nil
 }
 
-func abilitiesOf(b backend.Backend, properties backend.Properties) (a abilities) {
+func capabilitiesOf(b backend.Backend, properties backend.Properties) (a capabilities) {
 	a.backend = b
 	a.file, _ = b.(*backend.File)
 	a.memory, _ = b.(*backend.Memory)
@@ -144,6 +144,6 @@ func (v *Volume) StorageSize() (bytes int64) {
 func (v *Volume) Close() error {
 	err := v.Flush()
 	v.health.awaitIdle()
-	v.locks.await(func(*Lock) bool { return true }) // That of a View outlasts its command.
+	v.locks.await(func(*Lock) bool { return true }) // The lock of a View outlasts its command.
 	return err
 }

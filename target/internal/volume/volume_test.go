@@ -208,7 +208,7 @@ func TestOnlyACallThatStaysPendingIsAStall(t *testing.T) {
 		t.Helper()
 		for end := now.Add(span); now.Before(end); now = now.Add(time.Second) {
 			overlapping := v.Begin() // The volume is never idle.
-			v.Review(now, false)
+			v.UpdateHealth(now, false)
 			v.End(overlapping)
 		}
 		if got := v.Health(); got.State != want {

@@ -17,7 +17,7 @@ const (
 // Abort is ABORT TASK, for a command that is admitted and not done. One that was
 // started comes back from Collect, Silent, once the backend has let go of it.
 func (n *Nexus) Abort(c *Command) {
-	c.fate.Store(fateDropped)
+	c.abortState.Store(abortedByOwnNexus)
 	n.noteAborts()
 }
 
@@ -27,24 +27,24 @@ func (n *Nexus) Abort(c *Command) {
 // Those that never reached the backend may come back later than c.
 func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 	c.reset(n, nil)
-	paths := n.paths
+	itls := n.itls
 	if f != ResetTarget {
-		p := n.find(c.LUN)
-		if p == nil {
+		itl := n.find(c.LUN)
+		if itl == nil {
 			return true, false
 		}
-		paths = []*path{p}
+		itls = []*itlNexus{itl}
 	}
 	var busy []*ioq.Queue
-	for _, p := range paths {
-		p.drop()
+	for _, itl := range itls {
+		itl.abortOwnTasks()
 		switch f {
 		case ResetLUN:
-			p.resetUnit(attentionLUNReset)
+			itl.resetUnit(attentionLUNReset)
 		case ResetTarget:
-			p.resetUnit(attentionTargetReset)
+			itl.resetUnit(attentionTargetReset)
 		}
-		for _, q := range p.disk.queues() {
+		for _, q := range itl.disk.queues() {
 			if q.Interrupt() {
 				busy = append(busy, q)
 			}
@@ -54,7 +54,7 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 	if len(busy) == 0 {
 		return true, true
 	}
-	n.channel.Go(&c.op, func() { // not on a worker: they may all be stalled
+	n.channel.Go(&c.op, func() { // This needs its own goroutine, because all workers may be stalled.
 		for _, q := range busy {
 			q.Volume().Fence()
 		}
@@ -62,26 +62,27 @@ func (n *Nexus) Manage(c *Command, f Function) (done, exists bool) {
 	return false, true
 }
 
-// resetUnit is a logical unit reset that comes through the path. Persistent reservations outlive it.
-func (p *path) resetUnit(notice attention) {
-	if p.readOnly {
-		p.resetAlone(notice)
+// resetUnit is a logical unit reset that this I_T_L nexus has asked for. Persistent reservations outlive it.
+func (itl *itlNexus) resetUnit(notice attention) {
+	if itl.readOnly {
+		itl.resetReadOnly(notice)
 		return
 	}
-	d := p.disk
+	d := itl.disk
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for each := range d.paths {
+	for each := range d.itls {
 		each.reset(notice)
 	}
-	d.reserver = nil
+	d.reserve6Holder = nil
 	d.settings.Store(0)
-	d.setGates()
+	d.updateRestrictions()
 }
 
-// reset is one path's share of a reset. The caller holds the disk's mu, and sets the gates afterwards.
-func (p *path) reset(notice attention) {
-	p.raise(notice)
-	p.abort()
-	p.copies, p.stopped = nil, false
+// reset is what a reset does to one I_T_L nexus. The caller holds the disk's mu, and updates the restrictions
+// afterwards.
+func (itl *itlNexus) reset(notice attention) {
+	itl.raise(notice)
+	itl.abort()
+	itl.copies, itl.stopped = nil, false
 }

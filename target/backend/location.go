@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// place is where a File was found: its path, and what that led to.
-type place struct {
+// location is a File's path, and the file or device that the path led to when it was opened.
+type location struct {
 	path              string
 	cPath             *byte // Made once, so that Check allocates nothing.
 	found             fileID
@@ -25,23 +25,23 @@ type fileID struct {
 	inode        uint64 // Zero for a device.
 }
 
-func findPlace(path string) (p place, err error) {
-	if p.path, err = filepath.Abs(path); err != nil {
-		return p, err
+func findLocation(path string) (l location, err error) {
+	if l.path, err = filepath.Abs(path); err != nil {
+		return l, err
 	}
-	if p.cPath, err = unix.BytePtrFromString(p.path); err != nil {
-		return p, err
+	if l.cPath, err = unix.BytePtrFromString(l.path); err != nil {
+		return l, err
 	}
 	const remedy = "and the former one is still served; copy its data off, or remove the disk and add it again"
-	p.deleted, p.replaced = fmt.Errorf("%q was deleted, %s", p.path, remedy), fmt.Errorf("%q was replaced, %s", p.path, remedy)
-	p.found, err = p.identify()
-	return p, err
+	l.deleted, l.replaced = fmt.Errorf("%q was deleted, %s", l.path, remedy), fmt.Errorf("%q was replaced, %s", l.path, remedy)
+	l.found, err = l.identify()
+	return l, err
 }
 
-func (p *place) identify() (fileID, error) {
+func (l *location) identify() (fileID, error) {
 	var stat unix.Statx_t
 	here := unix.AT_FDCWD
-	_, _, errno := unix.Syscall6(unix.SYS_STATX, uintptr(here), uintptr(unsafe.Pointer(p.cPath)), unix.AT_STATX_DONT_SYNC,
+	_, _, errno := unix.Syscall6(unix.SYS_STATX, uintptr(here), uintptr(unsafe.Pointer(l.cPath)), unix.AT_STATX_DONT_SYNC,
 		unix.STATX_TYPE|unix.STATX_INO, uintptr(unsafe.Pointer(&stat)), 0)
 	switch {
 	case errno != 0:
@@ -53,9 +53,9 @@ func (p *place) identify() (fileID, error) {
 }
 
 // failureDomain names the filesystem of a regular file, or the whole device that a partition is on.
-func (p *place) failureDomain() string {
-	number := fmt.Sprintf("%d:%d", p.found.major, p.found.minor)
-	if p.found.inode != 0 {
+func (l *location) failureDomain() string {
+	number := fmt.Sprintf("%d:%d", l.found.major, l.found.minor)
+	if l.found.inode != 0 {
 		return "filesystem " + number
 	}
 	dir := "/sys/dev/block/" + number
@@ -70,14 +70,14 @@ func (p *place) failureDomain() string {
 // Check implements Checker. It fails if the path no longer leads to the file that is open, since
 // what is written to that file would be gone after a restart.
 func (f *File) Check() error {
-	found, err := f.place.identify()
+	found, err := f.location.identify()
 	switch {
-	case err == nil && found != f.place.found:
-		return f.place.replaced
+	case err == nil && found != f.location.found:
+		return f.location.replaced
 	case err == nil, errors.Is(err, unix.EACCES), errors.Is(err, unix.EINTR): // Neither says anything of the file.
 		return nil
 	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
-		return f.place.deleted
+		return f.location.deleted
 	}
-	return fmt.Errorf("cannot find %q (%w); check its filesystem", f.place.path, err)
+	return fmt.Errorf("cannot find %q (%w); check its filesystem", f.location.path, err)
 }

@@ -6,16 +6,16 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// path joins a nexus to a disk (an I_T_L nexus), and has their task set.
-type path struct {
+// itlNexus is an I_T_L nexus: one session's relation to one logical unit. It has their task set.
+type itlNexus struct {
 	nexus *Nexus
 	disk  *Disk
 	lun   uint16
 
 	// Other nexuses change these.
-	epoch      atomic.Uint32 // a step aborts every command in the task set
-	closed     atomic.Uint32 // gates
-	attentions atomic.Uint32
+	epoch        atomic.Uint32 // Incrementing it aborts every command in the task set.
+	restrictions atomic.Uint32 // The restrictions that are in force.
+	attentions   atomic.Uint32
 
 	// These belong to the owner of the nexus.
 	oldest, newest *Command
@@ -33,39 +33,39 @@ func (c *Command) isBarrier() bool {
 	return c.Attribute == scsi.TaskOrdered || c.Attribute == scsi.TaskHeadOfQueue
 }
 
-func (p *path) enter(c *Command) {
-	c.inTaskSet, c.older, c.newer = true, p.newest, nil
-	if p.newest == nil {
-		p.oldest = c
+func (itl *itlNexus) enter(c *Command) {
+	c.inTaskSet, c.older, c.newer = true, itl.newest, nil
+	if itl.newest == nil {
+		itl.oldest = c
 	} else {
-		p.newest.newer = c
+		itl.newest.newer = c
 	}
-	p.newest = c
+	itl.newest = c
 	if c.isBarrier() {
-		p.barriers++
+		itl.barriers++
 	}
 }
 
-func (p *path) leave(c *Command) {
+func (itl *itlNexus) leave(c *Command) {
 	c.inTaskSet = false
 	if c.older == nil {
-		p.oldest = c.newer
+		itl.oldest = c.newer
 	} else {
 		c.older.newer = c.newer
 	}
 	if c.newer == nil {
-		p.newest = c.older
+		itl.newest = c.older
 	} else {
 		c.newer.older = c.older
 	}
 	if c.isBarrier() {
-		p.barriers--
+		itl.barriers--
 	}
-	if p.dormant > 0 {
-		p.advance()
+	if itl.dormant > 0 {
+		itl.startDormant()
 	}
-	if p.removed && p.oldest == nil {
-		p.depart()
+	if itl.removed && itl.oldest == nil {
+		itl.detach()
 	}
 }
 
@@ -82,28 +82,28 @@ func (c *Command) HeldBack() bool {
 	return false
 }
 
-// advance runs the dormant commands that need wait no longer.
-func (p *path) advance() {
-	for c := p.oldest; c != nil; c = c.newer {
+// startDormant runs the dormant commands that need wait no longer.
+func (itl *itlNexus) startDormant() {
+	for c := itl.oldest; c != nil; c = c.newer {
 		if c.dormant && !c.HeldBack() {
 			c.dormant = false
-			p.dormant--
-			if p.nexus.dispatch(c) {
-				p.nexus.channel.Finish(&c.op)
+			itl.dormant--
+			if itl.nexus.dispatch(c) {
+				itl.nexus.channel.Finish(&c.op)
 			}
 		}
 	}
 }
 
-// drop aborts the task set on behalf of its own nexus.
-func (p *path) drop() {
-	for c := p.oldest; c != nil; c = c.newer {
-		c.fate.Store(fateDropped)
+// abortOwnTasks aborts the task set on behalf of its own nexus.
+func (itl *itlNexus) abortOwnTasks() {
+	for c := itl.oldest; c != nil; c = c.newer {
+		c.abortState.Store(abortedByOwnNexus)
 	}
 }
 
 // abort aborts the task set from any goroutine. The caller holds the disk's mu.
-func (p *path) abort() {
-	p.epoch.Add(1)
-	p.nexus.noteAborts()
+func (itl *itlNexus) abort() {
+	itl.epoch.Add(1)
+	itl.nexus.noteAborts()
 }

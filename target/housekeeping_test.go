@@ -10,7 +10,7 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// recorder is a datamover that notes what is volunteered, and when.
+// recorder is a datamover that notes which unsolicited PDUs are sent, and when.
 type recorder struct {
 	iscsi.TargetMover
 	session *session
@@ -27,7 +27,7 @@ func (r *recorder) SendControl(_ iscsi.Slot, h *iscsi.Header, _ []byte) {
 
 func (r *recorder) elapsed() time.Duration { return r.session.now.Sub(r.session.since) }
 
-func (r *recorder) hearRead() { r.session.hear(new(commandHeader(scsi.OpRead10))) }
+func (r *recorder) noteRead() { r.session.noteRequest(new(commandHeader(scsi.OpRead10))) }
 
 func commandHeader(op scsi.Opcode) iscsi.Header {
 	h := iscsi.NewHeader(iscsi.OpCommand, iscsi.Final, 1)
@@ -37,7 +37,7 @@ func commandHeader(op scsi.Opcode) iscsi.Header {
 
 func newRecorder(transport Transport) *recorder {
 	r, now := &recorder{}, time.Unix(1, 0)
-	c := &connection{server: &Server{}, transport: transport, mover: r, since: now, now: now, deadline: now.Add(tick)}
+	c := &connection{server: &Server{}, transport: transport, mover: r, since: now, now: now, deadline: now.Add(housekeepingInterval)}
 	r.session = &session{connection: c, lastUsed: now, lastHeard: now}
 	return r
 }
@@ -47,7 +47,7 @@ func (r *recorder) pass(span time.Duration, each func()) (wakeups int, err error
 	for s := r.session; err == nil && s.deadline.Sub(s.since) <= span; wakeups++ {
 		s.now = s.deadline
 		each()
-		err = s.chores()
+		err = s.housekeeping()
 	}
 	return wakeups, err
 }
@@ -55,7 +55,7 @@ func (r *recorder) pass(span time.Duration, each func()) (wakeups int, err error
 func TestSilentInitiatorIsPingedAndThenDropped(t *testing.T) {
 	r := newRecorder(TCP)
 	wakeups, err := r.pass(time.Hour, func() {})
-	if !errors.Is(err, errSilent) || r.elapsed() != pingInterval+peerTimeout {
+	if !errors.Is(err, errPingTimeout) || r.elapsed() != pingInterval+peerTimeout {
 		t.Errorf("ended with %v after %v", err, r.elapsed())
 	}
 	if !slices.Equal(r.times, []time.Duration{pingInterval, 2 * pingInterval}) || r.sent[0].Get(iscsi.TransferTag) == iscsi.NoTag {
@@ -69,12 +69,12 @@ func TestSilentInitiatorIsPingedAndThenDropped(t *testing.T) {
 func TestProbesDoNotEndARest(t *testing.T) {
 	for _, probe := range []iscsi.Header{iscsi.NewHeader(iscsi.OpNOPOut, iscsi.Final, 1), commandHeader(scsi.OpTestUnitReady)} {
 		r := newRecorder(TCP)
-		wakeups, err := r.pass(10*pingInterval, func() { r.session.hear(&probe) })
+		wakeups, err := r.pass(10*pingInterval, func() { r.session.noteRequest(&probe) })
 		if err != nil || len(r.sent) > 0 || r.trims == 0 || wakeups > 15 {
 			t.Errorf("with probes: %v after %d pings, %d trims and %d wake-ups", err, len(r.sent), r.trims, wakeups)
 		}
 		r.trims = 0
-		if _, err := r.pass(20*pingInterval, r.hearRead); err != nil || r.trims > 0 {
+		if _, err := r.pass(20*pingInterval, r.noteRead); err != nil || r.trims > 0 {
 			t.Errorf("with reads: %v after %d trims", err, r.trims)
 		}
 	}
@@ -89,12 +89,12 @@ func TestPingsOnISERNeedNoAnswer(t *testing.T) {
 
 func TestOnlyThePeerIsBlamedForASlowTask(t *testing.T) {
 	for waitsIn, want := range map[stage]error{
-		starved: nil, running: nil, managing: nil,
-		gathering: errStuck, fetching: errStuck, draining: errStuck, ending: errStuck,
+		awaitingBuffer: nil, running: nil, managementAwaitingDisks: nil,
+		awaitingUnsolicited: errDataTimeout, awaitingSolicited: errDataTimeout, discardingData: errDataTimeout, responding: errDataTimeout,
 	} {
 		r := newRecorder(TCP)
 		r.session.tasks, r.session.inFlight = []*task{{stage: waitsIn}}, 1
-		if _, err := r.pass(3*peerTimeout, r.hearRead); !errors.Is(err, want) || r.elapsed() < peerTimeout {
+		if _, err := r.pass(3*peerTimeout, r.noteRead); !errors.Is(err, want) || r.elapsed() < peerTimeout {
 			t.Errorf("stage %d: got %v after %v, want %v", waitsIn, err, r.elapsed(), want)
 		}
 	}
@@ -105,11 +105,11 @@ func TestLogoutRequestWaitsForCommands(t *testing.T) {
 	r.session.inFlight = 1
 	r.session.askForLogout()
 	r.session.askForLogout()
-	if _, err := r.pass(3*logoutGrace, r.hearRead); err != nil || len(r.sent) != 1 || r.sent[0].Event() != iscsi.EventLogoutRequest {
+	if _, err := r.pass(3*logoutGrace, r.noteRead); err != nil || len(r.sent) != 1 || r.sent[0].Event() != iscsi.EventLogoutRequest {
 		t.Fatalf("got %v after sending %x", err, r.sent)
 	}
 	r.session.inFlight = 0
-	if _, err := r.pass(4*logoutGrace, r.hearRead); !errors.Is(err, errStopped) {
+	if _, err := r.pass(4*logoutGrace, r.noteRead); !errors.Is(err, errStopped) {
 		t.Errorf("got %v once idle", err)
 	}
 }

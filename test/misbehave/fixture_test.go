@@ -28,9 +28,9 @@ const (
 	secret   = "a secret"
 )
 
-// scene is a target with two disks. An offender gets the empty one. Bystanders keep a secret on the
-// other, which has passed through the buffers that all sessions share.
-type scene struct {
+// fixture is a target with two disks. The misbehaving initiator, or offender, gets the empty one. Well-behaved
+// bystanders keep a secret on the other, and that secret has passed through the buffers that all sessions share.
+type fixture struct {
 	*rig.Server
 	t          testing.TB
 	bystanders []*initiator.Disk
@@ -38,16 +38,16 @@ type scene struct {
 	offered    [][]byte     // The memory that they have opened to the target.
 }
 
-func newScene(t *testing.T, portals ...target.Portal) *scene {
+func newFixture(t *testing.T, portals ...target.Portal) *fixture {
 	config := rig.Disks(rig.Memory(t, diskSize))
 	config.Portals = append([]target.Portal{{Address: "127.0.0.1:0"}}, portals...)
-	return stageScene(t, config)
+	return startFixture(t, config)
 }
 
-// stageScene adds the bystanders' target to a configuration, and a bystander on each transport.
-func stageScene(t testing.TB, config target.Config) *scene {
+// startFixture adds the bystanders' target to a configuration, and a bystander on each transport.
+func startFixture(t testing.TB, config target.Config) *fixture {
 	config.Targets = append(config.Targets, target.Target{Name: otherTarget, Disks: []target.Disk{{Backend: rig.Memory(t, diskSize)}}})
-	s := &scene{Server: rig.ServeStateless(t, config), t: t}
+	s := &fixture{Server: rig.ServeStateless(t, config), t: t}
 	for _, transport := range transports() {
 		bystander := rig.Dial(t, string(transport)+"://"+s.Address+"/"+otherTarget+"/0", initiator.Options{})
 		_, err := bystander.WriteAt(secrets(), 0)
@@ -106,32 +106,32 @@ func expectGood(t *testing.T, reply rig.Reply) {
 	}
 }
 
-// overheard copies what a connection receives.
-type overheard struct {
+// recordingConn copies what a connection receives.
+type recordingConn struct {
 	net.Conn
 	to *bytes.Buffer
 }
 
-func (o overheard) Read(p []byte) (int, error) {
+func (o recordingConn) Read(p []byte) (int, error) {
 	n, err := o.Conn.Read(p)
 	o.to.Write(p[:n])
 	return n, err
 }
 
 // offender connects a peer, none of whose input may hold the secret.
-func (s *scene) offender(transport iscsi.Transport) *rig.Peer {
+func (s *fixture) offender(transport iscsi.Transport) *rig.Peer {
 	p := connect(s.t, transport, s.Address)
 	if c, ok := p.Conn.(*iserConn); ok {
 		c.heard, s.offered = &s.heard, append(s.offered, c.data)
 	} else {
-		p.Conn = overheard{p.Conn, &s.heard}
+		p.Conn = recordingConn{p.Conn, &s.heard}
 	}
 	return p
 }
 
 // unharmed checks, once the offenders are gone, that all they held is free and that they have neither
 // seen nor changed what is not theirs. It returns the start of their disk.
-func (s *scene) unharmed() []byte {
+func (s *fixture) unharmed() []byte {
 	s.t.Helper()
 	rig.Eventually(s.t, "only the bystanders are left, and hold no buffers", func() bool {
 		status := s.Status()

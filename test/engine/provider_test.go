@@ -19,9 +19,9 @@ import (
 // payload is the size from which data is not copied: moving it is a card's work, not the engine's.
 const payload = 4096
 
-// joined is a provider whose queue pairs are joined in memory. It checks nothing, and looks like a
+// memoryProvider is a provider whose queue pairs are joined in memory. It checks nothing, and looks like a
 // RoCE card with memory windows. It is its own listener, device and domain.
-type joined struct {
+type memoryProvider struct {
 	addr     netip.AddrPort
 	requests chan *end
 	keys     atomic.Uint32
@@ -29,25 +29,25 @@ type joined struct {
 	target, initiator atomic.Int64
 }
 
-func (j *joined) Listen(addr netip.AddrPort) (verbs.Listener, error) {
+func (j *memoryProvider) Listen(addr netip.AddrPort) (verbs.Listener, error) {
 	j.addr, j.requests = netip.AddrPortFrom(addr.Addr(), 1), make(chan *end)
 	return j, nil
 }
 
-func (j *joined) Accept() (verbs.Endpoint, error) {
+func (j *memoryProvider) Accept() (verbs.Endpoint, error) {
 	if e := <-j.requests; e != nil {
 		return e, nil
 	}
 	return nil, net.ErrClosed
 }
 
-func (j *joined) Addr() netip.AddrPort { return j.addr }
-func (j *joined) Close() error         { close(j.requests); return nil }
-func (j *joined) Name() string         { return "joined" }
+func (j *memoryProvider) Addr() netip.AddrPort { return j.addr }
+func (j *memoryProvider) Close() error         { close(j.requests); return nil }
+func (j *memoryProvider) Name() string         { return "joined" }
 
-func (j *joined) NewDomain() (verbs.Domain, error) { return resource(0), nil }
+func (j *memoryProvider) NewDomain() (verbs.Domain, error) { return resource(0), nil }
 
-func (j *joined) Limits() verbs.Limits {
+func (j *memoryProvider) Limits() verbs.Limits {
 	const many = 1 << 20
 	return verbs.Limits{
 		MaxRequests: many, MaxCompletions: many, MaxSpans: 2, MaxTransfer: many, MaxWindows: many,
@@ -55,10 +55,10 @@ func (j *joined) Limits() verbs.Limits {
 	}
 }
 
-func (j *joined) Resolve(context.Context, netip.AddrPort) (verbs.Endpoint, error) {
+func (j *memoryProvider) Resolve(context.Context, netip.AddrPort) (verbs.Endpoint, error) {
 	established := make(chan struct{})
-	near := &end{joined: j, work: &j.initiator, established: established}
-	near.peer = &end{joined: j, work: &j.target, established: established, peer: near}
+	near := &end{provider: j, work: &j.initiator, established: established}
+	near.peer = &end{provider: j, work: &j.target, established: established, peer: near}
 	return near, nil
 }
 
@@ -73,7 +73,7 @@ func (resource) Close() error                                        { return ni
 
 // end is an endpoint and its queue pair.
 type end struct {
-	joined      *joined
+	provider    *memoryProvider
 	peer        *end
 	offer       verbs.Offer
 	established chan struct{}
@@ -89,32 +89,33 @@ type end struct {
 	mu            sync.Mutex // Guards what the peer's Post uses.
 	receives      fifo.Queue[verbs.Receive]
 	arrived       []verbs.Completion
-	bell          int
+	eventFD       int
 	armed, closed bool
 }
 
-func (e *end) Device() verbs.Device       { return e.joined }
-func (e *end) LocalAddr() netip.AddrPort  { return e.joined.addr }
-func (e *end) RemoteAddr() netip.AddrPort { return e.joined.addr }
+func (e *end) Device() verbs.Device       { return e.provider }
+func (e *end) LocalAddr() netip.AddrPort  { return e.provider.addr }
+func (e *end) RemoteAddr() netip.AddrPort { return e.provider.addr }
 func (e *end) Peer() verbs.Offer          { return e.peer.offer }
 func (e *end) Clock() verbs.Clock         { return verbs.NoClock }
 
 func (e *end) NewQueuePair(verbs.Domain, verbs.QueueConfig) (_ verbs.QueuePair, err error) {
-	e.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	e.eventFD, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	return e, err
 }
 
 func (e *end) Establish(_ context.Context, offer verbs.Offer) error {
-	if e.offer = offer; e.work == &e.joined.target {
+	e.offer = offer
+	if e.work == &e.provider.target {
 		close(e.established)
 	} else {
-		e.joined.requests <- e.peer
+		e.provider.requests <- e.peer
 	}
 	<-e.established
 	return nil
 }
 
-func (e *end) NewWindow() (verbs.Window, error) { return resource(e.joined.keys.Add(1) << 8), nil }
+func (e *end) NewWindow() (verbs.Window, error) { return resource(e.provider.keys.Add(1) << 8), nil }
 
 func (e *end) Prepare(requests ...verbs.Request) (verbs.Chain, error) {
 	e.chains = append(e.chains, requests)
@@ -135,7 +136,7 @@ func (e *end) Post(receives []verbs.Receive, chains []verbs.Chain) error {
 		}
 	}
 	if len(e.peer.arrived) > 0 {
-		e.peer.ring()
+		e.peer.signal()
 	}
 	e.peer.mu.Unlock()
 	e.since, e.worked = e.since.Add(time.Since(began)), true
@@ -189,15 +190,15 @@ func (e *end) Arm() (verbs.Wakeup, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	var count [8]byte
-	_, _ = unix.Read(e.bell, count[:]) // Fails if it has not rung.
+	_, _ = unix.Read(e.eventFD, count[:]) // This fails if it has not been signalled.
 	e.armed = true
-	return verbs.Wakeup{FD: e.bell}, nil
+	return verbs.Wakeup{FD: e.eventFD}, nil
 }
 
-func (e *end) ring() {
+func (e *end) signal() {
 	if e.armed {
 		e.armed = false
-		_, _ = unix.Write(e.bell, binary.NativeEndian.AppendUint64(make([]byte, 0, 8), 1)) // It cannot be full.
+		_, _ = unix.Write(e.eventFD, binary.NativeEndian.AppendUint64(make([]byte, 0, 8), 1)) // It cannot be full.
 	}
 }
 
@@ -205,8 +206,9 @@ func (e *end) Close() (err error) {
 	for _, side := range []*end{e, e.peer} {
 		side.mu.Lock()
 		side.closed = true
-		if side.ring(); side == e && e.bell != 0 {
-			err, e.bell = unix.Close(e.bell), 0
+		side.signal()
+		if side == e && e.eventFD != 0 {
+			err, e.eventFD = unix.Close(e.eventFD), 0
 		}
 		side.mu.Unlock()
 	}

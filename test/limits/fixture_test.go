@@ -22,18 +22,18 @@ const (
 	window     = 128
 )
 
-// shut is a limit under which one block takes far longer than any test.
-func shut() target.Limit { return target.Limit{Bandwidth: 1} }
+// blockingLimit is a limit under which one block takes far longer than any test.
+func blockingLimit() target.Limit { return target.Limit{Bandwidth: 1} }
 
-// scene is a server with the hosts a and b. Each has the disk "vm" as LUN 0, and "other" as LUN 1.
-type scene struct {
+// fixture is a server with the hosts a and b. Each has the disk "vm" as LUN 0, and "other" as LUN 1.
+type fixture struct {
 	*rig.Server
 	t  *testing.T
 	vm backend.Backend
 }
 
-func newScene(t *testing.T) *scene {
-	s := &scene{t: t, vm: rig.Memory(t, 64*mib)}
+func newFixture(t *testing.T) *fixture {
+	s := &fixture{t: t, vm: rig.Memory(t, 64*mib)}
 	other := rig.Memory(t, 64*mib)
 	s.Server = rig.ServeStateless(t, target.Config{Targets: []target.Target{{Name: rig.TargetName, Exports: true}}})
 	s.limitDisk(target.Limit{})
@@ -47,17 +47,17 @@ func newScene(t *testing.T) *scene {
 	return s
 }
 
-func (s *scene) limitDisk(limit target.Limit) {
+func (s *fixture) limitDisk(limit target.Limit) {
 	s.t.Helper()
 	rig.Check(s.t, s.SetDisk(s.t.Context(), target.Disk{Name: "vm", Backend: s.vm, Limit: limit}))
 }
 
-func (s *scene) limitHost(name string, limit target.Limit) {
+func (s *fixture) limitHost(name string, limit target.Limit) {
 	s.t.Helper()
 	rig.Check(s.t, s.SetHost(s.t.Context(), target.Host{Name: name, Initiators: []string{"iqn." + name, "iqn." + name + "2"}, Limit: limit}))
 }
 
-func (s *scene) contents(length int) []byte {
+func (s *fixture) contents(length int) []byte {
 	data := make([]byte, length)
 	_, err := s.vm.ReadAt(data, 0)
 	rig.Check(s.t, err)

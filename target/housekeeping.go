@@ -8,20 +8,24 @@ import (
 	"github.com/goiser/goiser/internal/scsi"
 )
 
-// tick is the time between chores, unless the session is resting.
-const tick = time.Second
+// housekeepingInterval is how often a session checks its timeouts. A resting session, which has been idle for
+// trimAfter, checks only when a ping is due.
+const housekeepingInterval = time.Second
 
 var (
-	errSilent = fmt.Errorf("the initiator did not answer a ping within %v", peerTimeout)
-	errStuck  = fmt.Errorf("the initiator did not send or take a command's data within %v", peerTimeout)
+	errPingTimeout = fmt.Errorf("the initiator did not answer a ping within %v", peerTimeout)
+	errDataTimeout = fmt.Errorf("the initiator did not send or take a command's data within %v", peerTimeout)
 )
 
-// hear notes that the initiator is alive.
-func (s *session) hear(request *iscsi.Header) {
+// noteRequest notes that the initiator is alive.
+func (s *session) noteRequest(request *iscsi.Header) {
 	if isProbe(request) {
 		s.lastHeard = s.now
-	} else if s.used = true; s.resting {
-		s.resting, s.deadline = false, s.now.Add(tick)
+		return
+	}
+	s.used = true
+	if s.resting {
+		s.resting, s.deadline = false, s.now.Add(housekeepingInterval)
 	}
 }
 
@@ -31,29 +35,31 @@ func isProbe(request *iscsi.Header) bool {
 	return op == iscsi.OpNOPOut || op == iscsi.OpCommand && (*scsi.CDB)(request.CDB()).Opcode() == scsi.OpTestUnitReady
 }
 
-// chores does what depends on time, and sets the next deadline.
-func (s *session) chores() error {
+// housekeeping enforces the session's timeouts, pings a silent initiator, frees an idle session's memory, and
+// sets the time of the next call.
+func (s *session) housekeeping() error {
 	if s.used {
 		s.used, s.lastUsed, s.lastHeard = false, s.now, s.now
 	}
 	for _, t := range s.tasks {
 		t.ticks++
-		if t.awaitsPeer() && time.Duration(t.ticks)*tick > peerTimeout {
-			return errStuck
+		if t.awaitsPeer() && time.Duration(t.ticks)*housekeepingInterval > peerTimeout {
+			return errDataTimeout
 		}
 	}
-	leaving, silence := !s.leaveBy.IsZero(), s.now.Sub(s.lastHeard)
+	leaving, silence := !s.logoutDeadline.IsZero(), s.now.Sub(s.lastHeard)
 	switch {
-	case leaving && s.inFlight == 0 && s.now.After(s.leaveBy):
+	case leaving && s.inFlight == 0 && s.now.After(s.logoutDeadline):
 		return errStopped
 	case s.transport == TCP && silence >= pingInterval+peerTimeout:
-		return errSilent
+		return errPingTimeout
 	case silence >= pingInterval && s.now.Sub(s.lastPing) >= pingInterval:
 		s.ping()
 	}
 
-	s.deadline = s.now.Add(tick)
-	if s.resting = s.now.Sub(s.lastUsed) >= trimAfter && s.inFlight == 0 && !leaving; s.resting {
+	s.deadline = s.now.Add(housekeepingInterval)
+	s.resting = s.now.Sub(s.lastUsed) >= trimAfter && s.inFlight == 0 && !leaving
+	if s.resting {
 		s.dropTasks()
 		s.mover.Trim()
 		s.deadline = s.now.Add(pingInterval - silence%pingInterval)
@@ -69,26 +75,25 @@ func (s *session) ping() {
 	if s.transport != TCP {
 		s.reply.Set(iscsi.TransferTag, iscsi.NoTag)
 	}
-	s.volunteer()
+	s.sendUnsolicited()
 }
 
 // askForLogout tells the initiator, once, that the server is stopping.
 func (s *session) askForLogout() {
-	if s.leaveBy.IsZero() {
-		s.leaveBy, s.deadline = s.now.Add(logoutGrace), s.now.Add(tick)
+	if s.logoutDeadline.IsZero() {
+		s.logoutDeadline, s.deadline = s.now.Add(logoutGrace), s.now.Add(housekeepingInterval)
 		for _, u := range s.units {
 			u.liftLimits()
 		}
 		s.reply = iscsi.NewHeader(iscsi.OpAsync, iscsi.Final, iscsi.NoTag)
 		s.reply.SetLogoutRequest(uint16(logoutGrace / time.Second))
-		s.volunteer()
+		s.sendUnsolicited()
 	}
 }
 
-// volunteer sends the reply as a PDU that nobody asked for. A session too busy to spare a slot does
-// without.
-func (s *session) volunteer() {
-	if s.parting != nil {
+// sendUnsolicited sends s.reply as a PDU that answers no request. It sends nothing if no slot is free.
+func (s *session) sendUnsolicited() {
+	if s.finalCause != nil {
 		return
 	}
 	if slot, ok := s.mover.Reserve(s.reply.Opcode()); ok {

@@ -3,17 +3,17 @@ package ioq
 import "time"
 
 const (
-	// reviewInterval is the time between reviews.
-	reviewInterval = 500 * time.Millisecond
-	// checksPerReview bounds how many volumes are asked in each interval whether their files are
+	// housekeepingInterval is the time between two rounds of housekeeping.
+	housekeepingInterval = 500 * time.Millisecond
+	// checksPerInterval bounds how many volumes are asked in each interval whether their files are
 	// still in place, so that an idle server with many disks uses little CPU.
-	checksPerReview = 128
+	checksPerInterval = 128
 )
 
-// review looks at the volumes' health, and gives back the workers and rings that are not needed.
-func (s *Scheduler) review() {
+// housekeeping looks at the volumes' health, and gives back the workers and rings that are not needed.
+func (s *Scheduler) housekeeping() {
 	defer close(s.stopped)
-	ticker := time.NewTicker(reviewInterval)
+	ticker := time.NewTicker(housekeepingInterval)
 	defer ticker.Stop()
 	var queues []*Queue
 	stalled := map[*domain]bool{} // It has every domain.
@@ -32,15 +32,15 @@ func (s *Scheduler) review() {
 		}
 		now := time.Now()
 		for _, q := range queues {
-			q.volume.Review(now, stalled[q.domain] && q.starved.Load() > 0)
+			q.volume.UpdateHealth(now, stalled[q.domain] && q.bufferWaiters.Load() > 0)
 		}
 		for d := range stalled {
 			for c := range classes {
 				d.pools[c].trim()
 			}
 		}
-		s.lender.trim(false)
-		for range min(len(queues), checksPerReview) {
+		s.rings.trim(false)
+		for range min(len(queues), checksPerInterval) {
 			next = (next + 1) % len(queues)
 			queues[next].check()
 		}
