@@ -107,7 +107,7 @@ func Start(config Config) (*Server, error) {
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	s.changeable, s.stopChanges = context.WithCancel(s.ctx)
 	s.storage = storageTable{scheduler: ioq.NewScheduler(s.log), log: s.log, byBackend: map[backend.Backend]*storage{}}
-	s.reactors = reactor.NewPool(s.peerLog, func(relieve func()) reactor.Companion { return s.storage.scheduler.NewRunner(relieve) })
+	s.reactors = reactor.NewPool(s.peerLog, func(takeOver func()) reactor.Companion { return s.storage.scheduler.NewRunner(takeOver) })
 	s.catalog.Store(&catalog{config: Config{StateDir: config.StateDir, HugePages: config.HugePages}})
 	s.acceptor.HugePages = config.HugePages
 	if config.HugePages {

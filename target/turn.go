@@ -32,8 +32,8 @@ func (c *connection) Turn(now time.Time) reactor.Outcome {
 func (s *session) Turn(now time.Time) reactor.Outcome {
 	worked, err := s.receive(now)
 	if err == nil {
-		ran, relieved := s.member.Companion().(*ioq.Runner).Run(s.nexus.Channel())
-		if relieved {
+		ran, takenOver := s.member.Companion().(*ioq.Runner).Run(s.nexus.Channel())
+		if takenOver {
 			return reactor.TakenOver
 		}
 		worked, err = s.send(s.advance() || ran || worked)

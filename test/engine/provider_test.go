@@ -29,25 +29,25 @@ type memoryProvider struct {
 	target, initiator atomic.Int64
 }
 
-func (j *memoryProvider) Listen(addr netip.AddrPort) (verbs.Listener, error) {
-	j.addr, j.requests = netip.AddrPortFrom(addr.Addr(), 1), make(chan *end)
-	return j, nil
+func (p *memoryProvider) Listen(addr netip.AddrPort) (verbs.Listener, error) {
+	p.addr, p.requests = netip.AddrPortFrom(addr.Addr(), 1), make(chan *end)
+	return p, nil
 }
 
-func (j *memoryProvider) Accept() (verbs.Endpoint, error) {
-	if e := <-j.requests; e != nil {
+func (p *memoryProvider) Accept() (verbs.Endpoint, error) {
+	if e := <-p.requests; e != nil {
 		return e, nil
 	}
 	return nil, net.ErrClosed
 }
 
-func (j *memoryProvider) Addr() netip.AddrPort { return j.addr }
-func (j *memoryProvider) Close() error         { close(j.requests); return nil }
-func (j *memoryProvider) Name() string         { return "joined" }
+func (p *memoryProvider) Addr() netip.AddrPort { return p.addr }
+func (p *memoryProvider) Close() error         { close(p.requests); return nil }
+func (p *memoryProvider) Name() string         { return "memory" }
 
-func (j *memoryProvider) NewDomain() (verbs.Domain, error) { return resource(0), nil }
+func (p *memoryProvider) NewDomain() (verbs.Domain, error) { return resource(0), nil }
 
-func (j *memoryProvider) Limits() verbs.Limits {
+func (p *memoryProvider) Limits() verbs.Limits {
 	const many = 1 << 20
 	return verbs.Limits{
 		MaxRequests: many, MaxCompletions: many, MaxSpans: 2, MaxTransfer: many, MaxWindows: many,
@@ -55,10 +55,10 @@ func (j *memoryProvider) Limits() verbs.Limits {
 	}
 }
 
-func (j *memoryProvider) Resolve(context.Context, netip.AddrPort) (verbs.Endpoint, error) {
+func (p *memoryProvider) Resolve(context.Context, netip.AddrPort) (verbs.Endpoint, error) {
 	established := make(chan struct{})
-	near := &end{provider: j, work: &j.initiator, established: established}
-	near.peer = &end{provider: j, work: &j.target, established: established, peer: near}
+	near := &end{provider: p, work: &p.initiator, established: established}
+	near.peer = &end{provider: p, work: &p.target, established: established, peer: near}
 	return near, nil
 }
 

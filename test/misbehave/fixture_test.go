@@ -34,7 +34,7 @@ type fixture struct {
 	*rig.Server
 	t          testing.TB
 	bystanders []*initiator.Disk
-	heard      bytes.Buffer // All that offenders have received.
+	transcript bytes.Buffer // All that offenders have received.
 	offered    [][]byte     // The memory that they have opened to the target.
 }
 
@@ -122,9 +122,9 @@ func (o recordingConn) Read(p []byte) (int, error) {
 func (s *fixture) offender(transport iscsi.Transport) *rig.Peer {
 	p := connect(s.t, transport, s.Address)
 	if c, ok := p.Conn.(*iserConn); ok {
-		c.heard, s.offered = &s.heard, append(s.offered, c.data)
+		c.transcript, s.offered = &s.transcript, append(s.offered, c.data)
 	} else {
-		p.Conn = recordingConn{p.Conn, &s.heard}
+		p.Conn = recordingConn{p.Conn, &s.transcript}
 	}
 	return p
 }
@@ -149,7 +149,7 @@ func (s *fixture) unharmed() []byte {
 	}
 	_, err := s.Config.Targets[0].Disks[0].Backend.ReadAt(disk, 0)
 	rig.Check(s.t, err)
-	for _, seen := range append(s.offered, disk, s.heard.Bytes()) {
+	for _, seen := range append(s.offered, disk, s.transcript.Bytes()) {
 		if bytes.Contains(seen, []byte(secret)) {
 			s.t.Error("the offender got at the secret")
 		}

@@ -29,10 +29,10 @@ const (
 // iserConn carries a rig.Peer on iSER: each Write is one PDU, and Read gives PDUs as TCP would. Every
 // command offers data, which the target reaches only while Read waits.
 type iserConn struct {
-	net.Conn // Nil: a peer needs only the methods here.
-	data     []byte
-	offer    verbs.Remote // What commands offer; the zero key is none.
-	heard    *bytes.Buffer
+	net.Conn   // Nil: a peer needs only the methods here.
+	data       []byte
+	offer      verbs.Remote // What commands offer; the zero key is none.
+	transcript *bytes.Buffer
 
 	t        testing.TB
 	endpoint verbs.Endpoint
@@ -45,7 +45,7 @@ type iserConn struct {
 }
 
 func dialISER(t testing.TB, address string) *iserConn {
-	c := &iserConn{t: t, heard: new(bytes.Buffer)}
+	c := &iserConn{t: t, transcript: new(bytes.Buffer)}
 	var err error
 	c.endpoint, err = iwarp.New(iwarp.Options{}).Resolve(t.Context(), netip.MustParseAddrPort(address))
 	rig.Check(t, err)
@@ -114,7 +114,7 @@ func (c *iserConn) Read(p []byte) (int, error) {
 		}
 		for _, completion := range batch {
 			pdu := c.inboxes[completion.ID*messageSize:][iserHeaderSize:completion.Length]
-			c.heard.Write(pdu)
+			c.transcript.Write(pdu)
 			c.input.Write(pdu)
 			c.input.Write(make([]byte, -(len(pdu)-iscsi.HeaderSize)&3))
 			c.receive(completion.ID)

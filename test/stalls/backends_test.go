@@ -106,8 +106,8 @@ func (r *remote) move(t *backend.Transfer) {
 	t.Complete(err)
 }
 
-// next sends a command until the backend is offered its transfer. It is not if the last offer has
-// taken long enough to trip the watchdog, as any can on a busy machine.
+// next sends a command until the backend is offered its transfer. It is not offered one after an offer has taken
+// so long that the watchdog disabled inline calls, as any can on a busy machine.
 func (r *remote) next(t *testing.T, s *rig.Server, p *rig.Peer, send func()) (transfer *backend.Transfer) {
 	t.Helper()
 	answered := func() (n uint64) {

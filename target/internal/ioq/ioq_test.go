@@ -86,8 +86,8 @@ type session struct {
 	runner *Runner
 }
 
-func (b *fixture) session(relieve func()) session {
-	return session{NewChannel(func() {}), b.NewRunner(relieve)}
+func (b *fixture) session(takeOver func()) session {
+	return session{NewChannel(func() {}), b.NewRunner(takeOver)}
 }
 
 // read takes one turn with some reads, and returns when nothing more can happen without time passing.
@@ -96,7 +96,7 @@ func (b *fixture) read(c session, q *Queue, count int) {
 		c.Start(&Op{Kind: Read, Queue: q, Client: reader{}, Data: make([]byte, 512)})
 	}
 	go func() {
-		if _, relieved := c.runner.Run(c.Channel); !relieved {
+		if _, takenOver := c.runner.Run(c.Channel); !takenOver {
 			c.Submit()
 		}
 	}()
@@ -138,16 +138,16 @@ func TestStalledVolumesLeaveWorkersAtEveryLevel(t *testing.T) {
 	})
 }
 
-func TestBlockedOwnerIsRelievedUntilItsVolumeProvesQuick(t *testing.T) {
+func TestBlockedOwnerIsTakenOverAndItsVolumeLeftToWorkers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newFixture(t)
 		q, s := b.open("", true)
 		s.inline = true
-		relieved := make(chan time.Time, 1)
-		c, began := b.session(func() { relieved <- time.Now() }), time.Now()
+		takenOver := make(chan time.Time, 1)
+		c, began := b.session(func() { takenOver <- time.Now() }), time.Now()
 		b.read(c, q, 3)
-		if waited := (<-relieved).Sub(began); waited > 2*watchInterval {
-			t.Errorf("the owner was relieved after %v", waited)
+		if waited := (<-takenOver).Sub(began); waited > 2*watchInterval {
+			t.Errorf("the reactor was taken over after %v", waited)
 		}
 		b.read(c, q, 1)
 		if s.tries.Load() != 1 || s.waiting.Load() != 4 {
@@ -167,16 +167,16 @@ func TestBlockedOwnerIsRelievedUntilItsVolumeProvesQuick(t *testing.T) {
 	})
 }
 
-func TestRunOfSlowCallsIsRelieved(t *testing.T) {
+func TestRunOfSlowCallsIsTakenOver(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const reads = 100
 		b := newFixture(t)
 		q, s := b.open("", false)
 		s.inline, s.latency = true, watchInterval/3
-		relieved := make(chan struct{})
-		c := b.session(func() { close(relieved) })
+		takenOver := make(chan struct{})
+		c := b.session(func() { close(takenOver) })
 		b.read(c, q, reads)
-		<-relieved
+		<-takenOver
 		b.read(c, q, 0)
 		time.Sleep(reads * s.latency)
 		b.collects(c, reads)
@@ -237,7 +237,7 @@ func TestRunEndsAfterItsShareOfBytes(t *testing.T) {
 	})
 }
 
-// waiter is a client whose function waits for the thaw.
+// waiter is a client whose function waits until the stall ends.
 type waiter struct {
 	internalClient
 	thawed chan struct{}

@@ -19,7 +19,7 @@ const (
 // they share. It belongs to the reactor's goroutine, and is its [reactor.Companion].
 type Runner struct {
 	scheduler *Scheduler
-	relieve   func()
+	takeOver  func()
 	watch     inlineWatch
 
 	loan             *loan  // The ring, while that has transfers.
@@ -27,20 +27,22 @@ type Runner struct {
 	callsUntilBorrow int    // How many more calls it must keep to that domain before it borrows a ring.
 }
 
-// NewRunner returns a runner. The function relieve starts a new goroutine for the reactor, in place of
+// NewRunner returns a runner. The function takeOver starts a new goroutine for the reactor, in place of
 // one that has blocked in storage or must stay with its ring. Any goroutine may call it, and it must not block.
-func (s *Scheduler) NewRunner(relieve func()) *Runner { return &Runner{scheduler: s, relieve: relieve} }
+func (s *Scheduler) NewRunner(takeOver func()) *Runner {
+	return &Runner{scheduler: s, takeOver: takeOver}
+}
 
-// inlineRun is what belongs to the goroutine in Run, and stays with it if it is relieved.
+// inlineRun is the state of the goroutine in Run, which keeps it if another takes over the reactor.
 type inlineRun struct {
 	loan      *loan
 	mayBorrow bool
 }
 
 // Run runs some of a channel's reads and writes that are not expected to block, and reports whether there were
-// any. Call it only where another goroutine could take over the reactor. If relieved is true, one has done so,
+// any. Call it only where another goroutine could take over the reactor. If takenOver is true, one has done so,
 // and the caller must not touch the runner or its channels again.
-func (r *Runner) Run(c *Channel) (ran, relieved bool) {
+func (r *Runner) Run(c *Channel) (ran, takenOver bool) {
 	if c.inline.empty() {
 		return false, false
 	}
@@ -75,7 +77,7 @@ func (r *Runner) runOnVolume(c *Channel, run *inlineRun, room int) (_ int, owner
 	// Each call may turn into a blocked thread, so a domain that has one gets no more.
 	usable := !q.inlineDisabled() && q.domain.blocked.Load() == 0
 	if usable && run.loan != nil && run.loan.domain != q.domain {
-		r.relieve() // This thread must stay with its ring.
+		r.takeOver() // This thread must stay with its ring.
 		return room, false
 	}
 	began, calls := time.Since(r.scheduler.epoch), 0
@@ -175,7 +177,7 @@ func (r *Runner) submit(l *loan) (owner bool) {
 		return false
 	}
 	if l.err != nil {
-		r.relieve() // A ring that has failed can no longer wake a reactor.
+		r.takeOver() // A ring that has failed can no longer wake a reactor.
 	}
 	return l.err == nil
 }

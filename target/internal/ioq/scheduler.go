@@ -38,7 +38,7 @@ type domain struct {
 	thread ringThread
 
 	loans   int          // The ring pool's lock guards this.
-	blocked atomic.Int32 // Inline calls whose goroutines the watchdog has relieved.
+	blocked atomic.Int32 // Inline calls that are still blocked after the watchdog had their reactors taken over.
 }
 
 // NewScheduler returns a scheduler, which the caller closes.

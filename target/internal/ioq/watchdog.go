@@ -18,8 +18,8 @@ const (
 	idleScans = 5
 )
 
-// watchdog finds runners that have blocked in an inline call, and relieves them: a new goroutine takes over the
-// reactor, and the blocked one exits when its call returns. It sleeps while no runner makes any calls.
+// watchdog finds runners that have blocked in an inline call. It has a new goroutine take over the reactor, and
+// the blocked one leaves the reactor when its call returns. It sleeps while no runner makes any calls.
 type watchdog struct {
 	mu      sync.Mutex
 	runners []*Runner
@@ -27,7 +27,7 @@ type watchdog struct {
 	blocked map[blockedCall]volume.Ticket
 }
 
-// blockedCall is an inline call whose goroutine has been relieved.
+// blockedCall is an inline call whose reactor another goroutine has taken over.
 type blockedCall struct {
 	runner *Runner
 	call   uint64
@@ -101,7 +101,7 @@ func (w *watchdog) scanRunner(r *Runner) (idle bool) {
 	call := watch.calls.Load()
 	run := watch.runs.Load()
 	if call%2 == 1 && run == watch.seenRun && watch.calls.CompareAndSwap(call, call+1) {
-		w.relieve(r, call)
+		w.takeOver(r, call)
 	}
 	if call%2 == 1 || call != watch.seen {
 		watch.seen, watch.seenRun, watch.unchanged = call, run, 0
@@ -118,10 +118,10 @@ func (w *watchdog) scanRunner(r *Runner) (idle bool) {
 	return idle
 }
 
-func (w *watchdog) relieve(r *Runner, call uint64) {
+func (w *watchdog) takeOver(r *Runner, call uint64) {
 	q := r.watch.queue
 	q.disableInline()
 	q.domain.blocked.Add(1)
 	w.blocked[blockedCall{r, call}] = q.volume.Begin()
-	r.relieve()
+	r.takeOver()
 }

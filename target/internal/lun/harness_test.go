@@ -74,7 +74,7 @@ func newDisk(t testing.TB, config Config) *Disk {
 }
 
 // host plays a transport with one session. It takes turns as a connection does, and so has a new
-// goroutine carry on when the watchdog relieves one.
+// goroutine carry on when the watchdog finds one blocked.
 type host struct {
 	*Nexus
 	t        testing.TB
@@ -126,9 +126,9 @@ func connectMap(t testing.TB, name string, luns map[uint16]*Disk) *host {
 func (h *host) runInline() {
 	for range h.inline {
 		for ran := true; ran; {
-			var relieved bool
-			ran, relieved = h.runner.Run(h.Channel())
-			if relieved || h.runner.Turn() == reactor.TakenOver {
+			var takenOver bool
+			ran, takenOver = h.runner.Run(h.Channel())
+			if takenOver || h.runner.Turn() == reactor.TakenOver {
 				return
 			}
 		}

@@ -71,13 +71,13 @@ func (d *Disk) updateRestrictionsOf(itl *itlNexus) {
 			inForce |= r
 		}
 	}
-	r, ports := d.reservations.Load(), d.alua.Load()
+	r, alua := d.reservations.Load(), d.alua.Load()
 	excluded := r.excludes(itl.nexus.id)
 	restrictIf(d.reserve6Holder != nil && d.reserve6Holder != itl.nexus, restrictReserved)
 	restrictIf(excluded && !r.Type.AllowsReads(), restrictExclusiveAccess)
 	restrictIf(excluded, restrictWriteExclusive)
 	restrictIf(itl.disk.blocks() == 0 || d.unreadable || itl.removed, restrictNoMedium)
-	restrictIf(ports.active != ports.self, restrictStandby)
+	restrictIf(alua.active != alua.self, restrictStandby)
 	restrictIf(itl.stopped, restrictStopped)
 	restrictIf(itl.disk.readOnly, restrictReadOnly)
 	restrictIf(d.has(softwareProtect), restrictSoftwareProtect)

@@ -22,7 +22,7 @@ type sharedStorage struct {
 	refusal   error
 }
 
-type sharer struct {
+type sharingServer struct {
 	*sharedStorage
 	number int
 }
@@ -37,16 +37,16 @@ func (c *sharedStorage) show(from int, note []byte) {
 	}
 }
 
-func (*sharer) ID() string { return "commons" }
+func (*sharingServer) ID() string { return "shared" }
 
-func (s *sharer) Join(_ string, observe func(backend.View)) (func(), error) {
+func (s *sharingServer) Join(_ string, observe func(backend.View)) (func(), error) {
 	s.observers = append(s.observers, observe)
 	s.number = len(s.observers)
 	s.show(0, nil)
 	return func() {}, nil
 }
 
-func (s *sharer) TakeOver() error {
+func (s *sharingServer) TakeOver() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.refusal == nil {
@@ -56,7 +56,7 @@ func (s *sharer) TakeOver() error {
 	return s.refusal
 }
 
-func (s *sharer) Update(change func([]byte) ([]byte, []byte, error)) error {
+func (s *sharingServer) Update(change func([]byte) ([]byte, []byte, error)) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	next, note, err := change(s.record)
@@ -70,7 +70,7 @@ func (s *sharer) Update(change func([]byte) ([]byte, []byte, error)) error {
 // twoServers returns an active disk and one that stands by.
 func twoServers(t *testing.T, b backend.Backend) (c *sharedStorage, first, second *Disk) {
 	c = &sharedStorage{Backend: b, active: 1}
-	return c, newDisk(t, Config{Queue: queueOf(t, &sharer{sharedStorage: c})}), newDisk(t, Config{Queue: queueOf(t, &sharer{sharedStorage: c})})
+	return c, newDisk(t, Config{Queue: queueOf(t, &sharingServer{sharedStorage: c})}), newDisk(t, Config{Queue: queueOf(t, &sharingServer{sharedStorage: c})})
 }
 
 const (
@@ -86,7 +86,7 @@ func (h *host) setsGroups(want, descriptors string) {
 
 func TestServersAreOneDiskWithTwoPorts(t *testing.T) {
 	c, first, second := twoServers(t, newMemory(t))
-	own := newDisk(t, Config{Queue: queueOf(t, &sharer{sharedStorage: c}), IdentitySet: true})
+	own := newDisk(t, Config{Queue: queueOf(t, &sharingServer{sharedStorage: c}), IdentitySet: true})
 	if a, b := first.Identity(), second.Identity(); a.Serial != b.Serial || !slices.Equal(a.NAA, b.NAA) || a.Serial == own.Identity().Serial {
 		t.Errorf("identities: %v, %v, and the one that was set: %v", a, b, own.Identity())
 	}
