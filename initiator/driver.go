@@ -13,8 +13,9 @@ import (
 	"github.com/goiser/goiser/internal/reactor"
 )
 
-// crowd is shared because the processors are: owners may poll only while one is left over.
-var crowd = sync.OnceValue(reactor.NewCPUBudget)
+// cpuBudget lets a queue's owner busy-poll only while a processor is left over for other goroutines. It is
+// global because all the queues of a process share its processors, whoever has opened them.
+var cpuBudget = sync.OnceValue(reactor.NewCPUBudget)
 
 // driver is what a queue shares with its siblings: the loop that their owner drives, in which each
 // queue and each session is a member, and the requests that have finished.

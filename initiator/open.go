@@ -45,7 +45,7 @@ func openQueue(ctx context.Context, url string, memory int, options Options, d *
 	}
 	if d.loop == nil {
 		var err error
-		if d.loop, err = reactor.NewLoop(crowd()); err != nil {
+		if d.loop, err = reactor.NewLoop(cpuBudget()); err != nil {
 			return nil, errors.Join(err, q.memory.unmap())
 		}
 	}

@@ -101,15 +101,15 @@ func (q *ioQueue) retry(t task, cause error) {
 	if t.request.session != nil {
 		timeout = min(timeout, q.owner.options.LoginTimeout)
 	}
-	switch failing := q.owner.now - t.firstFailed; {
+	switch elapsed := q.owner.now - t.firstFailed; {
 	case q.owner.closed:
 		q.end(t, ErrClosed)
 		return
 	case t.request.Err != nil:
 		q.end(t, t.request.Err)
 		return
-	case failing >= timeout && (t.attempts > promptRetries || failing >= q.owner.options.CommandTimeout):
-		q.end(t, fmt.Errorf("%w after %d attempts in %v: %w", ErrTimeout, t.attempts, failing.Round(time.Millisecond), cause))
+	case elapsed >= timeout && (t.attempts > promptRetries || elapsed >= q.owner.options.CommandTimeout):
+		q.end(t, fmt.Errorf("%w after %d attempts in %v: %w", ErrTimeout, t.attempts, elapsed.Round(time.Millisecond), cause))
 		return
 	}
 	if t.request.session == nil {

@@ -165,7 +165,9 @@ func (s *session) Received(_ iscsi.Slot, pdu iscsi.PDU) error {
 	if pdu.AdvancesStatSN() {
 		s.expStatSN = pdu.Get(iscsi.StatSN) + 1
 	}
-	if limit := pdu.Get(iscsi.MaxCmdSN); iscsi.Before(s.maxCmdSN, limit) && !iscsi.Before(limit, pdu.Get(iscsi.ExpCmdSN)-1) {
+	// RFC 7143 says to ignore a MaxCmdSN that goes back, or that is below ExpCmdSN-1.
+	limit := pdu.Get(iscsi.MaxCmdSN)
+	if iscsi.Before(s.maxCmdSN, limit) && !iscsi.Before(limit, pdu.Get(iscsi.ExpCmdSN)-1) {
 		s.maxCmdSN = limit
 	}
 	switch pdu.Opcode() {

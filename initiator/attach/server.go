@@ -152,8 +152,8 @@ func (s *server) respond(ctx context.Context, conn net.Conn) {
 		defer s.ending.RUnlock()
 		err = s.device.Detach(request.Force)
 		if err == nil {
-			if trouble := s.close(); trouble != nil {
-				reply.Message = trouble.Error()
+			if closeErr := s.close(); closeErr != nil {
+				reply.Message = closeErr.Error()
 			}
 		}
 	case request.Reservation != nil:

@@ -23,7 +23,8 @@ func (r *remoteReader) start(ctx context.Context, c *chunk) error {
 	}
 	c.data, c.length = r.Memory()[from:to], to-from
 	c.last = c.position+c.length == r.end
-	if first, end := r.widen(from, to); c.length > 0 {
+	if c.length > 0 {
+		first, end := r.widen(from, to)
 		r.submit(c, initiator.Request{Op: initiator.OpRead, Offset: offset - (from - first), Data: r.Memory()[first:end]})
 	}
 	return nil

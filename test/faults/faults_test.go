@@ -130,8 +130,7 @@ func measure(t *testing.T) usage {
 	rig.Check(t, err)
 	stacks := make([]byte, 4<<20)
 	all := string(stacks[:runtime.Stack(stacks, true)])
-	// A disk keeps the workers that it has once needed, up to its bound.
-	return usage{strings.Count("\n\n"+all, "\n\ngoroutine ") - strings.Count(all, "lun.(*workers).work("), len(descriptors)}
+	return usage{strings.Count("\n\n"+all, "\n\ngoroutine "), len(descriptors)}
 }
 
 // awaitIdle waits until a server has no connection, and checks that it has taken everything back. A
