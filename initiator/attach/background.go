@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -96,17 +97,17 @@ func (a *Attachment) start(ctx context.Context, r Request, args []string) (Resul
 	if err != nil {
 		return Result{}, fmt.Errorf("start the server: %w", err)
 	}
-	ended := make(chan error, 1)
-	go func() { ended <- cmd.Wait() }()
+	wait := sync.OnceValue(cmd.Wait)
+	go func() { _ = wait() }() // A caller that lives on must not collect zombies.
 	defer context.AfterFunc(ctx, func() { _ = cmd.Process.Signal(syscall.SIGTERM) })()
 
 	var reply startReply
 	if json.NewDecoder(replies).Decode(&reply) != nil {
 		a.isNew = false // This keeps the log.
-		return Result{}, fmt.Errorf("the server ended while starting (%w); see %s", <-ended, a.logPath())
+		return Result{}, fmt.Errorf("the server ended while starting (%w); see %s", wait(), a.logPath())
 	}
 	if reply.Error != "" {
-		<-ended
+		_ = wait() // The reply has the cause.
 		return Result{}, errors.New(reply.Error)
 	}
 	return reply.Result, nil

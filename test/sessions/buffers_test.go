@@ -37,8 +37,8 @@ func login(t *testing.T, s *rig.Server, initiator string) *rig.Peer {
 }
 
 // startWrite sends a write with its first burst: half as immediate data, half in a Data-Out.
-func startWrite(p *rig.Peer, lun uint16, offset int, data []byte) (tag uint32) {
-	h := p.Command(lun, scsi.Write(uint64(offset/block), uint32(len(data)/block), false), iscsi.Writes, len(data))
+func startWrite(p *rig.Peer, offset int, data []byte) (tag uint32) {
+	h := p.Command(0, scsi.Write(uint64(offset/block), uint32(len(data)/block), false), iscsi.Writes, len(data))
 	h[1] &^= byte(iscsi.Final)
 	p.Send(h, data[:firstBurst/2])
 	rest := iscsi.NewDataOut(h.LUN(), h.Get(iscsi.TaskTag), iscsi.NoTag, 0)
@@ -56,7 +56,7 @@ func stalledWrites(t *testing.T) (s *rig.Server, p *rig.Peer, disk *rig.Stallabl
 	resume, p, writes = disk.Stall(t), login(t, s, rig.InitiatorName), map[uint32][]byte{}
 	for i := range 2 * withinQuota {
 		data := rig.Random(uint64(i), mib)
-		writes[startWrite(p, 0, i*mib, data)] = data
+		writes[startWrite(p, i*mib, data)] = data
 	}
 	for range withinQuota {
 		r2t := p.Expect(iscsi.OpR2T)
@@ -115,7 +115,7 @@ func TestAbortEndsWritesThatWaitForBuffers(t *testing.T) {
 
 func TestRefusedWriteIsAnsweredAfterItsUnsolicitedData(t *testing.T) {
 	p := login(t, rig.Serve(t, configOf(target.Disk{Backend: memory(t, mib)})), rig.InitiatorName)
-	startWrite(p, 0, mib, make([]byte, mib))
+	startWrite(p, mib, make([]byte, mib))
 	if reply := p.Finish(nil); reply.Sense.Code != scsi.CodeLBAOutOfRange {
 		t.Errorf("got %+v", reply)
 	}

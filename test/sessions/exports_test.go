@@ -121,7 +121,7 @@ func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 		s, disk := serveExports(t, nil), &rig.Stallable{Backend: memory(t, mib)}
 		export(t, s, disk, target.Export{Host: "a", Disk: "vm"})
 		p, resume := login(t, s, "iqn.a"), disk.Stall(t)
-		startWrite(p, 0, 0, rig.Random(1, firstBurst))
+		startWrite(p, 0, rig.Random(1, firstBurst))
 		rig.Eventually(t, "the write reaches the disk", func() bool { return disk.Waiting() == 1 })
 		if hangsUp {
 			p.Conn.Close()
@@ -148,7 +148,7 @@ func TestDisksAreHeldAllOrNone(t *testing.T) {
 	export(t, s, stalled, target.Export{Host: "a", Disk: "stalled"})
 	export(t, s, healthy, target.Export{Host: "b", Disk: "healthy"})
 	a, b, resume := login(t, s, "iqn.a"), login(t, s, "iqn.b"), stalled.Stall(t)
-	startWrite(a, 0, 0, rig.Random(1, firstBurst))
+	startWrite(a, 0, rig.Random(1, firstBurst))
 	rig.Eventually(t, "the write reaches the disk", func() bool { return stalled.Waiting() == 1 })
 	if _, err := s.HoldDisks(briefly(t), "healthy", "stalled"); !errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), `"stalled"`) {
 		t.Fatalf("got %v", err)
@@ -162,7 +162,7 @@ func TestDisksAreHeldAllOrNone(t *testing.T) {
 	release, err := s.HoldDisks(t.Context(), "healthy", "stalled")
 	rig.Check(t, err)
 	before := contents(t, healthy, firstBurst)
-	startWrite(b, 0, 0, rig.Random(2, firstBurst))
+	startWrite(b, 0, rig.Random(2, firstBurst))
 	b.Send(b.Request(iscsi.OpNOPOut, iscsi.Final, true), nil)
 	b.Expect(iscsi.OpNOPIn)
 	rig.Same(t, "the held disk", contents(t, healthy, firstBurst), before)

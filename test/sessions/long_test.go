@@ -1,6 +1,7 @@
 package sessions
 
 import (
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -117,12 +118,12 @@ func TestLongWriteIsStoppedBetweenPieces(t *testing.T) {
 			disk, data := memory(t, 4*mib), rig.Random(1, long)
 			s := rig.Serve(t, configOf(target.Disk{Backend: disk}))
 			writer, other := login(t, s, rig.InitiatorName), login(t, s, "iqn.other")
-			startWrite(writer, 0, 0, data)
+			startWrite(writer, 0, data)
 			r2t := writer.Expect(iscsi.OpR2T)
 			for ; r2t.Get(iscsi.BufferOffset) < mib; r2t = writer.Expect(iscsi.OpR2T) {
 				writer.SendData(r2t, data)
 			}
-			want := append(data[:mib:mib], make([]byte, long-mib)...)
+			want := slices.Concat(data[:mib], make([]byte, long-mib))
 			rig.Same(t, "what another host reads", other.Do(0, scsi.Read(0, long/block), long, nil).Data, want)
 
 			test.stop(writer, other)
