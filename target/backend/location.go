@@ -32,7 +32,7 @@ func findLocation(path string) (l location, err error) {
 	if l.cPath, err = unix.BytePtrFromString(l.path); err != nil {
 		return l, err
 	}
-	const remedy = "and the former one is still served; copy its data off, or remove the disk and add it again"
+	const remedy = "and the former one is still served; copy off any data that you need, then reopen the disk with `iser-target disk reopen`"
 	l.deleted, l.replaced = fmt.Errorf("%q was deleted, %s", l.path, remedy), fmt.Errorf("%q was replaced, %s", l.path, remedy)
 	l.found, err = l.identify()
 	return l, err
