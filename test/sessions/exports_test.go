@@ -28,6 +28,13 @@ func serveExports(t *testing.T, rules []target.Rule, disks ...target.Disk) *rig.
 	return s
 }
 
+// memoryFor returns a backend for a server that runs already, and closes that server before the backend.
+func memoryFor(t *testing.T, s *rig.Server, size int64) backend.Backend {
+	m := memory(t, size)
+	t.Cleanup(func() { _ = s.Close() })
+	return m
+}
+
 func export(t *testing.T, s *rig.Server, b backend.Backend, e target.Export) {
 	t.Helper()
 	rig.Check(t, s.SetDisk(t.Context(), target.Disk{Name: e.Disk, Backend: b}))
@@ -53,7 +60,7 @@ func briefly(t *testing.T) context.Context {
 func TestOnlyAnExportShowsAnAddedDisk(t *testing.T) {
 	s := serveExports(t, []target.Rule{{}}, target.Disk{Backend: memory(t, mib)})
 	a, b, stranger := login(t, s, "iqn.a"), login(t, s, "iqn.b"), login(t, s, "iqn.stranger")
-	export(t, s, memory(t, mib), target.Export{Host: "a", Disk: "vm", LUN: 1})
+	export(t, s, memoryFor(t, s, mib), target.Export{Host: "a", Disk: "vm", LUN: 1})
 	rig.Check(t, s.Export(t.Context(), target.Export{Host: "b", Disk: "vm", LUN: 7, ReadOnly: true}))
 
 	if got := a.Attentions(0); !slices.Equal(got, []scsi.Code{scsi.CodeReportedLUNsChanged}) || len(stranger.Attentions(0)) > 0 {
@@ -95,7 +102,7 @@ func TestOnlyAnExportShowsAnAddedDisk(t *testing.T) {
 func TestHostsAndRulesEachHaveTheirOwnCredentials(t *testing.T) {
 	secret := target.Credentials{User: "a", Secret: "a secret of host a"}
 	s := serveExports(t, []target.Rule{{Initiator: "iqn.a"}}, target.Disk{Backend: memory(t, mib)})
-	export(t, s, memory(t, mib), target.Export{Host: "a", Disk: "vm", LUN: 1})
+	export(t, s, memoryFor(t, s, mib), target.Export{Host: "a", Disk: "vm", LUN: 1})
 	unproved := login(t, s, "iqn.a")
 	rig.Check(t, s.SetHost(t.Context(), target.Host{Name: "a", Initiators: []string{"iqn.a"}, CHAP: secret}))
 	for _, p := range []*rig.Peer{unproved, login(t, s, "iqn.a")} {
@@ -118,7 +125,8 @@ func TestHostsAndRulesEachHaveTheirOwnCredentials(t *testing.T) {
 
 func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 	for _, hangsUp := range []bool{false, true} {
-		s, disk := serveExports(t, nil), &rig.Stallable{Backend: memory(t, mib)}
+		s := serveExports(t, nil)
+		disk := &rig.Stallable{Backend: memoryFor(t, s, mib)}
 		export(t, s, disk, target.Export{Host: "a", Disk: "vm"})
 		p, resume := login(t, s, "iqn.a"), disk.Stall(t)
 		startWrite(p, 0, rig.Random(1, firstBurst))
@@ -132,7 +140,7 @@ func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 				t.Fatalf("with a write in the backend, got %v", err)
 			}
 		}
-		export(t, s, memory(t, mib), target.Export{Host: "b", Disk: "other"})
+		export(t, s, memoryFor(t, s, mib), target.Export{Host: "b", Disk: "other"})
 		resume()
 		rig.Check(t, s.Unexport(t.Context(), "a", "vm"))
 		rig.Same(t, "the disk", contents(t, disk.Backend, firstBurst), rig.Random(1, firstBurst))
@@ -144,7 +152,8 @@ func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 }
 
 func TestDisksAreHeldAllOrNone(t *testing.T) {
-	s, stalled, healthy := serveExports(t, nil), &rig.Stallable{Backend: memory(t, mib)}, memory(t, mib)
+	s := serveExports(t, nil)
+	stalled, healthy := &rig.Stallable{Backend: memoryFor(t, s, mib)}, memoryFor(t, s, mib)
 	export(t, s, stalled, target.Export{Host: "a", Disk: "stalled"})
 	export(t, s, healthy, target.Export{Host: "b", Disk: "healthy"})
 	a, b, resume := login(t, s, "iqn.a"), login(t, s, "iqn.b"), stalled.Stall(t)
@@ -174,11 +183,11 @@ func TestDisksAreHeldAllOrNone(t *testing.T) {
 
 func TestAddedDiskKeepsItsReservationWithANewBackend(t *testing.T) {
 	s := serveExports(t, nil)
-	export(t, s, memory(t, mib), target.Export{Host: "a", Disk: "vm"})
+	export(t, s, memoryFor(t, s, mib), target.Export{Host: "a", Disk: "vm"})
 	rig.Check(t, s.Export(t.Context(), target.Export{Host: "b", Disk: "vm"}))
 	a, b := login(t, s, "iqn.a"), login(t, s, "iqn.b")
 	a.Do(0, scsi.CDB{byte(scsi.OpReserve6)}, 0, nil)
-	for _, next := range []backend.Backend{nil, memory(t, 2*mib)} {
+	for _, next := range []backend.Backend{nil, memoryFor(t, s, 2*mib)} {
 		rig.Check(t, s.SetDisk(t.Context(), target.Disk{Name: "vm", Backend: next}))
 	}
 	if status, _ := s.DiskStatus("vm"); status.Size != 2*mib || !status.Ready {
@@ -191,10 +200,10 @@ func TestAddedDiskKeepsItsReservationWithANewBackend(t *testing.T) {
 
 func TestReloadLeavesExportsAlone(t *testing.T) {
 	s := serveExports(t, []target.Rule{{Initiator: "iqn.a"}})
-	export(t, s, memory(t, mib), target.Export{Host: "a", Disk: "vm"})
+	export(t, s, memoryFor(t, s, mib), target.Export{Host: "a", Disk: "vm"})
 	p, next := login(t, s, "iqn.a"), s.Config
 	for what, changed := range map[string]target.Target{
-		"a disk at its LUN":    {Name: rig.TargetName, Exports: true, Disks: []target.Disk{{Backend: memory(t, mib)}}},
+		"a disk at its LUN":    {Name: rig.TargetName, Exports: true, Disks: []target.Disk{{Backend: memoryFor(t, s, mib)}}},
 		"a disk with its name": {Name: rig.TargetName, Exports: true, Disks: []target.Disk{{LUN: 1, Name: "vm"}}},
 		"no target for it":     {Name: rig.TargetName},
 	} {
