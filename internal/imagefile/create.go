@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // Create makes a sparse file that is still there after a power cut. It fails if the file exists.
@@ -16,7 +18,7 @@ func Create(path string, size int64, whileEmpty func() error) error {
 	if size < 0 {
 		return fmt.Errorf("a file cannot have %d bytes: give a size above zero", size)
 	}
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	file, err := storagefile.Open(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/imagefile"
 	"github.com/goiser/goiser/internal/imagelock"
+	"github.com/goiser/goiser/internal/storagefile"
 	"github.com/goiser/goiser/target"
 )
 
@@ -32,7 +33,7 @@ func checkBeforeOpening(wanted config.Store, found fs.FileInfo, stateDir string)
 	if err != nil || !isNew || wanted.Raw || found == nil || !found.Mode().IsRegular() {
 		return err
 	}
-	file, err := os.Open(wanted.Path)
+	file, err := storagefile.Open(wanted.Path, os.O_RDONLY, 0)
 	if err != nil {
 		return unusable(wanted, err)
 	}
@@ -109,7 +110,7 @@ func checkContents(wanted config.Store, regular bool) error {
 	if wanted.Direct {
 		flags |= unix.O_DIRECT
 	}
-	file, err := os.OpenFile(wanted.Path, flags, 0)
+	file, err := storagefile.Open(wanted.Path, flags, 0)
 	if errors.Is(err, unix.EINVAL) && wanted.Direct {
 		return fmt.Errorf("cannot serve %q: its filesystem has no direct I/O: serve it through the page cache", wanted.Path)
 	}
@@ -155,7 +156,7 @@ func checkAccess(file *os.File, readOnly, regular bool) error {
 		return unix.EROFS
 	}
 	// Only an exclusive opening shows that a device is mounted, or is part of another.
-	exclusive, err := os.OpenFile(file.Name(), os.O_RDONLY|os.O_EXCL, 0)
+	exclusive, err := storagefile.Open(file.Name(), os.O_RDONLY|os.O_EXCL, 0)
 	if errors.Is(err, unix.EBUSY) {
 		return imagelock.ErrInUse
 	}

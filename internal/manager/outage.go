@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/storagefile"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend/rbd"
 )
@@ -178,7 +179,7 @@ func isBeingWritten(path string, before, now fs.FileInfo) bool {
 	if time.Since(now.ModTime()).Abs() >= quietPeriod {
 		return false
 	}
-	file, err := os.Open(path)
+	file, err := storagefile.Open(path, os.O_RDONLY, 0)
 	if err != nil {
 		return false
 	}

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goiser/goiser/internal/imagelock"
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // Anyone who can write to a pool's folder could put a symbolic link or a device under an image's name. The
@@ -31,7 +32,7 @@ func openRegular(path string, access imagelock.Access) (*os.File, error) {
 	if access == imagelock.Write {
 		flags = os.O_RDWR
 	}
-	return os.OpenFile(path, flags|unix.O_NOFOLLOW, 0)
+	return storagefile.Open(path, flags|unix.O_NOFOLLOW, 0)
 }
 
 // openLocked keeps QEMU and other servers from writing to a file until it is closed.
@@ -62,7 +63,7 @@ func lockForRemoval(path string) (unlock func(), err error) {
 
 // createFile makes a file where nothing is, and removes it again if fill fails.
 func createFile(path string, mode fs.FileMode, fill func(*os.File) error) error {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	file, err := storagefile.Open(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
 		return err
 	}
@@ -97,7 +98,7 @@ func unlink(path string) error {
 
 // syncPath flushes a file or a folder.
 func syncPath(path string) error {
-	file, err := os.Open(path)
+	file, err := storagefile.Open(path, os.O_RDONLY, 0)
 	if err != nil {
 		return err
 	}

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 var errNoReflinks = fmt.Errorf("%w, because its filesystem has no reflinks; "+
@@ -111,14 +113,14 @@ func (f *folder) hasReflinks() bool {
 
 // openUnnamed returns an empty file that goes when it is closed.
 func (f *folder) openUnnamed() (*os.File, error) {
-	file, err := os.OpenFile(f.path, os.O_RDWR|unix.O_TMPFILE, diskMode)
+	file, err := storagefile.Open(f.path, os.O_RDWR|unix.O_TMPFILE, diskMode)
 	if !errors.Is(err, errors.ErrUnsupported) {
 		return file, err
 	}
 	// The name is always the same, so the next probe removes one that a crash has left.
 	path := f.path + "/.reflink-probe"
 	_ = unlink(path)
-	file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, diskMode)
+	file, err = storagefile.Open(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, diskMode)
 	_ = unlink(path)
 	return file, err
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/goiser/goiser/internal/imagefile"
 	"github.com/goiser/goiser/internal/imagelock"
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // FileOptions say how OpenFile opens a file.
@@ -100,7 +101,7 @@ func openFile(path string, options FileOptions) (*File, error) {
 	if options.NoFollow {
 		flags |= unix.O_NOFOLLOW
 	}
-	file, err := os.OpenFile(path, flags, 0)
+	file, err := storagefile.Open(path, flags, 0)
 	switch {
 	case errors.Is(err, unix.EBUSY):
 		return nil, ErrInUse
@@ -155,7 +156,7 @@ func (f *File) prepare(directFlag int) error {
 	case f.properties.ReadOnly:
 		return nil
 	}
-	if f.durable, err = os.OpenFile(f.file.Name(), os.O_WRONLY|unix.O_DSYNC|directFlag, 0); err != nil {
+	if f.durable, err = storagefile.Open(f.file.Name(), os.O_WRONLY|unix.O_DSYNC|directFlag, 0); err != nil {
 		return err
 	}
 	again, err := f.durable.Stat()

@@ -15,6 +15,7 @@ import (
 	_ "github.com/gostor/gotgt/pkg/scsi/backingstore" // registers "file" and "null"
 
 	"github.com/goiser/goiser/internal/imagelock"
+	"github.com/goiser/goiser/internal/storagefile"
 	"github.com/goiser/goiser/target/backend"
 )
 
@@ -55,7 +56,7 @@ func open(storeName, path string, options Options) (backend.Backend, error) {
 
 // lock opens a file once more, to lock it, since the store keeps its own descriptor to itself.
 func lock(path string, readOnly bool) (*os.File, error) {
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // A pipe must not block the call.
+	file, err := storagefile.Open(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // A pipe must not block the call.
 	if err != nil {
 		return nil, err
 	}
