@@ -78,6 +78,10 @@ func TestTakeoverGivesNoError(t *testing.T) {
 
 	d := newDevice(t, map[string]string{servers[0]: "tcp", servers[1]: "tcp"})
 	d.awaitPaths("active ghost", "active ready")
+	// With both paths in one group, the gateways would take the disk from each other in turn.
+	if priorities := strings.Fields(d.ask("paths", "%p")); len(priorities) != 2 || priorities[0] == priorities[1] {
+		t.Fatalf("the paths have the priorities %q", priorities)
+	}
 	load := d.startLoad()
 	for gateway := range 2 { // The first is active at the start.
 		order("kill", gateway)
