@@ -40,7 +40,7 @@ func (c *connection) close() {
 
 // dropUnstarted frees the tasks that no disk has, once the datamover is closed.
 func (s *session) dropUnstarted() {
-	for _, t := range s.tasks {
+	for t := range s.eachTask {
 		if t.withdrawable() {
 			s.leaveBufferQueue(t)
 			s.nexus.Withdraw(&t.Command)
@@ -64,7 +64,7 @@ func (s *session) awaitDisks(deadline time.Time) {
 		}
 		s.trimBuffers()
 		s.nexus.Channel().SubmitAll()
-		waiting := slices.ContainsFunc(s.tasks, func(t *task) bool { return t.stage == running })
+		waiting := slices.ContainsFunc(s.tasks, func(t *task) bool { return t != nil && t.stage == running })
 		if !waiting || !deadline.IsZero() && time.Now().After(deadline) {
 			return
 		}

@@ -41,7 +41,7 @@ func (s *session) housekeeping() error {
 	if s.used {
 		s.used, s.lastUsed, s.lastHeard = false, s.now, s.now
 	}
-	for _, t := range s.tasks {
+	for t := range s.eachTask {
 		t.ticks++
 		if t.awaitsPeer() && time.Duration(t.ticks)*housekeepingInterval > peerTimeout {
 			return errDataTimeout
@@ -58,9 +58,12 @@ func (s *session) housekeeping() error {
 	}
 
 	s.deadline = s.now.Add(housekeepingInterval)
+	wasResting := s.resting
 	s.resting = s.now.Sub(s.lastUsed) >= trimAfter && s.inFlight == 0 && !leaving
 	if s.resting {
-		s.dropTasks()
+		if !wasResting { // After that it has only the task that its probes use, and would have to make it again.
+			s.dropTasks()
+		}
 		s.mover.Trim()
 		s.deadline = s.now.Add(pingInterval - silence%pingInterval)
 	}

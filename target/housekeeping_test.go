@@ -80,6 +80,31 @@ func TestProbesDoNotEndARest(t *testing.T) {
 	}
 }
 
+func TestARestingSessionKeepsOnlyTheTaskOfItsProbes(t *testing.T) {
+	const probeSlot = 7
+	r := newRecorder(ISER)
+	s, probe := r.session, commandHeader(scsi.OpTestUnitReady)
+	s.grant = &grant{}
+	use := func(slot iscsi.Slot) *task {
+		used := s.newTask(slot, iscsi.PDU{Header: &probe})
+		s.inFlight--
+		return used
+	}
+	for slot := range iscsi.Slot(2 * probeSlot) {
+		use(slot)
+	}
+	if _, err := r.pass(2*trimAfter, func() {}); err != nil || !s.resting {
+		t.Fatalf("got %v, and resting is %v", err, s.resting)
+	}
+	first := use(probeSlot)
+	if _, err := r.pass(10*pingInterval, func() { use(probeSlot) }); err != nil {
+		t.Fatal(err)
+	}
+	if kept := slices.Collect(s.eachTask); !slices.Equal(kept, []*task{first}) {
+		t.Errorf("it has %d tasks, want only the one that the first probe made", len(kept))
+	}
+}
+
 func TestPingsOnISERNeedNoAnswer(t *testing.T) {
 	r := newRecorder(ISER)
 	if _, err := r.pass(10*pingInterval, func() {}); err != nil || len(r.sent) != 10 || r.sent[0].Get(iscsi.TransferTag) != iscsi.NoTag {

@@ -93,7 +93,7 @@ func (c *connection) Released(slot iscsi.Slot) {
 
 // released frees the task of a slot that the datamover has finished with, if it had one.
 func (s *session) released(slot iscsi.Slot) {
-	if int(slot) >= len(s.tasks) || s.tasks[slot].stage == idle {
+	if int(slot) >= len(s.tasks) || s.tasks[slot] == nil || s.tasks[slot].stage == idle {
 		return
 	}
 	t := s.tasks[slot]

@@ -21,7 +21,7 @@ type session struct {
 	accessUpdates accessUpdates
 	limits        sessionLimits
 
-	tasks              []*task // By slot, made as they are needed.
+	tasks              []*task // By slot. Each is nil until its slot is used.
 	inFlight           int
 	expectingData      []*task              // The tasks with unsolicited data still to come.
 	managementRequests []*managementRequest // Requests that wait for other tasks to end.

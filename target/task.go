@@ -64,7 +64,10 @@ func (t *task) awaitsPeer() bool {
 // newTask returns a slot's task, for a request that has just arrived.
 func (s *session) newTask(slot iscsi.Slot, pdu iscsi.PDU) *task {
 	for len(s.tasks) <= int(slot) {
-		s.tasks = append(s.tasks, &task{Command: lun.Command{Slot: len(s.tasks)}})
+		s.tasks = append(s.tasks, nil)
+	}
+	if s.tasks[slot] == nil {
+		s.tasks[slot] = &task{Command: lun.Command{Slot: int(slot)}}
 	}
 	s.inFlight++
 	t := s.tasks[slot]
@@ -72,9 +75,18 @@ func (s *session) newTask(slot iscsi.Slot, pdu iscsi.PDU) *task {
 	return t
 }
 
+// eachTask yields the tasks that have been made, whether they are in use or idle.
+func (s *session) eachTask(yield func(*task) bool) {
+	for _, t := range s.tasks {
+		if t != nil && !yield(t) {
+			return
+		}
+	}
+}
+
 // dropTasks frees the tasks of a session that has none in flight.
 func (s *session) dropTasks() {
-	for _, t := range s.tasks {
+	for t := range s.eachTask {
 		s.dropSpill(t)
 	}
 	s.tasks = nil

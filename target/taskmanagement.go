@@ -96,7 +96,7 @@ func (s *session) receiveLogout(slot iscsi.Slot, pdu iscsi.PDU) {
 // abortEach aborts the commands that match and makes m wait for them. It reports whether any of them had not
 // been answered yet.
 func (s *session) abortEach(m *managementRequest, match func(*task) bool) (aborted bool) {
-	for _, t := range s.tasks {
+	for t := range s.eachTask {
 		if t.stage == idle || t.stage > responding || !match(t) {
 			continue
 		}
@@ -116,7 +116,7 @@ func (s *session) abortEach(m *managementRequest, match func(*task) bool) (abort
 
 // withdrawAborted ends the aborted commands that are not running. The running ones come back from their disks.
 func (s *session) withdrawAborted() {
-	for _, t := range s.tasks {
+	for t := range s.eachTask {
 		if t.withdrawable() && t.Aborted() {
 			s.withdraw(t)
 		}
