@@ -31,7 +31,10 @@ func (o *owner) housekeepingAt(due time.Duration) {
 // housekeeping does all that depends on time, so that no I/O needs a timer of its own.
 func (o *owner) housekeeping() {
 	shortest := min(o.options.PingInterval, o.options.CommandTimeout, o.options.FailAfter)
-	o.housekeepingAt(o.now + min(max(shortest/checksPerTimeout, minHousekeepingInterval), maxHousekeepingInterval))
+	interval := min(max(shortest/checksPerTimeout, minHousekeepingInterval), maxHousekeepingInterval)
+	// All queues use the same multiples of the interval. Many idle ones then wake their thread, and the target that
+	// they probe, once for all instead of once each.
+	o.housekeepingAt(o.now.Truncate(interval) + interval)
 	o.io.resumeDelayed()
 	o.paths.dropFailed(func(s *session) error {
 		// The owner may not have polled for a while. Read the responses that are waiting, so that none of them
