@@ -101,6 +101,24 @@ func TestAFrozenNodeCannotWriteAfterItsVolumeHasMoved(t *testing.T) {
 	v.use(frozen).holds(frozen, "pod", 2)
 }
 
+// The kubelet of a node that was cut off does not know that the volume has been away, so it does not stage it again.
+func TestTheNextPodGetsAVolumeThatHasBeenAway(t *testing.T) {
+	c := newCluster(t)
+	a, b := startNode(t, "a", "loop"), startNode(t, "b", "loop")
+	for _, kind := range []string{raw, "ext4"} {
+		v := c.claim(kind, kind, "failAfter=1s").use(a)
+		must(t, cmp.Or(v.write(a, "pod", 1), v.unexport(a.id)))
+		must(t, v.use(b).write(b, "pod", 2))
+		v.leave(b)
+		must(t, v.export(a.id))
+		refused(t, v.publish(a, "next"), codes.FailedPrecondition, "in use")
+		must(t, cmp.Or(v.unpublish(a, "pod"), v.publish(a, "next")))
+		v.holds(a, "next", 2)
+		must(t, cmp.Or(v.unpublish(a, "next"), v.unstage(a)))
+	}
+	a.checkEmpty()
+}
+
 func TestOnLoopTheNextPodGetsANewDevice(t *testing.T) {
 	c := newCluster(t)
 	n := startNode(t, "a", "loop")

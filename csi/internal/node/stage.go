@@ -1,7 +1,6 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"os"
 
@@ -23,13 +22,12 @@ func (n *Node) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeReques
 	case r.GetStagingTargetPath() == "":
 		return nil, volume.Missing("staging path")
 	}
-	publication, err := volume.ParsePublication(r.GetPublishContext())
-	if err = cmp.Or(volume.CheckCapabilities(r.GetVolumeCapability()), err); err != nil {
+	if err := volume.CheckCapabilities(r.GetVolumeCapability()); err != nil {
 		return nil, err
 	}
-	if publication.Host != n.key.Host() {
-		return nil, status.Errorf(codes.FailedPrecondition, "the volume was published to %s, but this node's key makes it %s; "+
-			"remove the volume's pods from the node until its VolumeAttachment has gone", publication.Host, n.key.Host())
+	publication, err := n.parsePublication(r.GetPublishContext())
+	if err != nil {
+		return nil, err
 	}
 	return &csi.NodeStageVolumeResponse{}, n.withVolume(ctx, r.GetVolumeId(), func(ctx context.Context, v *record) error {
 		if !v.SameExport(publication) {
@@ -49,6 +47,16 @@ func (n *Node) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeReques
 		}
 		return err
 	})
+}
+
+// parsePublication reads a publish context, and refuses one that is for another host.
+func (n *Node) parsePublication(publishContext map[string]string) (volume.Publication, error) {
+	publication, err := volume.ParsePublication(publishContext)
+	if err == nil && publication.Host != n.key.Host() {
+		err = status.Errorf(codes.FailedPrecondition, "the volume was published to %s, but this node's key makes it %s; "+
+			"remove the volume's pods from the node until its VolumeAttachment has gone", publication.Host, n.key.Host())
+	}
+	return publication, err
 }
 
 // abandon undoes a staging that has failed, since the kubelet may never ask for that. It spares a
@@ -189,17 +197,17 @@ func (n *Node) unstage(ctx context.Context, v *record) error {
 	if !v.isStaged() {
 		return nil
 	}
-	if users := v.published(); len(users) > 0 {
-		return status.Errorf(codes.FailedPrecondition, "the volume is still in use at %s; delete that pod first", users[0])
-	}
 	if err := n.release(ctx, v); err != nil {
 		return err
 	}
 	return v.remove()
 }
 
-// release unmounts and detaches a volume that no pod has, and keeps its record.
+// release unmounts and detaches a volume, and keeps its record. It refuses while a pod has the volume.
 func (n *Node) release(ctx context.Context, v *record) error {
+	if users := v.published(); len(users) > 0 {
+		return status.Errorf(codes.FailedPrecondition, "the volume is still in use at %s; delete that pod first", users[0])
+	}
 	if err := filesystem.Unmount(v.StagingPath); err != nil {
 		return err
 	}
