@@ -151,6 +151,25 @@ func TestAnInterruptedFormatIsRepeated(t *testing.T) {
 	must(t, v.use(n).write(n, "pod", 1))
 }
 
+// After a code such as Internal the kubelet would never unstage the volume, and its device would stay for good.
+func TestAStagingThatStopsHalfwayAsksToBeUndone(t *testing.T) {
+	c := newCluster(t)
+	bin := t.TempDir()
+	failing := map[string]string{"ext4": "mkfs.ext4", "xfs": "xfs_growfs"}
+	for _, program := range failing {
+		must(t, os.WriteFile(bin+"/"+program, []byte("#!/bin/sh\nexit 1\n"), 0o700))
+	}
+	t.Setenv("PATH", bin+":"+os.Getenv("PATH"))
+	n := startNode(t, "a", "loop")
+	for kind, program := range failing {
+		v := c.claim(kind, kind)
+		must(t, cmp.Or(v.create(), v.export(n.id)))
+		refused(t, v.stage(n), codes.Unavailable, program)
+		must(t, v.unstage(n))
+		n.checkEmpty()
+	}
+}
+
 // Each call is cut short by the death of a process, and then repeated until it succeeds.
 func TestEveryCallCanBeRepeatedAfterACrash(t *testing.T) {
 	c := newCluster(t)

@@ -42,10 +42,10 @@ func (n *Node) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeReques
 			}
 		}
 		_, err := n.stage(ctx, v, r.GetStagingTargetPath(), r.GetVolumeCapability())
-		if err != nil && !v.Formatting {
-			n.abandon(ctx, v)
+		if err != nil {
+			return n.stagingFailed(ctx, v, err)
 		}
-		return err
+		return nil
 	})
 }
 
@@ -59,14 +59,21 @@ func (n *Node) parsePublication(publishContext map[string]string) (volume.Public
 	return publication, err
 }
 
-// abandon undoes a staging that has failed, since the kubelet may never ask for that. It spares a
-// volume that an earlier call has staged.
-func (n *Node) abandon(ctx context.Context, v *record) {
+// stagingFailed cleans up after a staging that has failed, and returns the error for the kubelet. The kubelet
+// takes most codes to mean that nothing was staged, and then never calls NodeUnstageVolume.
+//
+// The volume stays if it is mounted or is a raw device, since an earlier call may have staged it. It also
+// stays while it is half formatted, since only its record allows another attempt.
+func (n *Node) stagingFailed(ctx context.Context, v *record, cause error) error {
 	mounted, err := filesystem.At(v.StagingPath)
 	device, _ := n.device(ctx, v, readWrite)
-	if err == nil && mounted == nil && (!v.Block || device.Device == "") {
+	if err == nil && mounted == nil && !v.Formatting && (!v.Block || device.Device == "") {
 		_ = n.unstage(ctx, v) // The cause of the first failure is the one to report.
 	}
+	if v.isStaged() && status.Code(cause) == codes.Unknown {
+		return status.Error(codes.Unavailable, cause.Error()) // After this code the kubelet does unstage.
+	}
+	return cause
 }
 
 // stage makes a recorded volume ready for a pod, from whatever state it is in, and returns its device.
