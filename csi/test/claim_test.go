@@ -23,6 +23,7 @@ type claim struct {
 	*cluster
 	name, kind string
 	size       int64
+	mountFlags []string
 	parameters map[string]string
 	source     *csi.VolumeContentSource
 	// published has the publish context of each node, by its ID.
@@ -51,7 +52,7 @@ func (v *claim) fromVolume(id string) *claim {
 func (v *claim) capability() *csi.VolumeCapability {
 	c := &csi.VolumeCapability{
 		AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_SINGLE_NODE_MULTI_WRITER},
-		AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{FsType: v.kind}},
+		AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{FsType: v.kind, MountFlags: v.mountFlags}},
 	}
 	if v.kind == raw {
 		c.AccessType = &csi.VolumeCapability_Block{Block: &csi.VolumeCapability_BlockVolume{}}

@@ -60,6 +60,20 @@ func TestAFilesystemFillsALargerDisk(t *testing.T) {
 	}
 }
 
+func TestAVolumeWithReadOnlyMountOptionsCanBePublishedAgain(t *testing.T) {
+	c := newCluster(t)
+	n := startNode(t, "a", "loop")
+	for _, flags := range [][]string{{"noatime", "ro"}, {"noatime,ro"}} {
+		v := c.claim("v", "ext4")
+		v.mountFlags = flags
+		must(t, v.use(n).publish(n, "pod"))
+		if v.write(n, "pod", 1) == nil {
+			t.Errorf("with %q the volume takes writes", flags)
+		}
+		v.leave(n)
+	}
+}
+
 func TestDataIsNeverFormatted(t *testing.T) {
 	c := newCluster(t)
 	n := startNode(t, "a", "loop")

@@ -34,8 +34,12 @@ func (n *Node) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRe
 
 func (n *Node) publish(ctx context.Context, v *record, r *csi.NodePublishVolumeRequest) error {
 	target, mode := r.GetTargetPath(), r.GetVolumeCapability().GetAccessMode().GetMode()
-	onlyReads := r.GetReadonly() || mode == csi.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY ||
-		slices.Contains(r.GetVolumeCapability().GetMount().GetMountFlags(), "ro")
+	staged, err := filesystem.At(r.GetStagingTargetPath())
+	if err != nil {
+		return err
+	}
+	// If the mount options have made the staging mount read-only, every bind mount of it is so too.
+	onlyReads := r.GetReadonly() || mode == csi.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY || staged != nil && staged.ReadOnly
 	mounted, err := filesystem.At(target)
 	switch users := v.published(); {
 	case err != nil:
