@@ -107,18 +107,19 @@ func (n *Node) detach(ctx context.Context, v *record) error {
 	}
 	defer unlock()
 	for _, a := range []access{readOnly, readWrite} {
-		attachment, err := n.attachments.Open(a.name(v.key))
-		if err == nil {
-			err = n.remove(ctx, attachment)
-		}
-		if err := ignoreMissing(err); err != nil {
+		if err := n.remove(ctx, a.name(v.key)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (n *Node) remove(ctx context.Context, attachment *attach.Attachment) error {
+// remove detaches the attachment of this name, if there is one, and deletes its record.
+func (n *Node) remove(ctx context.Context, name string) error {
+	attachment, err := n.attachments.Open(name)
+	if err != nil {
+		return ignoreMissing(err)
+	}
 	warning, err := attachment.Detach(ctx, false)
 	if err != nil {
 		return err
