@@ -20,6 +20,7 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/goiser/goiser/csi/internal/volume"
 	"github.com/goiser/goiser/internal/statefile"
 	"github.com/goiser/goiser/target/api"
 )
@@ -161,7 +162,4 @@ func parseKey(text string) (*ecdh.PublicKey, error) {
 	return ecdh.X25519().NewPublicKey(raw)
 }
 
-func hash(text string) string {
-	sum := sha256.Sum256([]byte(text))
-	return hex.EncodeToString(sum[:])[:hashDigits]
-}
+func hash(text string) string { return volume.Hash(text)[:hashDigits] }

@@ -3,9 +3,6 @@
 package volume
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
-
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -43,10 +40,4 @@ func CheckCapabilities(capabilities ...*csi.VolumeCapability) error {
 // Filesystem returns the filesystem that a capability asks for, if any.
 func Filesystem(c *csi.VolumeCapability) filesystem.Kind {
 	return filesystem.Kind(c.GetMount().GetFsType())
-}
-
-// Hash returns a short name that stands for any text.
-func Hash(text string) string {
-	sum := sha256.Sum256([]byte(text))
-	return hex.EncodeToString(sum[:16])
 }
