@@ -17,13 +17,15 @@ const recordVersion = 1
 // MaxName is the length of the longest name of an attachment.
 const MaxName = 100
 
+var unfitForName = regexp.MustCompile(`[^\w.-]+`)
+
 // ValidName reports whether an attachment may have this name. It takes letters, digits, dots, dashes
 // and underscores, and starts with a letter or digit.
 func ValidName(name string) bool { return fileName(name) == name }
 
 // fileName makes text fit for a file's name.
 func fileName(text string) string {
-	text = strings.TrimLeft(regexp.MustCompile(`[^\w.-]+`).ReplaceAllString(text, "_"), "._-")
+	text = strings.TrimLeft(unfitForName.ReplaceAllString(text, "_"), "._-")
 	return cmp.Or(text[:min(len(text), MaxName)], "disk")
 }
 
