@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"os"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
@@ -11,7 +10,6 @@ import (
 	"github.com/goiser/goiser/csi/internal/filesystem"
 	"github.com/goiser/goiser/csi/internal/volume"
 	"github.com/goiser/goiser/initiator/attach"
-	"github.com/goiser/goiser/initiator/transfer"
 )
 
 // NodeStageVolume attaches a volume, and mounts its filesystem. It makes one only on a blank disk.
@@ -115,73 +113,6 @@ func (n *Node) stage(ctx context.Context, v *record, path string, capability *cs
 	}
 	// A clone may be larger than its source, and a disk may have grown while nobody had it.
 	return device, growFilesystem(v, device)
-}
-
-// mount mounts the volume's filesystem, after making one if the disk has no data.
-func (n *Node) mount(ctx context.Context, v *record, device string, capability *csi.VolumeCapability) error {
-	if err := os.MkdirAll(v.StagingPath, 0o750); err != nil {
-		return err
-	}
-	found, err := filesystem.Probe(device)
-	if err != nil {
-		return err
-	}
-	kind, options := volume.Filesystem(capability), capability.GetMount().GetMountFlags()
-	if kind == "" {
-		kind = filesystem.Ext4
-		if found == filesystem.XFS {
-			kind = found
-		}
-	}
-	switch {
-	case found == kind:
-		// Only a filesystem that was never finished is made again if it cannot be mounted.
-		if err := filesystem.Mount(kind, device, v.StagingPath, options); err == nil || !v.Formatting {
-			return err
-		}
-	case found != "":
-		return status.Errorf(codes.FailedPrecondition, "the volume holds %s, and %s was asked for; set the fstype to match, or use it as a raw block volume", found, kind)
-	case !v.Formatting:
-		if err := n.checkBlank(ctx, v); err != nil {
-			return err
-		}
-	}
-	if err := v.setFormatting(true); err != nil {
-		return err
-	}
-	if err := filesystem.Make(kind, device); err != nil {
-		return err
-	}
-	if err := v.setFormatting(false); err != nil {
-		return err
-	}
-	return filesystem.Mount(kind, device, v.StagingPath, options)
-}
-
-func (v *record) setFormatting(formatting bool) error {
-	if v.Formatting == formatting {
-		return nil
-	}
-	v.Formatting = formatting
-	return v.save()
-}
-
-// checkBlank looks at the whole disk, because data need not have a signature that blkid knows.
-func (n *Node) checkBlank(ctx context.Context, v *record) error {
-	options, err := n.options(v)
-	if err != nil {
-		return err
-	}
-	options.Paths = v.URLs[1:]
-	blank, err := transfer.IsBlank(ctx, v.URLs[0], options)
-	switch {
-	case err != nil:
-		return loginStatus(err)
-	case !blank:
-		return status.Error(codes.FailedPrecondition, "the volume has data but no filesystem, so it is not formatted; "+
-			"use it as a raw block volume, or delete its claim if the data is not needed")
-	}
-	return nil
 }
 
 // NodeUnstageVolume unmounts a volume and detaches it.
