@@ -62,7 +62,7 @@ func runNode(ctx context.Context, config node.Config, socket, kubeletDir string)
 	}
 	csi.RegisterNodeServer(p, n)
 
-	// The calls that are under way at a signal may need a device resumed before they can end.
+	// Keep resuming devices after a signal, because a call that is still running may be waiting for one.
 	keeping, stopKeeping := context.WithCancel(context.WithoutCancel(ctx))
 	ctx, stop := context.WithCancel(ctx)
 	var running sync.WaitGroup

@@ -50,7 +50,7 @@ func (c *Controller) ControllerPublishVolume(ctx context.Context, r *csi.Control
 	}
 	urls, err := parameters.URLs(export)
 	if err != nil {
-		// Kubernetes need not unpublish after a refusal. An older export may be in use, though.
+		// Kubernetes need not unpublish after a refusal, so remove the export if this call has made it.
 		if !slices.ContainsFunc(disk.Exports, func(e api.Export) bool { return e.Host == host.Name }) {
 			_ = c.target.RemoveExport(context.WithoutCancel(ctx), disk.Name, host.Name)
 		}
@@ -94,6 +94,7 @@ func (c *Controller) ControllerUnpublishVolume(ctx context.Context, r *csi.Contr
 	return &csi.ControllerUnpublishVolumeResponse{}, nil
 }
 
+// hostsToFence returns the hosts that must lose the disk: those of one node or, without an ID, of all nodes.
 func hostsToFence(disk api.Disk, nodeID string) (hosts []string) {
 	concerned := nodekey.IsNode
 	if nodeID != "" {
@@ -101,8 +102,8 @@ func hostsToFence(disk api.Disk, nodeID string) (hosts []string) {
 		if err != nil {
 			return nil // Nothing can have been published to it.
 		}
-		// The node's own host counts even if it has no export, since an earlier call may have removed
-		// that and then timed out. A node that was reinstalled has its exports under its former key.
+		// The node's own host counts even if no export is listed, since an earlier call that has timed out may
+		// still be running at the target. A node that was reinstalled has its exports under its former key.
 		hosts, concerned = []string{node.Host()}, node.SharesNameWith
 	}
 	for _, export := range disk.Exports {

@@ -21,7 +21,7 @@ const (
 	// sizeUnit is a whole number of blocks of any size.
 	sizeUnit = 4096
 
-	// A volume is cloned through a snapshot whose name starts so, and which is deleted at once.
+	// cloningPrefix starts the name of the temporary snapshot through which a volume is cloned.
 	cloningPrefix = ownPrefix + "cloning-"
 )
 
@@ -35,7 +35,7 @@ func (c *Controller) CreateVolume(ctx context.Context, r *csi.CreateVolumeReques
 	if isNotFound(err) {
 		disk, err = c.create(ctx, wanted, r)
 	}
-	// A failure that Kubernetes takes as final is never followed by DeleteVolume.
+	// Delete the temporary snapshot even after a failure, because Kubernetes may never call DeleteVolume then.
 	if isCloning(wanted.From) {
 		err = cmp.Or(err, statusOf(c.target.DeleteSnapshot(context.WithoutCancel(ctx), wanted.From)))
 	}
@@ -52,13 +52,16 @@ func (c *Controller) CreateVolume(ctx context.Context, r *csi.CreateVolumeReques
 	}}, nil
 }
 
-// describeDisk returns all of the disk that a request asks for but its size.
+// describeDisk returns the disk that a request asks for, without its size, which may depend on its source.
 func describeDisk(r *csi.CreateVolumeRequest) (api.NewDisk, error) {
 	if r.GetName() == "" {
 		return api.NewDisk{}, volume.Missing("name")
 	}
 	parameters, err := volume.ParseParameters(r.GetParameters())
-	if err = cmp.Or(err, volume.CheckCapabilities(r.GetVolumeCapabilities()...)); err != nil {
+	if err != nil {
+		return api.NewDisk{}, err
+	}
+	if err := volume.CheckCapabilities(r.GetVolumeCapabilities()...); err != nil {
 		return api.NewDisk{}, err
 	}
 	if len(r.GetMutableParameters()) > 0 {

@@ -53,13 +53,13 @@ func Make(kind Kind, device string) (err error) {
 	if kind == XFS {
 		_, err = run("mkfs.xfs", "-q", "-f", "-K", device)
 	} else {
-		// The type is set because a small volume would get blocks of 1 KiB, and keep them as it grows.
+		// The usage type (-T) is set because a small volume would get blocks of 1 KiB, and keep them as it grows.
 		_, err = run("mkfs.ext4", "-q", "-F", "-T", "default", "-m", "0", "-E", "nodiscard", device)
 	}
 	return err
 }
 
-// Mount mends what a crash has left of a filesystem, and mounts it.
+// Mount mounts a filesystem. It first runs e2fsck on ext4, while XFS replays its log by itself.
 func Mount(kind Kind, device, path string, options []string) error {
 	if kind == XFS {
 		options = slices.Concat(options, []string{"nouuid"}) // A clone has the UUID of its source.

@@ -58,8 +58,9 @@ func (n *Node) attachLocked(ctx context.Context, v *record, a access) (attach.St
 	if err != nil {
 		return attach.Status{}, status.Error(codes.InvalidArgument, err.Error())
 	}
-	// No two of the node's volumes have one LUN. An ISID that follows from it lets each new device end
-	// the writes that an earlier one left on the wire, even after that one's record has gone.
+	// Derive the ISID from the LUN, which differs for each of the node's volumes. A new device then logs in
+	// with the ISID of the volume's last one, even if that one's record has gone. The login ends the writes
+	// that the old device left in flight.
 	options.ISID = [6]byte{0: isidRandom, 4: byte(url.LUN >> 8), 5: byte(url.LUN)}
 	if a == readOnly {
 		options.ISID[1] = 1

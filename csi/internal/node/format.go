@@ -31,10 +31,11 @@ func (n *Node) mount(ctx context.Context, v *record, device string, capability *
 	}
 	switch {
 	case found == kind:
-		// Only a filesystem that was never finished is made again if it cannot be mounted.
-		if err := filesystem.Mount(kind, device, v.StagingPath, options); err == nil || !v.Formatting {
+		err := filesystem.Mount(kind, device, v.StagingPath, options)
+		if err == nil || !v.Formatting {
 			return err
 		}
+		// An interrupted mkfs has left this filesystem, and no pod has had it, so it is made again.
 	case found != "":
 		return status.Errorf(codes.FailedPrecondition, "the volume holds %s, and %s was asked for; set the fstype to match, or use it as a raw block volume", found, kind)
 	case !v.Formatting:

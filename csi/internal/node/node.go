@@ -20,7 +20,7 @@ import (
 
 // Config describes a node.
 type Config struct {
-	// Name is the node's in Kubernetes.
+	// Name is the node's name in Kubernetes.
 	Name string
 	// StateDir must outlive the pod. It has the node's key and its records.
 	StateDir string

@@ -15,8 +15,9 @@ import (
 
 const recordVersion = 1
 
-// record is a staged volume. Each fact is stored before it comes true, so that nothing is ever
-// attached or mounted without a record. The kernel is asked whether it is true now.
+// record is what the node stores of a staged volume. The node saves a path here before it attaches or mounts
+// anything there, so a crash leaves no device or mount without a record. A recorded path may therefore have
+// nothing mounted, and only the kernel can tell.
 type record struct {
 	key, path string
 
@@ -25,12 +26,13 @@ type record struct {
 	Block       bool   `json:"block"`
 	// Formatting says that the disk was blank, and that mkfs has been started on it and has not succeeded.
 	Formatting bool `json:"formatting"`
-	// Grown is the size of the device when its filesystem last filled it. It is stored afterwards.
-	Grown   int64    `json:"grown"`
+	// Grown is the size to which the filesystem was last grown. It is saved once that has succeeded.
+	Grown int64 `json:"grown"`
+	// Targets are the paths at which pods have the volume, which CSI calls target paths.
 	Targets []string `json:"targets"`
 }
 
-// keyOf returns the name under which a volume is stored. With an access in front it is an attachment's name.
+// keyOf returns the name of a volume's record. For the key pvc-1, the attachments are rw-pvc-1 and ro-pvc-1.
 func keyOf(volumeID string) string {
 	if attach.ValidName(volumeID) && attach.ValidName(readWrite.name(volumeID)) {
 		return volumeID
@@ -56,7 +58,7 @@ func (v *record) remove() error {
 	return ignoreMissing(os.Remove(v.path))
 }
 
-// published returns the targets that are mounted. Those that cannot be examined count too.
+// published returns the target paths that are mounted. Those that cannot be examined count too.
 func (v *record) published() []string {
 	return slices.DeleteFunc(slices.Clone(v.Targets), func(path string) bool {
 		mounted, err := filesystem.At(path)

@@ -51,8 +51,8 @@ func (n *Node) resume(ctx context.Context, name string) {
 	}
 }
 
-// tryToResume gives a device up once its volume's failAfter has passed, as its server would have. The
-// pods of a node that has been fenced could otherwise never end.
+// tryToResume makes one attempt. If that fails after the volume's failAfter has passed, it removes the device,
+// so that the I/O fails as it would with a server. The pods of a fenced node could otherwise never end.
 func (n *Node) tryToResume(ctx context.Context, name string, start time.Time) error {
 	prefix, key, _ := strings.Cut(name, "-")
 	unlock, err := n.devices.lock(ctx, key)

@@ -82,7 +82,7 @@ func (n *Node) stage(ctx context.Context, v *record, path string, capability *cs
 	if device, err = n.device(ctx, v, readWrite); err != nil {
 		return device, err
 	}
-	// A device is replaced if it is lost, or could not grow with its disk. That takes it to be unused.
+	// Replace a device that is lost, or could not grow with its disk. That is possible only while no pod has it.
 	switch users := v.published(); {
 	case len(users) == 0 && (isLost(device) || device.Size < device.DiskSize):
 		err = n.release(ctx, v)
@@ -92,7 +92,8 @@ func (n *Node) stage(ctx context.Context, v *record, path string, capability *cs
 	if err != nil {
 		return device, err
 	}
-	if device, err = n.attach(ctx, v, readWrite); err != nil || v.Block {
+	device, err = n.attach(ctx, v, readWrite)
+	if err != nil || v.Block {
 		return device, err
 	}
 	wanted := volume.Filesystem(capability)

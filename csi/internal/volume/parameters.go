@@ -17,7 +17,7 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// defaultFailAfter is that of iser-init attach.
+// defaultFailAfter is the same as the default of iser-init attach --fail-after.
 const defaultFailAfter = 2 * time.Minute
 
 // Parameters are those of a StorageClass. They are also each of its volumes' context.
