@@ -101,6 +101,24 @@ func TestAFrozenNodeCannotWriteAfterItsVolumeHasMoved(t *testing.T) {
 	v.use(frozen).holds(frozen, "pod", 2)
 }
 
+// The kubelet of a node that was cut off does not know that the volume has been away, so it does not stage it again.
+func TestTheNextPodGetsAVolumeThatHasBeenAway(t *testing.T) {
+	c := newCluster(t)
+	a, b := startNode(t, "a", "loop"), startNode(t, "b", "loop")
+	for _, kind := range []string{raw, "ext4"} {
+		v := c.claim(kind, kind, "failAfter=1s").use(a)
+		must(t, cmp.Or(v.write(a, "pod", 1), v.unexport(a.id)))
+		must(t, v.use(b).write(b, "pod", 2))
+		v.leave(b)
+		must(t, v.export(a.id))
+		refused(t, v.publish(a, "next"), codes.FailedPrecondition, "in use")
+		must(t, cmp.Or(v.unpublish(a, "pod"), v.publish(a, "next")))
+		v.holds(a, "next", 2)
+		must(t, cmp.Or(v.unpublish(a, "next"), v.unstage(a)))
+	}
+	a.checkEmpty()
+}
+
 func TestOnLoopTheNextPodGetsANewDevice(t *testing.T) {
 	c := newCluster(t)
 	n := startNode(t, "a", "loop")
@@ -131,6 +149,25 @@ func TestAnInterruptedFormatIsRepeated(t *testing.T) {
 	n.killPod()
 	n.start()
 	must(t, v.use(n).write(n, "pod", 1))
+}
+
+// After a code such as Internal the kubelet would never unstage the volume, and its device would stay for good.
+func TestAStagingThatStopsHalfwayAsksToBeUndone(t *testing.T) {
+	c := newCluster(t)
+	bin := t.TempDir()
+	failing := map[string]string{"ext4": "mkfs.ext4", "xfs": "xfs_growfs"}
+	for _, program := range failing {
+		must(t, os.WriteFile(bin+"/"+program, []byte("#!/bin/sh\nexit 1\n"), 0o700))
+	}
+	t.Setenv("PATH", bin+":"+os.Getenv("PATH"))
+	n := startNode(t, "a", "loop")
+	for kind, program := range failing {
+		v := c.claim(kind, kind)
+		must(t, cmp.Or(v.create(), v.export(n.id)))
+		refused(t, v.stage(n), codes.Unavailable, program)
+		must(t, v.unstage(n))
+		n.checkEmpty()
+	}
 }
 
 // Each call is cut short by the death of a process, and then repeated until it succeeds.

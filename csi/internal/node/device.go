@@ -58,8 +58,9 @@ func (n *Node) attachLocked(ctx context.Context, v *record, a access) (attach.St
 	if err != nil {
 		return attach.Status{}, status.Error(codes.InvalidArgument, err.Error())
 	}
-	// No two of the node's volumes have one LUN. An ISID that follows from it lets each new device end
-	// the writes that an earlier one left on the wire, even after that one's record has gone.
+	// Derive the ISID from the LUN, which differs for each of the node's volumes. A new device then logs in
+	// with the ISID of the volume's last one, even if that one's record has gone. The login ends the writes
+	// that the old device left in flight.
 	options.ISID = [6]byte{0: isidRandom, 4: byte(url.LUN >> 8), 5: byte(url.LUN)}
 	if a == readOnly {
 		options.ISID[1] = 1
@@ -107,18 +108,19 @@ func (n *Node) detach(ctx context.Context, v *record) error {
 	}
 	defer unlock()
 	for _, a := range []access{readOnly, readWrite} {
-		attachment, err := n.attachments.Open(a.name(v.key))
-		if err == nil {
-			err = n.remove(ctx, attachment)
-		}
-		if err := ignoreMissing(err); err != nil {
+		if err := n.remove(ctx, a.name(v.key)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (n *Node) remove(ctx context.Context, attachment *attach.Attachment) error {
+// remove detaches the attachment of this name, if there is one, and deletes its record.
+func (n *Node) remove(ctx context.Context, name string) error {
+	attachment, err := n.attachments.Open(name)
+	if err != nil {
+		return ignoreMissing(err)
+	}
 	warning, err := attachment.Detach(ctx, false)
 	if err != nil {
 		return err

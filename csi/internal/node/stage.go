@@ -1,9 +1,7 @@
 package node
 
 import (
-	"cmp"
 	"context"
-	"os"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
@@ -12,7 +10,6 @@ import (
 	"github.com/goiser/goiser/csi/internal/filesystem"
 	"github.com/goiser/goiser/csi/internal/volume"
 	"github.com/goiser/goiser/initiator/attach"
-	"github.com/goiser/goiser/initiator/transfer"
 )
 
 // NodeStageVolume attaches a volume, and mounts its filesystem. It makes one only on a blank disk.
@@ -23,13 +20,12 @@ func (n *Node) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeReques
 	case r.GetStagingTargetPath() == "":
 		return nil, volume.Missing("staging path")
 	}
-	publication, err := volume.ParsePublication(r.GetPublishContext())
-	if err = cmp.Or(volume.CheckCapabilities(r.GetVolumeCapability()), err); err != nil {
+	if err := volume.CheckCapabilities(r.GetVolumeCapability()); err != nil {
 		return nil, err
 	}
-	if publication.Host != n.key.Host() {
-		return nil, status.Errorf(codes.FailedPrecondition, "the volume was published to %s, but this node's key makes it %s; "+
-			"remove the volume's pods from the node until its VolumeAttachment has gone", publication.Host, n.key.Host())
+	publication, err := n.parsePublication(r.GetPublishContext())
+	if err != nil {
+		return nil, err
 	}
 	return &csi.NodeStageVolumeResponse{}, n.withVolume(ctx, r.GetVolumeId(), func(ctx context.Context, v *record) error {
 		if !v.SameExport(publication) {
@@ -44,21 +40,38 @@ func (n *Node) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeReques
 			}
 		}
 		_, err := n.stage(ctx, v, r.GetStagingTargetPath(), r.GetVolumeCapability())
-		if err != nil && !v.Formatting {
-			n.abandon(ctx, v)
+		if err != nil {
+			return n.stagingFailed(ctx, v, err)
 		}
-		return err
+		return nil
 	})
 }
 
-// abandon undoes a staging that has failed, since the kubelet may never ask for that. It spares a
-// volume that an earlier call has staged.
-func (n *Node) abandon(ctx context.Context, v *record) {
+// parsePublication reads a publish context, and refuses one that is for another host.
+func (n *Node) parsePublication(publishContext map[string]string) (volume.Publication, error) {
+	publication, err := volume.ParsePublication(publishContext)
+	if err == nil && publication.Host != n.key.Host() {
+		err = status.Errorf(codes.FailedPrecondition, "the volume was published to %s, but this node's key makes it %s; "+
+			"remove the volume's pods from the node until its VolumeAttachment has gone", publication.Host, n.key.Host())
+	}
+	return publication, err
+}
+
+// stagingFailed cleans up after a staging that has failed, and returns the error for the kubelet. The kubelet
+// takes most codes to mean that nothing was staged, and then never calls NodeUnstageVolume.
+//
+// The volume stays if it is mounted or is a raw device, since an earlier call may have staged it. It also
+// stays while it is half formatted, since only its record allows another attempt.
+func (n *Node) stagingFailed(ctx context.Context, v *record, cause error) error {
 	mounted, err := filesystem.At(v.StagingPath)
 	device, _ := n.device(ctx, v, readWrite)
-	if err == nil && mounted == nil && (!v.Block || device.Device == "") {
+	if err == nil && mounted == nil && !v.Formatting && (!v.Block || device.Device == "") {
 		_ = n.unstage(ctx, v) // The cause of the first failure is the one to report.
 	}
+	if v.isStaged() && status.Code(cause) == codes.Unknown {
+		return status.Error(codes.Unavailable, cause.Error()) // After this code the kubelet does unstage.
+	}
+	return cause
 }
 
 // stage makes a recorded volume ready for a pod, from whatever state it is in, and returns its device.
@@ -69,7 +82,7 @@ func (n *Node) stage(ctx context.Context, v *record, path string, capability *cs
 	if device, err = n.device(ctx, v, readWrite); err != nil {
 		return device, err
 	}
-	// A device is replaced if it is lost, or could not grow with its disk. That takes it to be unused.
+	// Replace a device that is lost, or could not grow with its disk. That is possible only while no pod has it.
 	switch users := v.published(); {
 	case len(users) == 0 && (isLost(device) || device.Size < device.DiskSize):
 		err = n.release(ctx, v)
@@ -79,7 +92,8 @@ func (n *Node) stage(ctx context.Context, v *record, path string, capability *cs
 	if err != nil {
 		return device, err
 	}
-	if device, err = n.attach(ctx, v, readWrite); err != nil || v.Block {
+	device, err = n.attach(ctx, v, readWrite)
+	if err != nil || v.Block {
 		return device, err
 	}
 	wanted := volume.Filesystem(capability)
@@ -102,73 +116,6 @@ func (n *Node) stage(ctx context.Context, v *record, path string, capability *cs
 	return device, growFilesystem(v, device)
 }
 
-// mount mounts the volume's filesystem, after making one if the disk has no data.
-func (n *Node) mount(ctx context.Context, v *record, device string, capability *csi.VolumeCapability) error {
-	if err := os.MkdirAll(v.StagingPath, 0o750); err != nil {
-		return err
-	}
-	found, err := filesystem.Probe(device)
-	if err != nil {
-		return err
-	}
-	kind, options := volume.Filesystem(capability), capability.GetMount().GetMountFlags()
-	if kind == "" {
-		kind = filesystem.Ext4
-		if found == filesystem.XFS {
-			kind = found
-		}
-	}
-	switch {
-	case found == kind:
-		// Only a filesystem that was never finished is made again if it cannot be mounted.
-		if err := filesystem.Mount(kind, device, v.StagingPath, options); err == nil || !v.Formatting {
-			return err
-		}
-	case found != "":
-		return status.Errorf(codes.FailedPrecondition, "the volume holds %s, and %s was asked for; set the fstype to match, or use it as a raw block volume", found, kind)
-	case !v.Formatting:
-		if err := n.checkBlank(ctx, v); err != nil {
-			return err
-		}
-	}
-	if err := v.setFormatting(true); err != nil {
-		return err
-	}
-	if err := filesystem.Make(kind, device); err != nil {
-		return err
-	}
-	if err := v.setFormatting(false); err != nil {
-		return err
-	}
-	return filesystem.Mount(kind, device, v.StagingPath, options)
-}
-
-func (v *record) setFormatting(formatting bool) error {
-	if v.Formatting == formatting {
-		return nil
-	}
-	v.Formatting = formatting
-	return v.save()
-}
-
-// checkBlank looks at the whole disk, because data need not have a signature that blkid knows.
-func (n *Node) checkBlank(ctx context.Context, v *record) error {
-	options, err := n.options(v)
-	if err != nil {
-		return err
-	}
-	options.Paths = v.URLs[1:]
-	blank, err := transfer.IsBlank(ctx, v.URLs[0], options)
-	switch {
-	case err != nil:
-		return loginStatus(err)
-	case !blank:
-		return status.Error(codes.FailedPrecondition, "the volume has data but no filesystem, so it is not formatted; "+
-			"use it as a raw block volume, or delete its claim if the data is not needed")
-	}
-	return nil
-}
-
 // NodeUnstageVolume unmounts a volume and detaches it.
 func (n *Node) NodeUnstageVolume(ctx context.Context, r *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
 	switch {
@@ -189,17 +136,17 @@ func (n *Node) unstage(ctx context.Context, v *record) error {
 	if !v.isStaged() {
 		return nil
 	}
-	if users := v.published(); len(users) > 0 {
-		return status.Errorf(codes.FailedPrecondition, "the volume is still in use at %s; delete that pod first", users[0])
-	}
 	if err := n.release(ctx, v); err != nil {
 		return err
 	}
 	return v.remove()
 }
 
-// release unmounts and detaches a volume that no pod has, and keeps its record.
+// release unmounts and detaches a volume, and keeps its record. It refuses while a pod has the volume.
 func (n *Node) release(ctx context.Context, v *record) error {
+	if users := v.published(); len(users) > 0 {
+		return status.Errorf(codes.FailedPrecondition, "the volume is still in use at %s; delete that pod first", users[0])
+	}
 	if err := filesystem.Unmount(v.StagingPath); err != nil {
 		return err
 	}
