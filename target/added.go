@@ -25,6 +25,7 @@ type addedDisk struct {
 //
 // If it returns nil, the disk's former backend may be closed. If ctx ends first the change may be in
 // force or not, and both backends must stay open until a later SetDisk or RemoveDisk has returned nil.
+// After any other error nothing has changed, and a new backend that it has refused may be closed.
 func (s *Server) SetDisk(ctx context.Context, d Disk) error {
 	if d.Name == "" {
 		return errors.New("a disk that is added to a running server needs a name")
@@ -64,10 +65,11 @@ func (s *Server) changeDisk(ctx context.Context, name string, entry *Disk) error
 		r.abandon()
 	}
 	release()
-	if err != nil {
+	if err != nil && (r.change.Draining[name] == nil || ctx.Err() != nil) {
 		return err
 	}
-	return s.awaitDrains(ctx, name)
+	// After a refusal, this waits until abandon has closed the disk that was opened.
+	return errors.Join(err, s.awaitDrains(ctx, name))
 }
 
 // claimDisk waits until no other change to an added disk is under way, and returns the disk as it is.

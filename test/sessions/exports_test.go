@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -195,6 +196,32 @@ func TestAddedDiskKeepsItsReservationWithANewBackend(t *testing.T) {
 	}
 	if holder, other := writeBlock(a, 0), writeBlock(b, 0); holder.Status != scsi.StatusGood || other.Status != scsi.StatusReservationConflict {
 		t.Errorf("the holder got %v, and the other host %v", holder.Status, other.Status)
+	}
+}
+
+// slowSync is a backend whose flushes take long enough for a test to see one that nobody waits for.
+type slowSync struct {
+	backend.Backend
+	finished atomic.Int32
+}
+
+func (b *slowSync) Sync() error {
+	time.Sleep(20 * time.Millisecond)
+	b.finished.Add(1)
+	return nil
+}
+
+func TestRefusedBackendMayBeClosedAtOnce(t *testing.T) {
+	s := serveExports(t, nil)
+	export(t, s, memoryFor(t, s, 2*mib), target.Export{Host: "a", Disk: "vm"})
+	smaller := &slowSync{Backend: memoryFor(t, s, mib)}
+	if err := s.SetDisk(t.Context(), target.Disk{Name: "vm", Backend: smaller}); err == nil || !strings.Contains(err.Error(), "shrink") {
+		t.Fatalf("got %v", err)
+	}
+	flushes := smaller.finished.Load()
+	rig.Check(t, s.Close())
+	if smaller.finished.Load() != flushes {
+		t.Error("the server still used the backend after it had refused it")
 	}
 }
 
