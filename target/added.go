@@ -127,6 +127,9 @@ func (r *reload) openAdded(ctx context.Context, entry Disk) error {
 func (r *reload) commitAdded(name string) error {
 	releases, d := r.holdSuccessors(), r.next.disks[name]
 	limitChanged := d != nil && r.entries[0].entry.Limit.applyTo(d.limiter)
+	// The drains start under the same lock, so whoever finds the new disk also finds that the old one is draining.
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	if err := r.publishAdded(name, d, limitChanged); err != nil {
 		return err // Only a removal can be refused, and a removal holds no volume that would need releasing.
 	}
@@ -134,10 +137,9 @@ func (r *reload) commitAdded(name string) error {
 	return nil
 }
 
-// publishAdded puts an added disk in force for all hosts that have it, or with nil removes it.
+// publishAdded puts an added disk in force for all hosts that have it, or with nil removes it. It needs the
+// server's lock.
 func (s *Server) publishAdded(name string, d *disk, limitChanged bool) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	switch added := s.added[name]; {
 	case d == nil && added != nil && len(added.luns) > 0:
 		return fmt.Errorf("the disk %q has exports; remove those first", name)

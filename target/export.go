@@ -85,9 +85,6 @@ func (s *Server) Unexport(ctx context.Context, hostName, diskName string) error 
 		delete(h.exports, number)
 		return s.newHost(h.Host, h.exports), nil
 	})
-	if err == nil {
-		err = s.awaitDrains(ctx, diskName) // The commands may be on a backend that the disk had before.
-	}
 	if err != nil {
 		return err
 	}

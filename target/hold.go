@@ -33,12 +33,7 @@ func (s *Server) HoldDisks(ctx context.Context, names ...string) (release func()
 		errs := make([]error, len(names))
 		var steps sync.WaitGroup
 		for i, name := range names {
-			steps.Go(func() {
-				errs[i] = s.awaitDrains(ctx, name)
-				if errs[i] == nil {
-					errs[i] = s.onStorage(ctx, name, step)
-				}
-			})
+			steps.Go(func() { errs[i] = s.onStorage(ctx, name, step) })
 		}
 		steps.Wait()
 		if err := errors.Join(errs...); err != nil {
@@ -56,23 +51,14 @@ func (s *Server) FlushDisk(ctx context.Context, name string) error {
 // onStorage runs a function that may block on a disk's storage, and waits for it until ctx ends. The
 // storage stays open until the function returns.
 func (s *Server) onStorage(ctx context.Context, name string, work func(*storage) error) error {
-	s.mu.Lock()
-	d := s.findDisk(name)
-	stopping := s.changeable.Err() != nil
-	if d != nil && !stopping {
-		d.storage.calls.Add(1)
-	}
-	s.mu.Unlock()
-	switch {
-	case stopping:
-		return errStopped
-	case d == nil:
-		return fmt.Errorf("disk %q: %w", name, ErrNoDisk)
+	st, err := s.beginCall(ctx, name)
+	if err != nil {
+		return err
 	}
 	result := make(chan error, 1)
 	go func() {
-		defer d.storage.calls.Done()
-		result <- work(d.storage)
+		defer st.calls.Done()
+		result <- work(st)
 	}()
 	select {
 	case err := <-result:
@@ -83,4 +69,29 @@ func (s *Server) onStorage(ctx context.Context, name string, work func(*storage)
 	case <-ctx.Done():
 		return fmt.Errorf("the storage of %q has not answered: %w", name, context.Cause(ctx))
 	}
+}
+
+// beginCall returns a disk's storage, and adds one to its calls. It first waits until the disk's former backends
+// have drained, even if the disk has been removed, because a fence or a flush of the present one would miss the
+// commands on those.
+func (s *Server) beginCall(ctx context.Context, name string) (*storage, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.changeable.Err() == nil && s.drains.pending(name) {
+		s.mu.Unlock()
+		err := s.awaitDrains(ctx, name)
+		s.mu.Lock()
+		if err != nil {
+			return nil, err
+		}
+	}
+	d := s.findDisk(name)
+	switch {
+	case s.changeable.Err() != nil:
+		return nil, errStopped
+	case d == nil:
+		return nil, fmt.Errorf("disk %q: %w", name, ErrNoDisk)
+	}
+	d.storage.calls.Add(1)
+	return d.storage, nil
 }

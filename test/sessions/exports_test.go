@@ -152,6 +152,34 @@ func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 	}
 }
 
+func TestWriteOnAFormerBackendIsWaitedFor(t *testing.T) {
+	s := serveExports(t, nil)
+	former := &rig.Stallable{Backend: memoryFor(t, s, mib)}
+	export(t, s, former, target.Export{Host: "a", Disk: "vm"})
+	next := memoryFor(t, s, mib)
+	p, resume := login(t, s, "iqn.a"), former.Stall(t)
+	startWrite(p, 0, rig.Random(1, firstBurst))
+	rig.Eventually(t, "the write reaches the disk", func() bool { return former.Waiting() == 1 })
+	replaced := make(chan error, 1)
+	go func() { replaced <- s.SetDisk(t.Context(), target.Disk{Name: "vm", Backend: next}) }()
+	rig.Eventually(t, "the disk has its new backend", func() bool { return len(p.Attentions(0)) > 0 })
+
+	_, holdErr := s.HoldDisks(briefly(t), "vm")
+	for what, err := range map[string]error{
+		"a hold":                      holdErr,
+		"a flush":                     s.FlushDisk(briefly(t), "vm"),
+		"making the export read-only": s.Export(briefly(t), target.Export{Host: "a", Disk: "vm", ReadOnly: true}),
+		"removing the export":         s.Unexport(briefly(t), "a", "vm"),
+	} {
+		if !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("with a write in the former backend, %s got %v", what, err)
+		}
+	}
+	resume()
+	rig.Check(t, <-replaced)
+	rig.Check(t, s.Unexport(t.Context(), "a", "vm"))
+}
+
 func TestDisksAreHeldAllOrNone(t *testing.T) {
 	s := serveExports(t, nil)
 	stalled, healthy := &rig.Stallable{Backend: memoryFor(t, s, mib)}, memoryFor(t, s, mib)
