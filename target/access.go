@@ -37,8 +37,10 @@ func (s *Server) admit(t *servedTarget, who peer) *grant {
 	both := &grant{Rule: ruled.Rule, index: ruled.index, host: exported.host, entries: maps.Clone(ruled.entries), disks: maps.Clone(ruled.disks), readOnly: map[uint16]bool{}}
 	maps.Copy(both.readOnly, ruled.readOnly)
 	for number, d := range exported.entries {
-		both.entries[number], both.disks[number], both.readOnly[number] = d, d.Disk, exported.readOnly[number]
+		both.entries[number], both.disks[number] = d, d.Disk
+		delete(both.readOnly, number) // An export hides the rule's disk of that number.
 	}
+	maps.Copy(both.readOnly, exported.readOnly)
 	return both
 }
 

@@ -17,7 +17,7 @@ type grant struct {
 	// The keys of these maps are LUNs as the initiator sees them.
 	entries  map[uint16]*disk
 	disks    map[uint16]*lun.Disk
-	readOnly map[uint16]bool
+	readOnly map[uint16]bool // It has no false entries, so it is empty if every LUN is writable.
 }
 
 // peer is what the access rules know of the initiator at the other end of a connection.

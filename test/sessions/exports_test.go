@@ -124,6 +124,22 @@ func TestHostsAndRulesEachHaveTheirOwnCredentials(t *testing.T) {
 	}
 }
 
+func TestColdResetOfAHostWithARuleAndAnExport(t *testing.T) {
+	for _, readOnly := range []bool{false, true} {
+		s := serveExports(t, []target.Rule{{}}, target.Disk{Backend: memory(t, mib)})
+		export(t, s, memoryFor(t, s, mib), target.Export{Host: "a", Disk: "vm", LUN: 1, ReadOnly: readOnly})
+		a, b := login(t, s, "iqn.a"), login(t, s, "iqn.b")
+		a.Send(a.Request(iscsi.OpTaskRequest, iscsi.Final|iscsi.Flags(iscsi.ResetTargetCold), true), nil)
+		a.ExpectClose()
+		b.Send(b.Request(iscsi.OpNOPOut, iscsi.Final, true), nil)
+		if readOnly {
+			b.Expect(iscsi.OpNOPIn)
+		} else if len(b.ExpectClose()) > 0 {
+			t.Error("another host's session has outlived a writer's cold reset")
+		}
+	}
+}
+
 func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 	for _, hangsUp := range []bool{false, true} {
 		s := serveExports(t, nil)
