@@ -119,9 +119,9 @@ func (t *servedTarget) mayShow(h Host, lun uint16) bool {
 	if t == nil {
 		return false
 	}
-	for _, g := range t.grants {
-		for _, initiator := range h.Initiators {
-			if g.entries[lun] != nil && g.names(initiator) {
+	for _, initiator := range h.Initiators {
+		for g := range t.grantsNaming(initiator) {
+			if g.entries[lun] != nil {
 				return true
 			}
 		}

@@ -93,10 +93,6 @@ func (g *grant) needsCHAP() bool { return g.CHAP.User != "" }
 
 func (g *grant) covers(who peer) bool { return !g.Network.IsValid() || who.isIn(g.Network) }
 
-func (g *grant) names(initiator string) bool {
-	return g.Initiator == "" || iscsi.FoldName(g.Initiator) == iscsi.FoldName(initiator)
-}
-
 // previousCredentials returns what each end proves when the initiator still has the previous secret.
 func (r Rule) previousCredentials() (initiator, mutual Credentials) {
 	return r.PreviousCHAP, cmp.Or(r.PreviousMutualCHAP, r.MutualCHAP)
