@@ -34,7 +34,7 @@ func (s *Server) admit(t *servedTarget, who peer) *grant {
 	case ruled == nil:
 		return exported
 	}
-	both := &grant{Rule: ruled.Rule, index: ruled.index, host: exported.host, entries: maps.Clone(ruled.entries), disks: maps.Clone(ruled.disks), readOnly: map[uint16]bool{}}
+	both := &grant{Rule: ruled.Rule, index: ruled.index, entries: maps.Clone(ruled.entries), disks: maps.Clone(ruled.disks), readOnly: map[uint16]bool{}}
 	maps.Copy(both.readOnly, ruled.readOnly)
 	for number, d := range exported.entries {
 		both.entries[number], both.disks[number] = d, d.Disk

@@ -12,8 +12,7 @@ import (
 // grant is a rule, with the disks that it shows.
 type grant struct {
 	Rule
-	index int   // The rule's index in its target's Access.
-	host  *host // The host whose exports it shows, or nil.
+	index int // The rule's index in its target's Access.
 	// The keys of these maps are LUNs as the initiator sees them.
 	entries  map[uint16]*disk
 	disks    map[uint16]*lun.Disk

@@ -131,9 +131,6 @@ func (s *Server) newHost(config Host, exports map[uint16]Export) *host {
 		}
 	}
 	h.grants = newServedTarget(Target{Access: []Rule{rule}}, disks).grants
-	for _, g := range h.grants {
-		g.host = h
-	}
 	return h
 }
 
