@@ -52,24 +52,45 @@ type accessUpdates struct {
 	waiting []chan struct{}
 }
 
-// recheckAccess makes the session look up its grant before its next request. The channel is closed
-// once that grant is in force, unless the session ends instead. Any goroutine may call it.
-func (s *session) recheckAccess() <-chan struct{} {
-	f, followed := &s.accessUpdates, make(chan struct{})
-	f.mu.Lock()
-	f.waiting = append(f.waiting, followed)
-	f.pending.Store(true)
-	f.mu.Unlock()
+// accessCheck is one request that a session look up its grant again.
+type accessCheck struct {
+	initiator string
+	applied   <-chan struct{} // Closed once that grant is in force.
+	gone      <-chan struct{} // Closed if the session ends instead.
+}
+
+// recheckAccess makes the session look up its grant before its next request. Any goroutine may call it.
+func (s *session) recheckAccess() accessCheck {
+	u, applied := &s.accessUpdates, make(chan struct{})
+	u.mu.Lock()
+	u.waiting = append(u.waiting, applied)
+	u.pending.Store(true)
+	u.mu.Unlock()
 	s.member.Wake()
-	return followed
+	return accessCheck{initiator: s.peer.name, applied: applied, gone: s.gone}
+}
+
+// recheckSessionsOf calls recheckAccess on the sessions of some folded initiator names. It needs the server's
+// lock.
+func (s *Server) recheckSessionsOf(initiators []string) (checks []accessCheck) {
+	named := make(map[string]bool, len(initiators))
+	for _, initiator := range initiators {
+		named[initiator] = true
+	}
+	for key, c := range s.sessions {
+		if named[key.initiator] {
+			checks = append(checks, c.session.recheckAccess())
+		}
+	}
+	return checks
 }
 
 // take returns the channels to close after the look-up that is about to begin.
-func (f *accessUpdates) take() (waiting []chan struct{}) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.pending.Store(false)
-	waiting, f.waiting = f.waiting, nil
+func (u *accessUpdates) take() (waiting []chan struct{}) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.pending.Store(false)
+	waiting, u.waiting = u.waiting, nil
 	return waiting
 }
 
@@ -93,21 +114,21 @@ func (c *connection) applyAccessChanges() error {
 	if err := s.applyGrant(c.server.admit(c.catalog.byName[c.key.target], c.peer)); err != nil {
 		return err
 	}
-	for _, followed := range waiting {
-		close(followed)
+	for _, applied := range waiting {
+		close(applied)
 	}
 	return nil
 }
 
-// awaitAccess returns once each session has applied its present access, or has ended. By then its commands to
-// disks that it has lost are aborted, so fencing those volumes waits for them.
-func awaitAccess(ctx context.Context, sessions []*session) error {
-	for _, s := range sessions {
+// awaitAccess returns once the session of each check has applied its access, or has ended. By then its commands
+// to disks that it has lost are aborted, so fencing those volumes waits for them.
+func awaitAccess(ctx context.Context, checks []accessCheck) error {
+	for _, check := range checks {
 		select {
-		case <-s.recheckAccess():
-		case <-s.gone:
+		case <-check.applied:
+		case <-check.gone:
 		case <-ctx.Done():
-			return fmt.Errorf("a session of %s has yet to follow the change: %w", s.peer.name, context.Cause(ctx))
+			return fmt.Errorf("a session of %s has yet to follow the change: %w", check.initiator, context.Cause(ctx))
 		}
 	}
 	return nil

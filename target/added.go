@@ -150,10 +150,12 @@ func (s *Server) publishAdded(name string, d *disk, limitChanged bool) error {
 		s.added[name] = &addedDisk{disk: d, luns: map[string]uint16{}}
 	case added.disk != d || limitChanged:
 		added.disk = d
+		var initiators []string
 		for hostName := range added.luns {
 			h := s.hosts[hostName]
-			s.replaceHost(hostName, s.newHost(h.Host, h.exports))
+			initiators = append(initiators, s.replaceHost(hostName, s.newHost(h.Host, h.exports))...)
 		}
+		s.recheckSessionsOf(initiators)
 	}
 	return nil
 }

@@ -102,15 +102,15 @@ func (s *Server) RemoveHost(ctx context.Context, name string) error {
 func (s *Server) changeHost(ctx context.Context, name string, edit func(old *host) (*host, error)) error {
 	s.mu.Lock()
 	next, err := edit(s.hosts[name])
-	var concerned []*session
+	var checks []accessCheck
 	if err == nil {
-		concerned = s.replaceHost(name, next)
+		checks = s.recheckSessionsOf(s.replaceHost(name, next))
 	}
 	s.mu.Unlock()
 	if err != nil {
 		return err
 	}
-	return awaitAccess(ctx, concerned)
+	return awaitAccess(ctx, checks)
 }
 
 // newHost returns a host with its grants. The caller holds the server's lock. Until Prepare has returned nobody
@@ -140,14 +140,14 @@ func (s *Server) answerLogins() {
 	defer s.mu.Unlock()
 	s.granting = true
 	for name, h := range maps.Clone(s.hosts) {
-		s.replaceHost(name, s.newHost(h.Host, h.exports))
+		s.replaceHost(name, s.newHost(h.Host, h.exports)) // There are no sessions yet.
 	}
 	close(s.prepared)
 }
 
-// replaceHost puts a host in force, or with nil removes it. It returns the sessions of the initiators
-// that the host has or had, which check their access before their next request. It needs the server's lock.
-func (s *Server) replaceHost(name string, next *host) (concerned []*session) {
+// replaceHost puts a host in force, or with nil removes it. It returns the folded initiator names that the
+// host has or had, whose sessions the caller must tell with recheckSessionsOf. It needs the server's lock.
+func (s *Server) replaceHost(name string, next *host) (initiators []string) {
 	owners := map[string]*host{}
 	if old := s.hosts[name]; old != nil {
 		for _, initiator := range old.Initiators {
@@ -171,13 +171,7 @@ func (s *Server) replaceHost(name string, next *host) (concerned []*session) {
 			s.hostsByInitiator.Store(initiator, owner)
 		}
 	}
-	for _, c := range s.sessions {
-		if _, named := owners[c.key.initiator]; named {
-			c.session.recheckAccess()
-			concerned = append(concerned, c.session)
-		}
-	}
-	return concerned
+	return slices.Collect(maps.Keys(owners))
 }
 
 // hostOf returns the host that has an initiator name, or nil. It takes no lock.

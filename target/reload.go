@@ -316,7 +316,11 @@ func (r *reload) drain(name string, st *storage, work func()) {
 // finishWrites waits for the writes of sessions that may no longer write to a disk. It then flushes the
 // disk, since an initiator does not flush one that is write protected.
 func (s *Server) finishWrites(d *disk, sessions []*session) {
-	_ = awaitAccess(context.Background(), sessions) // Only its context can fail it.
+	var checks []accessCheck
+	for _, session := range sessions {
+		checks = append(checks, session.recheckAccess())
+	}
+	_ = awaitAccess(context.Background(), checks) // Only its context can fail it.
 	d.storage.queue.Volume().Fence()
 	if err := d.storage.queue.Flush(); err != nil {
 		s.log.Error("a disk could not be flushed when it became read-only to a host", zap.String("disk", d.config.Name), zap.Error(err))
