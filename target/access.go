@@ -59,6 +59,16 @@ type accessCheck struct {
 	gone      <-chan struct{} // Closed if the session ends instead.
 }
 
+func (c accessCheck) done() bool {
+	select {
+	case <-c.applied:
+	case <-c.gone:
+	default:
+		return false
+	}
+	return true
+}
+
 // recheckAccess makes the session look up its grant before its next request. Any goroutine may call it.
 func (s *session) recheckAccess() accessCheck {
 	u, applied := &s.accessUpdates, make(chan struct{})

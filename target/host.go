@@ -53,9 +53,12 @@ func (h Host) Check() error {
 // host is a Host with its exports. The server replaces it at each change, so sessions read it without a lock.
 type host struct {
 	Host
-	exports map[uint16]Export // The host that replaces it takes this over. The server's lock guards it.
-	grants  []*grant          // One for each secret that it may prove.
-	limiter *throttle.Limiter // The host that replaces it takes this over.
+	grants []*grant // One for each secret that it may prove.
+
+	// The host that replaces it takes these over. The server's lock guards exports and checks.
+	limiter *throttle.Limiter
+	exports map[uint16]Export
+	checks  []accessCheck // What its latest change waits for.
 }
 
 // grantsFor returns what a peer with one of the host's initiator names may log in under. It accepts nil.
@@ -101,15 +104,22 @@ func (s *Server) RemoveHost(ctx context.Context, name string) error {
 // The function edit runs under the server's lock.
 func (s *Server) changeHost(ctx context.Context, name string, edit func(old *host) (*host, error)) error {
 	s.mu.Lock()
-	next, err := edit(s.hosts[name])
-	var checks []accessCheck
-	if err == nil {
-		checks = s.recheckSessionsOf(s.replaceHost(name, next))
-	}
-	s.mu.Unlock()
+	old := s.hosts[name]
+	next, err := edit(old)
 	if err != nil {
+		s.mu.Unlock()
 		return err
 	}
+	checks := s.recheckSessionsOf(s.replaceHost(name, next))
+	if old != nil {
+		// An earlier change may have taken an initiator name away. Its sessions use the host's disks until they
+		// have applied that change, so wait for them too.
+		checks = slices.DeleteFunc(append(checks, old.checks...), accessCheck.done)
+	}
+	if next != nil {
+		next.checks = checks
+	}
+	s.mu.Unlock()
 	return awaitAccess(ctx, checks)
 }
 
@@ -118,7 +128,7 @@ func (s *Server) changeHost(ctx context.Context, name string, edit func(old *hos
 func (s *Server) newHost(config Host, exports map[uint16]Export) *host {
 	h := &host{Host: config, exports: exports, limiter: new(throttle.Limiter)}
 	if old := s.hosts[config.Name]; old != nil {
-		h.limiter = old.limiter
+		h.limiter, h.checks = old.limiter, old.checks
 	}
 	if !s.granting {
 		return h

@@ -168,6 +168,27 @@ func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 	}
 }
 
+// The session may or may not have noticed that it has lost its host when Unexport begins, so this tries repeatedly.
+func TestUnexportWaitsForAnInitiatorThatTheHostHasJustLost(t *testing.T) {
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	for range 10 {
+		s := serveExports(t, nil)
+		disk := &rig.Stallable{Backend: memoryFor(t, s, mib)}
+		export(t, s, disk, target.Export{Host: "a", Disk: "vm"})
+		p, resume := login(t, s, "iqn.a"), disk.Stall(t)
+		startWrite(p, 0, rig.Random(1, firstBurst))
+		rig.Eventually(t, "the write reaches the disk", func() bool { return disk.Waiting() == 1 })
+		_ = s.SetHost(ended, target.Host{Name: "a", Initiators: []string{"iqn.new"}}) // It does not wait for the session.
+		if err := s.Unexport(briefly(t), "a", "vm"); !errors.Is(err, context.DeadlineExceeded) {
+			t.Fatalf("with a write in the backend, got %v", err)
+		}
+		resume()
+		rig.Check(t, s.Unexport(t.Context(), "a", "vm"))
+		rig.Check(t, s.Close())
+	}
+}
+
 func TestWriteOnAFormerBackendIsWaitedFor(t *testing.T) {
 	s := serveExports(t, nil)
 	former := &rig.Stallable{Backend: memoryFor(t, s, mib)}
