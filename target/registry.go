@@ -109,17 +109,25 @@ func (s *Server) tryRegister(c *connection) (old *connection, err error) {
 // one. Its commands are aborted, and its initiator may log in again. It returns once the session has left
 // [Server.Status].
 func (s *Server) EndSession(id uint64) (found bool) {
-	var ended *connection
-	s.endEach(errEnded, func(c *connection) bool {
-		if c.session != nil && c.session.id == id {
-			ended = c
-		}
-		return ended == c
-	})
-	if ended != nil {
-		<-ended.gone
+	c := s.findSession(id)
+	if c == nil {
+		return false
 	}
-	return ended != nil
+	c.end(errEnded)
+	<-c.gone
+	return true
+}
+
+// findSession returns the connection of the session with an ID, or nil.
+func (s *Server) findSession(id uint64) *connection {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, c := range s.sessions {
+		if c.session.id == id {
+			return c
+		}
+	}
+	return nil
 }
 
 func (s *Server) hasSession(key sessionKey) bool {
