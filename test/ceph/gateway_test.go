@@ -25,11 +25,15 @@ var buildTarget = sync.OnceValue(func() error {
 	return script(`go build -buildvcs=false -tags ceph -o "$DIR" ../../cmd/iser-target`)
 })
 
-// target prepares iser-target, built with Ceph.
+// target prepares iser-target, built with Ceph. The kernel kills it, and any restart of it, when this process
+// ends. Cleanups are not enough: a timeout skips them, and a subtest's panic runs them while its parent can still
+// call Restart.
 func target(t testing.TB, args ...string) *exec.Cmd {
 	t.Helper()
 	rig.Check(t, buildTarget())
-	return rig.Command(t, filepath.Join(cluster.dir, "iser-target"), args...)
+	cmd := rig.Command(t, filepath.Join(cluster.dir, "iser-target"), args...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	return cmd
 }
 
 type gateway struct {
