@@ -25,6 +25,7 @@ type addedDisk struct {
 //
 // If it returns nil, the disk's former backend may be closed. If ctx ends first the change may be in
 // force or not, and both backends must stay open until a later SetDisk or RemoveDisk has returned nil.
+// After any other error nothing has changed, and a new backend that it has refused may be closed.
 func (s *Server) SetDisk(ctx context.Context, d Disk) error {
 	if d.Name == "" {
 		return errors.New("a disk that is added to a running server needs a name")
@@ -64,10 +65,11 @@ func (s *Server) changeDisk(ctx context.Context, name string, entry *Disk) error
 		r.abandon()
 	}
 	release()
-	if err != nil {
+	if err != nil && (r.change.Draining[name] == nil || ctx.Err() != nil) {
 		return err
 	}
-	return s.awaitDrains(ctx, name)
+	// After a refusal, this waits until abandon has closed the disk that was opened.
+	return errors.Join(err, s.awaitDrains(ctx, name))
 }
 
 // claimDisk waits until no other change to an added disk is under way, and returns the disk as it is.
@@ -125,6 +127,9 @@ func (r *reload) openAdded(ctx context.Context, entry Disk) error {
 func (r *reload) commitAdded(name string) error {
 	releases, d := r.holdSuccessors(), r.next.disks[name]
 	limitChanged := d != nil && r.entries[0].entry.Limit.applyTo(d.limiter)
+	// The drains start under the same lock, so whoever finds the new disk also finds that the old one is draining.
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	if err := r.publishAdded(name, d, limitChanged); err != nil {
 		return err // Only a removal can be refused, and a removal holds no volume that would need releasing.
 	}
@@ -132,10 +137,9 @@ func (r *reload) commitAdded(name string) error {
 	return nil
 }
 
-// publishAdded puts an added disk in force for all hosts that have it, or with nil removes it.
+// publishAdded puts an added disk in force for all hosts that have it, or with nil removes it. It needs the
+// server's lock.
 func (s *Server) publishAdded(name string, d *disk, limitChanged bool) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	switch added := s.added[name]; {
 	case d == nil && added != nil && len(added.luns) > 0:
 		return fmt.Errorf("the disk %q has exports; remove those first", name)
@@ -146,10 +150,12 @@ func (s *Server) publishAdded(name string, d *disk, limitChanged bool) error {
 		s.added[name] = &addedDisk{disk: d, luns: map[string]uint16{}}
 	case added.disk != d || limitChanged:
 		added.disk = d
+		var initiators []string
 		for hostName := range added.luns {
 			h := s.hosts[hostName]
-			s.replaceHost(hostName, s.newHost(h.Host, h.exports))
+			initiators = append(initiators, s.replaceHost(hostName, s.newHost(h.Host, h.exports))...)
 		}
+		s.recheckSessionsOf(initiators)
 	}
 	return nil
 }

@@ -85,9 +85,6 @@ func (s *Server) Unexport(ctx context.Context, hostName, diskName string) error 
 		delete(h.exports, number)
 		return s.newHost(h.Host, h.exports), nil
 	})
-	if err == nil {
-		err = s.awaitDrains(ctx, diskName) // The commands may be on a backend that the disk had before.
-	}
 	if err != nil {
 		return err
 	}
@@ -122,9 +119,9 @@ func (t *servedTarget) mayShow(h Host, lun uint16) bool {
 	if t == nil {
 		return false
 	}
-	for _, g := range t.grants {
-		for _, initiator := range h.Initiators {
-			if g.entries[lun] != nil && g.names(initiator) {
+	for _, initiator := range h.Initiators {
+		for g := range t.grantsNaming(initiator) {
+			if g.entries[lun] != nil {
 				return true
 			}
 		}

@@ -12,12 +12,11 @@ import (
 // grant is a rule, with the disks that it shows.
 type grant struct {
 	Rule
-	index int   // The rule's index in its target's Access.
-	host  *host // The host whose exports it shows, or nil.
+	index int // The rule's index in its target's Access.
 	// The keys of these maps are LUNs as the initiator sees them.
 	entries  map[uint16]*disk
 	disks    map[uint16]*lun.Disk
-	readOnly map[uint16]bool
+	readOnly map[uint16]bool // It has no false entries, so it is empty if every LUN is writable.
 }
 
 // peer is what the access rules know of the initiator at the other end of a connection.
@@ -92,10 +91,6 @@ func (g *grant) provedBy(who peer) bool { return !g.needsCHAP() || g.CHAP == who
 func (g *grant) needsCHAP() bool { return g.CHAP.User != "" }
 
 func (g *grant) covers(who peer) bool { return !g.Network.IsValid() || who.isIn(g.Network) }
-
-func (g *grant) names(initiator string) bool {
-	return g.Initiator == "" || iscsi.FoldName(g.Initiator) == iscsi.FoldName(initiator)
-}
 
 // previousCredentials returns what each end proves when the initiator still has the previous secret.
 func (r Rule) previousCredentials() (initiator, mutual Credentials) {

@@ -53,9 +53,12 @@ func (h Host) Check() error {
 // host is a Host with its exports. The server replaces it at each change, so sessions read it without a lock.
 type host struct {
 	Host
-	exports map[uint16]Export // The host that replaces it takes this over. The server's lock guards it.
-	grants  []*grant          // One for each secret that it may prove.
-	limiter *throttle.Limiter // The host that replaces it takes this over.
+	grants []*grant // One for each secret that it may prove.
+
+	// The host that replaces it takes these over. The server's lock guards exports and checks.
+	limiter *throttle.Limiter
+	exports map[uint16]Export
+	checks  []accessCheck // What its latest change waits for.
 }
 
 // grantsFor returns what a peer with one of the host's initiator names may log in under. It accepts nil.
@@ -101,16 +104,23 @@ func (s *Server) RemoveHost(ctx context.Context, name string) error {
 // The function edit runs under the server's lock.
 func (s *Server) changeHost(ctx context.Context, name string, edit func(old *host) (*host, error)) error {
 	s.mu.Lock()
-	next, err := edit(s.hosts[name])
-	var concerned []*session
-	if err == nil {
-		concerned = s.replaceHost(name, next)
-	}
-	s.mu.Unlock()
+	old := s.hosts[name]
+	next, err := edit(old)
 	if err != nil {
+		s.mu.Unlock()
 		return err
 	}
-	return awaitAccess(ctx, concerned)
+	checks := s.recheckSessionsOf(s.replaceHost(name, next))
+	if old != nil {
+		// An earlier change may have taken an initiator name away. Its sessions use the host's disks until they
+		// have applied that change, so wait for them too.
+		checks = slices.DeleteFunc(append(checks, old.checks...), accessCheck.done)
+	}
+	if next != nil {
+		next.checks = checks
+	}
+	s.mu.Unlock()
+	return awaitAccess(ctx, checks)
 }
 
 // newHost returns a host with its grants. The caller holds the server's lock. Until Prepare has returned nobody
@@ -118,7 +128,7 @@ func (s *Server) changeHost(ctx context.Context, name string, edit func(old *hos
 func (s *Server) newHost(config Host, exports map[uint16]Export) *host {
 	h := &host{Host: config, exports: exports, limiter: new(throttle.Limiter)}
 	if old := s.hosts[config.Name]; old != nil {
-		h.limiter = old.limiter
+		h.limiter, h.checks = old.limiter, old.checks
 	}
 	if !s.granting {
 		return h
@@ -131,9 +141,6 @@ func (s *Server) newHost(config Host, exports map[uint16]Export) *host {
 		}
 	}
 	h.grants = newServedTarget(Target{Access: []Rule{rule}}, disks).grants
-	for _, g := range h.grants {
-		g.host = h
-	}
 	return h
 }
 
@@ -143,14 +150,14 @@ func (s *Server) answerLogins() {
 	defer s.mu.Unlock()
 	s.granting = true
 	for name, h := range maps.Clone(s.hosts) {
-		s.replaceHost(name, s.newHost(h.Host, h.exports))
+		s.replaceHost(name, s.newHost(h.Host, h.exports)) // There are no sessions yet.
 	}
 	close(s.prepared)
 }
 
-// replaceHost puts a host in force, or with nil removes it. It returns the sessions of the initiators
-// that the host has or had, which check their access before their next request. It needs the server's lock.
-func (s *Server) replaceHost(name string, next *host) (concerned []*session) {
+// replaceHost puts a host in force, or with nil removes it. It returns the folded initiator names that the
+// host has or had, whose sessions the caller must tell with recheckSessionsOf. It needs the server's lock.
+func (s *Server) replaceHost(name string, next *host) (initiators []string) {
 	owners := map[string]*host{}
 	if old := s.hosts[name]; old != nil {
 		for _, initiator := range old.Initiators {
@@ -174,13 +181,7 @@ func (s *Server) replaceHost(name string, next *host) (concerned []*session) {
 			s.hostsByInitiator.Store(initiator, owner)
 		}
 	}
-	for _, c := range s.sessions {
-		if _, named := owners[c.key.initiator]; named {
-			c.session.recheckAccess()
-			concerned = append(concerned, c.session)
-		}
-	}
-	return concerned
+	return slices.Collect(maps.Keys(owners))
 }
 
 // hostOf returns the host that has an initiator name, or nil. It takes no lock.

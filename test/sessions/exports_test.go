@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -123,6 +124,22 @@ func TestHostsAndRulesEachHaveTheirOwnCredentials(t *testing.T) {
 	}
 }
 
+func TestColdResetOfAHostWithARuleAndAnExport(t *testing.T) {
+	for _, readOnly := range []bool{false, true} {
+		s := serveExports(t, []target.Rule{{}}, target.Disk{Backend: memory(t, mib)})
+		export(t, s, memoryFor(t, s, mib), target.Export{Host: "a", Disk: "vm", LUN: 1, ReadOnly: readOnly})
+		a, b := login(t, s, "iqn.a"), login(t, s, "iqn.b")
+		a.Send(a.Request(iscsi.OpTaskRequest, iscsi.Final|iscsi.Flags(iscsi.ResetTargetCold), true), nil)
+		a.ExpectClose()
+		b.Send(b.Request(iscsi.OpNOPOut, iscsi.Final, true), nil)
+		if readOnly {
+			b.Expect(iscsi.OpNOPIn)
+		} else if len(b.ExpectClose()) > 0 {
+			t.Error("another host's session has outlived a writer's cold reset")
+		}
+	}
+}
+
 func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 	for _, hangsUp := range []bool{false, true} {
 		s := serveExports(t, nil)
@@ -149,6 +166,55 @@ func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 			t.Error("a target with only exports has admitted a stranger")
 		}
 	}
+}
+
+// The session may or may not have noticed that it has lost its host when Unexport begins, so this tries repeatedly.
+func TestUnexportWaitsForAnInitiatorThatTheHostHasJustLost(t *testing.T) {
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	for range 10 {
+		s := serveExports(t, nil)
+		disk := &rig.Stallable{Backend: memoryFor(t, s, mib)}
+		export(t, s, disk, target.Export{Host: "a", Disk: "vm"})
+		p, resume := login(t, s, "iqn.a"), disk.Stall(t)
+		startWrite(p, 0, rig.Random(1, firstBurst))
+		rig.Eventually(t, "the write reaches the disk", func() bool { return disk.Waiting() == 1 })
+		_ = s.SetHost(ended, target.Host{Name: "a", Initiators: []string{"iqn.new"}}) // It does not wait for the session.
+		if err := s.Unexport(briefly(t), "a", "vm"); !errors.Is(err, context.DeadlineExceeded) {
+			t.Fatalf("with a write in the backend, got %v", err)
+		}
+		resume()
+		rig.Check(t, s.Unexport(t.Context(), "a", "vm"))
+		rig.Check(t, s.Close())
+	}
+}
+
+func TestWriteOnAFormerBackendIsWaitedFor(t *testing.T) {
+	s := serveExports(t, nil)
+	former := &rig.Stallable{Backend: memoryFor(t, s, mib)}
+	export(t, s, former, target.Export{Host: "a", Disk: "vm"})
+	next := memoryFor(t, s, mib)
+	p, resume := login(t, s, "iqn.a"), former.Stall(t)
+	startWrite(p, 0, rig.Random(1, firstBurst))
+	rig.Eventually(t, "the write reaches the disk", func() bool { return former.Waiting() == 1 })
+	replaced := make(chan error, 1)
+	go func() { replaced <- s.SetDisk(t.Context(), target.Disk{Name: "vm", Backend: next}) }()
+	rig.Eventually(t, "the disk has its new backend", func() bool { return len(p.Attentions(0)) > 0 })
+
+	_, holdErr := s.HoldDisks(briefly(t), "vm")
+	for what, err := range map[string]error{
+		"a hold":                      holdErr,
+		"a flush":                     s.FlushDisk(briefly(t), "vm"),
+		"making the export read-only": s.Export(briefly(t), target.Export{Host: "a", Disk: "vm", ReadOnly: true}),
+		"removing the export":         s.Unexport(briefly(t), "a", "vm"),
+	} {
+		if !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("with a write in the former backend, %s got %v", what, err)
+		}
+	}
+	resume()
+	rig.Check(t, <-replaced)
+	rig.Check(t, s.Unexport(t.Context(), "a", "vm"))
 }
 
 func TestDisksAreHeldAllOrNone(t *testing.T) {
@@ -195,6 +261,32 @@ func TestAddedDiskKeepsItsReservationWithANewBackend(t *testing.T) {
 	}
 	if holder, other := writeBlock(a, 0), writeBlock(b, 0); holder.Status != scsi.StatusGood || other.Status != scsi.StatusReservationConflict {
 		t.Errorf("the holder got %v, and the other host %v", holder.Status, other.Status)
+	}
+}
+
+// slowSync is a backend whose flushes take long enough for a test to see one that nobody waits for.
+type slowSync struct {
+	backend.Backend
+	finished atomic.Int32
+}
+
+func (b *slowSync) Sync() error {
+	time.Sleep(20 * time.Millisecond)
+	b.finished.Add(1)
+	return nil
+}
+
+func TestRefusedBackendMayBeClosedAtOnce(t *testing.T) {
+	s := serveExports(t, nil)
+	export(t, s, memoryFor(t, s, 2*mib), target.Export{Host: "a", Disk: "vm"})
+	smaller := &slowSync{Backend: memoryFor(t, s, mib)}
+	if err := s.SetDisk(t.Context(), target.Disk{Name: "vm", Backend: smaller}); err == nil || !strings.Contains(err.Error(), "shrink") {
+		t.Fatalf("got %v", err)
+	}
+	flushes := smaller.finished.Load()
+	rig.Check(t, s.Close())
+	if smaller.finished.Load() != flushes {
+		t.Error("the server still used the backend after it had refused it")
 	}
 }
 
