@@ -82,8 +82,8 @@ func (t *task) count(bytes int) {
 func (c *connection) Released(slot iscsi.Slot) {
 	if slot == c.finalSlot {
 		c.end(c.finalCause)
-		if errors.Is(c.finalCause, errColdReset) && len(c.session.grant.readOnly) == 0 { // A read-only initiator must not end the writers' sessions.
-			c.server.endEach(errColdReset, func(other *connection) bool { return other.session != nil && other.key.target == c.key.target })
+		if errors.Is(c.finalCause, errColdReset) {
+			c.session.finishColdReset()
 		}
 	}
 	if c.session != nil {

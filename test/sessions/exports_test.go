@@ -140,6 +140,21 @@ func TestColdResetOfAHostWithARuleAndAnExport(t *testing.T) {
 	}
 }
 
+func TestColdResetOfAHostSparesHostsOfOtherDisks(t *testing.T) {
+	s := serveExports(t, nil)
+	export(t, s, memoryFor(t, s, mib), target.Export{Host: "a", Disk: "shared"})
+	export(t, s, memoryFor(t, s, mib), target.Export{Host: "b", Disk: "own"})
+	rig.Check(t, s.SetHost(t.Context(), target.Host{Name: "c", Initiators: []string{"iqn.c"}}))
+	rig.Check(t, s.Export(t.Context(), target.Export{Host: "c", Disk: "shared", ReadOnly: true}))
+	a, b, c := login(t, s, "iqn.a"), login(t, s, "iqn.b"), login(t, s, "iqn.c")
+	a.Send(a.Request(iscsi.OpTaskRequest, iscsi.Final|iscsi.Flags(iscsi.ResetTargetCold), true), nil)
+	a.ExpectClose()
+	c.ExpectClose()
+	s.Status() // This takes the lock under which the sessions are ended.
+	b.Send(b.Request(iscsi.OpNOPOut, iscsi.Final, true), nil)
+	b.Expect(iscsi.OpNOPIn)
+}
+
 func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 	for _, hangsUp := range []bool{false, true} {
 		s := serveExports(t, nil)
