@@ -71,7 +71,7 @@ func changeDisk[T any](ctx context.Context, inv *Inventory, disk string, work fu
 
 func changeLocked[T any](ctx context.Context, inv *Inventory, name lockName, work func(context.Context) (T, error)) (T, error) {
 	return change(ctx, inv, func(ctx context.Context) (result T, err error) {
-		unlock, err := inv.locks.lock(ctx, name)
+		unlock, err := inv.lock(ctx, name)
 		if err != nil {
 			return result, err
 		}

@@ -41,7 +41,7 @@ func (inv *Inventory) CreateDisk(ctx context.Context, wanted api.NewDisk) (api.D
 	}
 	return change(ctx, inv, func(ctx context.Context) (api.Disk, error) {
 		for _, name := range slices.Compact(slices.Sorted(slices.Values([]string{wanted.Name, cmp.Or(source.Disk, wanted.Name)}))) {
-			unlock, err := inv.locks.lock(ctx, diskLock(name))
+			unlock, err := inv.lock(ctx, diskLock(name))
 			if err != nil {
 				return api.Disk{}, err
 			}

@@ -170,7 +170,7 @@ func (inv *Inventory) addExport(ctx context.Context, img *image, wanted api.NewE
 
 // grant stores and serves an export of an image that the server has.
 func (inv *Inventory) grant(ctx context.Context, img *image, wanted api.NewExport) (*export, error) {
-	unlock, err := inv.locks.lock(ctx, hostLock(wanted.Host))
+	unlock, err := inv.lock(ctx, hostLock(wanted.Host))
 	if err != nil {
 		return nil, err
 	}
@@ -203,7 +203,7 @@ func (inv *Inventory) RemoveExport(ctx context.Context, disk, host string) error
 		return err
 	}
 	_, err = change(ctx, inv, func(ctx context.Context) (nothing, error) {
-		unlock, err := inv.locks.lock(ctx, diskLock(id.Disk))
+		unlock, err := inv.lock(ctx, diskLock(id.Disk))
 		if err != nil {
 			return nothing{}, err
 		}

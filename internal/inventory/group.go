@@ -60,7 +60,7 @@ func newGroup(inv *Inventory, ids []pool.Image) *group {
 
 func (g *group) lock(ctx context.Context) (err error) {
 	for _, m := range g.members {
-		if m.unlock, err = g.inv.locks.lock(ctx, diskLock(m.name)); err != nil {
+		if m.unlock, err = g.inv.lock(ctx, diskLock(m.name)); err != nil {
 			return err
 		}
 	}

@@ -18,6 +18,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/keylock"
 	"github.com/goiser/goiser/internal/pool"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/api"
@@ -44,7 +45,7 @@ type Inventory struct {
 	log       *zap.Logger
 	fileDisks FileDisks
 	openPool  func(config.Pool) (pool.Pool, error)
-	locks     locks
+	locks     keylock.Set[lockName]
 
 	// Start sets these.
 	server *target.Server
@@ -77,9 +78,8 @@ type Inventory struct {
 func New(options Options) *Inventory {
 	inv := &Inventory{
 		log: options.Logger, fileDisks: options.FileDisks, openPool: options.OpenPool,
-		locks: locks{held: map[lockName]chan struct{}{}}, unreadable: map[recordID]error{},
 		pools: map[string]*poolState{}, families: map[string]*family{}, hosts: map[string]*hostRecord{}, initiators: map[string]string{},
-		exports: newExportIndex(), freed: newFreedLUNs(),
+		exports: newExportIndex(), freed: newFreedLUNs(), unreadable: map[recordID]error{},
 	}
 	inv.ctx, inv.stop = context.WithCancelCause(context.Background())
 	return inv
@@ -120,7 +120,7 @@ func (inv *Inventory) Close() error {
 	errs := make([]error, len(images))
 	var closing sync.WaitGroup
 	for i, img := range images {
-		if unlock := inv.locks.try(diskLock(img.id.Disk)); unlock != nil {
+		if unlock := inv.locks.TryLock(diskLock(img.id.Disk)); unlock != nil {
 			if open := img.open; open != nil {
 				img.open = nil
 				closing.Go(func() { errs[i] = open.close() })

@@ -2,7 +2,6 @@ package inventory
 
 import (
 	"context"
-	"sync"
 
 	"github.com/goiser/goiser/target/api"
 )
@@ -16,45 +15,12 @@ func diskLock(name string) lockName { return lockName{"disk", name} }
 
 func hostLock(name string) lockName { return lockName{"host", name} }
 
-// locks has a channel for each lock that is held, which is closed when that is released.
-type locks struct {
-	mu   sync.Mutex
-	held map[lockName]chan struct{}
-}
-
 // lock waits for a lock until ctx ends. Any goroutine may unlock it.
-func (l *locks) lock(ctx context.Context, name lockName) (unlock func(), err error) {
-	for ctx.Err() == nil {
-		unlock, released := l.acquire(name)
-		if unlock != nil {
+func (inv *Inventory) lock(ctx context.Context, name lockName) (unlock func(), err error) {
+	if ctx.Err() == nil { // A change that has been given up must not begin, even if the lock is free.
+		if unlock, err := inv.locks.Lock(ctx, name); err == nil {
 			return unlock, nil
-		}
-		select {
-		case <-released:
-		case <-ctx.Done():
 		}
 	}
 	return nil, api.Unavailable.Errorf("an earlier change to the %s %q has not ended; check its storage, and ask again", name.kind, name.name)
-}
-
-// try returns nil if the lock is held.
-func (l *locks) try(name lockName) (unlock func()) {
-	unlock, _ = l.acquire(name)
-	return unlock
-}
-
-func (l *locks) acquire(name lockName) (unlock func(), released <-chan struct{}) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if other := l.held[name]; other != nil {
-		return nil, other
-	}
-	own := make(chan struct{})
-	l.held[name] = own
-	return func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		delete(l.held, name)
-		close(own)
-	}, nil
 }

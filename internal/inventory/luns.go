@@ -88,7 +88,7 @@ func (inv *Inventory) forgetFreed() {
 
 // forgetFreedOf does that for one host. If a change holds the host's lock, it leaves the host for the next time.
 func (inv *Inventory) forgetFreedOf(host string) {
-	unlock := inv.locks.try(hostLock(host))
+	unlock := inv.locks.TryLock(hostLock(host))
 	if unlock == nil {
 		return
 	}

@@ -89,7 +89,7 @@ func (inv *Inventory) startRepairs(link *poolConn, images []*image, repairs chan
 		err := inv.begin(func() {
 			defer round.Done()
 			defer func() { <-repairs }()
-			if unlock := inv.locks.try(diskLock(disk)); unlock != nil { // If a change has it, the next round tries again.
+			if unlock := inv.locks.TryLock(diskLock(disk)); unlock != nil { // If a change has it, the next round tries again.
 				defer unlock()
 				for _, img := range images {
 					inv.repair(link.ctx, img)

@@ -41,7 +41,7 @@ func (n *Node) options(v *record) (initiator.Options, error) {
 
 // attach returns a device that is being served, after making or resuming it if need be.
 func (n *Node) attach(ctx context.Context, v *record, a access) (attach.Status, error) {
-	unlock, err := n.devices.lock(ctx, v.key)
+	unlock, err := n.devices.Lock(ctx, v.key)
 	if err != nil {
 		return attach.Status{}, err
 	}
@@ -101,7 +101,7 @@ func isLost(device attach.Status) bool {
 
 // detach removes both of a volume's devices, and their records.
 func (n *Node) detach(ctx context.Context, v *record) error {
-	unlock, err := n.devices.lock(ctx, v.key)
+	unlock, err := n.devices.Lock(ctx, v.key)
 	if err != nil {
 		return err
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/goiser/goiser/csi/internal/nodekey"
 	"github.com/goiser/goiser/initiator/attach"
 	"github.com/goiser/goiser/initiator/blockdev"
+	"github.com/goiser/goiser/internal/keylock"
 )
 
 // Config describes a node.
@@ -39,7 +40,7 @@ type Node struct {
 	attachments attach.Store
 	// A call holds its volume's lock in calls throughout. The one in devices is held only to attach or
 	// detach, so that a device can be resumed while a call waits for its I/O.
-	calls, devices locks
+	calls, devices keylock.Set[string]
 }
 
 // New returns a node. Run [Node.KeepDevices] beside its calls.
@@ -84,7 +85,7 @@ func (*Node) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesReques
 // on if the caller gives up, so that it is done when the caller asks again.
 func (n *Node) withVolume(ctx context.Context, id string, work func(context.Context, *record) error) error {
 	key := keyOf(id)
-	unlock, err := n.calls.lock(ctx, key)
+	unlock, err := n.calls.Lock(ctx, key)
 	if err != nil {
 		return status.Errorf(codes.Aborted, "an earlier call for the volume %s is still waiting for its disk", id)
 	}

@@ -55,7 +55,7 @@ func (n *Node) resume(ctx context.Context, name string) {
 // pods of a node that has been fenced could otherwise never end.
 func (n *Node) tryToResume(ctx context.Context, name string, start time.Time) error {
 	prefix, key, _ := strings.Cut(name, "-")
-	unlock, err := n.devices.lock(ctx, key)
+	unlock, err := n.devices.Lock(ctx, key)
 	if err != nil {
 		return err
 	}
