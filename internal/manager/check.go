@@ -55,14 +55,6 @@ func isDisk(found fs.FileInfo) bool {
 	return found.Mode().IsRegular() || found.Mode().Type() == fs.ModeDevice
 }
 
-// withoutPath is for messages that give the path themselves, once and quoted.
-func withoutPath(err error) error {
-	if pathError, ok := err.(*fs.PathError); ok { //nolint:errorlint // One that is wrapped is about another path.
-		return pathError.Err
-	}
-	return err
-}
-
 func unusable(wanted config.Store, err error) error {
 	remedy := "check the path and its storage"
 	switch {
@@ -71,7 +63,7 @@ func unusable(wanted config.Store, err error) error {
 	case errors.Is(err, imagelock.ErrInUse):
 		remedy = "unmount it, or stop the server, virtual machine or tool that has it (fuser -v shows which)"
 	}
-	return fmt.Errorf("cannot serve %q: %w: %s", wanted.Path, withoutPath(err), remedy)
+	return fmt.Errorf("cannot serve %q: %w: %s", wanted.Path, storagefile.WithoutPath(err), remedy)
 }
 
 // checkFolder returns why a store's file could not be created, or nil.

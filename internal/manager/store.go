@@ -13,6 +13,7 @@ import (
 	"github.com/goiser/goiser/internal/descriptors"
 	"github.com/goiser/goiser/internal/diskstate"
 	"github.com/goiser/goiser/internal/imagefile"
+	"github.com/goiser/goiser/internal/storagefile"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/backend"
 	"github.com/goiser/goiser/target/backend/gotgt"
@@ -106,7 +107,7 @@ func creationError(wanted config.Store, err error) error {
 	if errors.Is(err, unix.EFBIG) {
 		remedy = "give a size that its filesystem can hold"
 	}
-	return fmt.Errorf("cannot create %q: %w; %s", wanted.Path, withoutPath(err), remedy)
+	return fmt.Errorf("cannot create %q: %w; %s", wanted.Path, storagefile.WithoutPath(err), remedy)
 }
 
 // undoCreate undoes create, if that has made a file.

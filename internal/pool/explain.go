@@ -4,9 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"syscall"
 
+	"github.com/goiser/goiser/internal/storagefile"
 	"github.com/goiser/goiser/target/backend"
 )
 
@@ -15,7 +15,7 @@ func explain(action, name string, err error) error {
 	if err == nil {
 		return nil
 	}
-	err = withoutPath(err)
+	err = storagefile.WithoutPath(err)
 	if errors.Is(err, syscall.EDQUOT) {
 		err = fmt.Errorf("%w (%w)", syscall.ENOSPC, err)
 	}
@@ -38,15 +38,4 @@ func remedy(err error) string {
 		return "; stop the virtual machine, tool or other server that has it open"
 	}
 	return ""
-}
-
-// withoutPath is for messages that give the path themselves, once and quoted.
-func withoutPath(err error) error {
-	if pathError, ok := errors.AsType[*fs.PathError](err); ok {
-		return pathError.Err
-	}
-	if linkError, ok := errors.AsType[*os.LinkError](err); ok {
-		return linkError.Err
-	}
-	return err
 }

@@ -17,7 +17,7 @@ import (
 var errNotRegular = errors.New("it is not a regular file; put the image's own file back under that name")
 
 func statRegular(path string) (stat unix.Stat_t, err error) {
-	err = retryInterrupted(func() error { return unix.Lstat(path, &stat) })
+	err = storagefile.RetryInterrupted(func() error { return unix.Lstat(path, &stat) })
 	if err == nil && stat.Mode&unix.S_IFMT != unix.S_IFREG {
 		err = errNotRegular
 	}
@@ -90,7 +90,7 @@ func extend(file *os.File, size int64) error {
 
 // unlink removes a file or a link, if there is one. Unlike os.Remove, it leaves a folder alone.
 func unlink(path string) error {
-	if err := retryInterrupted(func() error { return unix.Unlink(path) }); !errors.Is(err, fs.ErrNotExist) {
+	if err := storagefile.RetryInterrupted(func() error { return unix.Unlink(path) }); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	return nil
@@ -104,14 +104,4 @@ func syncPath(path string) error {
 	}
 	defer file.Close()
 	return file.Sync()
-}
-
-// retryInterrupted repeats a system call as package os would. FUSE and network filesystems let Go's
-// own signals interrupt one.
-func retryInterrupted(call func() error) error {
-	for {
-		if err := call(); !errors.Is(err, unix.EINTR) {
-			return err
-		}
-	}
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/imagelock"
+	"github.com/goiser/goiser/internal/storagefile"
 	"github.com/goiser/goiser/target/backend"
 )
 
@@ -46,7 +47,7 @@ func (f *folder) checkPresent() error {
 	info, err := os.Stat(f.path)
 	switch {
 	case err != nil:
-		return fmt.Errorf("the folder %q cannot be used (%s); create it, or mount its filesystem", f.path, withoutPath(err).Error())
+		return fmt.Errorf("the folder %q cannot be used (%s); create it, or mount its filesystem", f.path, storagefile.WithoutPath(err).Error())
 	case !info.IsDir():
 		return fmt.Errorf("%q is not a folder; name one for the pool", f.path)
 	}
@@ -223,7 +224,7 @@ func (f *folder) Space() (Space, error) {
 
 func (f *folder) measure() (Space, error) {
 	var stat unix.Statfs_t
-	if err := retryInterrupted(func() error { return unix.Statfs(f.path, &stat) }); err != nil {
+	if err := storagefile.RetryInterrupted(func() error { return unix.Statfs(f.path, &stat) }); err != nil {
 		return Space{}, cmp.Or(f.checkPresent(), explain("measure", f.path, err))
 	}
 	unit := int64(stat.Frsize) //nolint:unconvert // It has 32 bits on some processors.

@@ -58,7 +58,7 @@ func reflinkBy(deadline time.Time, file, source *os.File) error {
 }
 
 func tryReflink(ioctl func() error) error {
-	err := retryInterrupted(ioctl)
+	err := storagefile.RetryInterrupted(ioctl)
 	if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, unix.ENOTTY) || errors.Is(err, unix.EXDEV) {
 		return errNoReflinks
 	}

@@ -6,7 +6,6 @@
 package storagefile
 
 import (
-	"errors"
 	"io/fs"
 	"os"
 
@@ -15,19 +14,18 @@ import (
 
 // Open is os.OpenFile for a file that stays out of Go's epoll set. O_NONBLOCK applies only to the opening.
 func Open(path string, flags int, mode fs.FileMode) (*os.File, error) {
-	for {
-		fd, err := unix.Open(path, flags|unix.O_CLOEXEC, uint32(mode.Perm()))
-		switch {
-		case errors.Is(err, unix.EINTR):
-			continue
-		case err != nil:
-			return nil, &fs.PathError{Op: "open", Path: path, Err: err}
-		}
-		// os.NewFile adds a descriptor to the set only if it is non-blocking.
-		if err := unix.SetNonblock(fd, false); err != nil {
-			_ = unix.Close(fd)
-			return nil, &fs.PathError{Op: "open", Path: path, Err: err}
-		}
-		return os.NewFile(uintptr(fd), path), nil
+	var fd int
+	err := RetryInterrupted(func() (err error) {
+		fd, err = unix.Open(path, flags|unix.O_CLOEXEC, uint32(mode.Perm()))
+		return err
+	})
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
+	// os.NewFile adds a descriptor to the set only if it is non-blocking.
+	if err := unix.SetNonblock(fd, false); err != nil {
+		_ = unix.Close(fd)
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return os.NewFile(uintptr(fd), path), nil
 }

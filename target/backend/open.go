@@ -43,17 +43,9 @@ const cacheBlockSize = 4096
 func OpenFile(path string, options FileOptions) (*File, error) {
 	f, err := openFile(path, options)
 	if err != nil {
-		return nil, fmt.Errorf("cannot serve %q: %w%s", path, withoutPath(err), remedy(err))
+		return nil, fmt.Errorf("cannot serve %q: %w%s", path, storagefile.WithoutPath(err), remedy(err))
 	}
 	return f, nil
-}
-
-// withoutPath is for messages that give the path themselves, once and quoted.
-func withoutPath(err error) error {
-	if pathError, ok := errors.AsType[*fs.PathError](err); ok {
-		return pathError.Err
-	}
-	return err
 }
 
 func remedy(err error) string {

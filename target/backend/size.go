@@ -6,6 +6,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // Size implements Backend. It is the size that the file or device has now, or 0
@@ -62,7 +64,7 @@ func (f *File) Resize(bytes int64) error {
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("cannot resize %q to %d bytes: %w%s", f.file.Name(), bytes, withoutPath(err), remedy(err))
+		return fmt.Errorf("cannot resize %q to %d bytes: %w%s", f.file.Name(), bytes, storagefile.WithoutPath(err), remedy(err))
 	}
 	return nil
 }
