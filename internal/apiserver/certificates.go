@@ -4,9 +4,9 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
-	"os"
 
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // certificates holds the contents of the API's certificate files. A part that cannot be used is nil, and its error
@@ -23,7 +23,7 @@ func readCertificates(settings config.API) (c certificates) {
 	if settings.Listen == "" {
 		return c
 	}
-	if server, err := tls.LoadX509KeyPair(settings.CertificateFile, settings.KeyFile); err != nil {
+	if server, err := settings.ReadCertificate(); err != nil {
 		c.serverErr = fmt.Errorf("its certificate and key cannot be used: %w", err)
 	} else {
 		c.server = &server
@@ -32,7 +32,7 @@ func readCertificates(settings config.API) (c certificates) {
 		return c
 	}
 	authorities := x509.NewCertPool()
-	text, err := os.ReadFile(settings.ClientCAFile)
+	text, err := storagefile.ReadFile(settings.ClientCAFile)
 	switch {
 	case err != nil:
 		c.authoritiesErr = err

@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"github.com/ceph/go-ceph/rados"
+
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // ErrBlocklisted is the error of every call on a connection that the cluster has blocklisted. Only a new
@@ -46,7 +48,7 @@ func Dial(configFile, user, keyring string, settings map[string]string) (*Conn, 
 func (c *Conn) configure(file, keyring string, settings map[string]string) error {
 	file = cmp.Or(file, os.Getenv("CEPH_CONF"), "/etc/ceph/ceph.conf")
 	for _, path := range []string{file, keyring} {
-		if _, err := os.ReadFile(path); path != "" && err != nil {
+		if _, err := storagefile.ReadFile(path); path != "" && err != nil {
 			return fmt.Errorf("%w: name the cluster's configuration file and keyring", err)
 		}
 	}

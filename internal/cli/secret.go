@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/goiser/goiser/internal/iscsi"
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 const maxSecretFile = 4096
@@ -41,7 +42,7 @@ func ReadCredentials(path string) (iscsi.Credentials, error) {
 
 // readLines returns the lines that hold text, without what editors add around it.
 func readLines(path string) ([]string, error) {
-	file, err := os.Open(path)
+	file, err := storagefile.Open(path, os.O_RDONLY, 0)
 	if err != nil {
 		return nil, err
 	}

@@ -3,8 +3,9 @@ package config
 import (
 	"crypto/tls"
 	"crypto/x509"
-	"os"
 	"strings"
+
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // A token must be long enough not to be guessed, and short enough to fit in an HTTP header.
@@ -21,6 +22,19 @@ type API struct {
 	Listen                                 string
 	CertificateFile, KeyFile, ClientCAFile string
 	Tokens                                 []Token
+}
+
+// ReadCertificate reads the server's certificate and its key. It can block for ever, like any call into storage.
+func (a API) ReadCertificate() (tls.Certificate, error) {
+	certificate, err := storagefile.ReadFile(a.CertificateFile)
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	key, err := storagefile.ReadFile(a.KeyFile)
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	return tls.X509KeyPair(certificate, key)
 }
 
 // Token is a bearer token. No two tokens have the same name or the same secret.
@@ -56,14 +70,14 @@ func (p *planner) api(key Key, entry APIEntry) API {
 
 // inspectCertificates only warns, because the disks do not depend on these files.
 func (p *planner) inspectCertificates(key Key, api API) {
-	if _, err := tls.LoadX509KeyPair(api.CertificateFile, api.KeyFile); err != nil {
+	if _, err := api.ReadCertificate(); err != nil {
 		p.warn(key.with("certificate"), "cannot be used (%w); give a certificate and its key as PEM files", err)
 	}
 	p.warnIfPublic(key.with("key"), api.KeyFile)
 	if api.ClientCAFile == "" {
 		return
 	}
-	if text, err := os.ReadFile(api.ClientCAFile); err != nil {
+	if text, err := storagefile.ReadFile(api.ClientCAFile); err != nil {
 		p.warn(key.with("client_ca"), "%w; check the path", err)
 	} else if !x509.NewCertPool().AppendCertsFromPEM(text) {
 		p.warn(key.with("client_ca"), "%s holds no certificate; give a PEM file", api.ClientCAFile)

@@ -10,6 +10,8 @@ import (
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // MaxText is the size of the largest configuration file that is read, whether ours or another target's.
@@ -17,7 +19,7 @@ const MaxText = 16 << 20
 
 // ReadText reads a text file, whatever its byte-order mark and line ends.
 func ReadText(path string) (string, error) {
-	file, err := os.Open(path)
+	file, err := storagefile.Open(path, os.O_RDONLY, 0)
 	if err != nil {
 		return "", fmt.Errorf("%w; check the path", err)
 	}

@@ -6,15 +6,17 @@ package statefile
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"regexp"
 
-	"github.com/google/renameio/v2"
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 type envelope struct {
@@ -27,7 +29,7 @@ type envelope struct {
 // file gives an error that is fs.ErrNotExist; after any other error the caller
 // must not replace the file.
 func Load(path string, version int, state any) error {
-	text, err := os.ReadFile(path)
+	text, err := storagefile.ReadFile(path)
 	if err != nil {
 		return fmt.Errorf("cannot read state: %w", err)
 	}
@@ -83,18 +85,31 @@ func save(path string, version int, state any) error {
 	if err := makeDir(dir); err != nil {
 		return err
 	}
-	file, err := renameio.NewPendingFile(path, renameio.WithTempDir(dir), renameio.WithStaticPermissions(0o600))
-	if err != nil {
-		return err
-	}
-	defer func() { _ = file.Cleanup() }()
-	if _, err := file.Write(append(text, '\n')); err != nil {
-		return err
-	}
-	if err := file.CloseAtomicallyReplace(); err != nil {
+	if err := replace(path, append(text, '\n')); err != nil {
 		return err
 	}
 	return SyncDir(dir)
+}
+
+// replace writes and flushes a temporary file, and renames it to path. It does not use renameio, which opens its
+// file with os.OpenFile; package storagefile says why a server must not.
+func replace(path string, text []byte) error {
+	const mode = 0o600
+	temporary := filepath.Join(filepath.Dir(path), fmt.Sprintf(".%s%d", filepath.Base(path), rand.Int64()))
+	file, err := storagefile.Open(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	if err != nil {
+		return err
+	}
+	_ = file.Chmod(mode) // This undoes the umask. A filesystem without modes refuses it, and can still hold the file.
+	_, err = file.Write(text)
+	err = cmp.Or(err, file.Sync(), file.Close())
+	if err == nil {
+		err = os.Rename(temporary, path)
+	}
+	if err != nil {
+		_ = os.Remove(temporary) // The first error is the one to report.
+	}
+	return err
 }
 
 // Remove durably removes records, which must all be in one directory. It ignores those that do not exist.

@@ -8,13 +8,14 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
+	"strings"
 	"testing"
 
 	"github.com/goiser/goiser/internal/statefile"
 	"github.com/goiser/goiser/test/internal/rig"
 )
 
-// savePath names the variable that turns this test binary into a program that saves one record.
+// savePath names the variable that turns this test binary into a program that saves one record and loads it.
 const savePath = "GOISER_SAVE_PATH"
 
 func TestMain(m *testing.M) {
@@ -24,6 +25,9 @@ func TestMain(m *testing.M) {
 	}
 	runtime.LockOSThread() // strace counts calls by thread.
 	if err := statefile.Save(path, 1, "new"); err != nil {
+		panic(err)
+	}
+	if err := statefile.Load(path, 1, new(string)); err != nil {
 		panic(err)
 	}
 }
@@ -73,5 +77,18 @@ func TestStateFileIsSyncedAroundItsRename(t *testing.T) {
 	order := `(?s)fsync\(\d+<\S*/above>.*write\(\d+<\S*/state/\..*fsync\(\d+<\S*/state/\..*rename.*fsync\(\d+<\S*/state>`
 	if !regexp.MustCompile(order).MatchString(trace) {
 		t.Errorf("want the new folder synced, then the record written, synced and renamed, then its folder synced:\n%s", trace)
+	}
+}
+
+// Adding a file on FUSE to Go's epoll set waits for the filesystem's server, and holds up every socket meanwhile.
+func TestStateFileStaysOutOfTheEpollSet(t *testing.T) {
+	trace := traceSave(t, filepath.Join(t.TempDir(), "record.json"), "-y", "-e", "trace=epoll_ctl,fsync").Stderr
+	for line := range strings.Lines(trace) {
+		if strings.Contains(line, "epoll_ctl") && strings.Contains(line, "record.json") {
+			t.Errorf("the file is offered to epoll: %s", line)
+		}
+	}
+	if !strings.Contains(trace, "record.json") {
+		t.Errorf("the trace does not show the save:\n%s", trace)
 	}
 }
