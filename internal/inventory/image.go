@@ -102,7 +102,7 @@ func (inv *Inventory) insert(id pool.Image, r imageRecord, p phase) *image {
 		f.snapshots[id.Snapshot] = img
 	}
 	inv.imageCount++
-	img.pool.images++
+	img.pool.images[img] = struct{}{}
 	img.pool.provisioned += img.provisioned()
 	return img
 }
@@ -120,7 +120,7 @@ func (inv *Inventory) forget(img *image) {
 		delete(inv.families, img.id.Disk)
 	}
 	inv.imageCount--
-	img.pool.images--
+	delete(img.pool.images, img)
 	delete(img.pool.unfinished, img)
 }
 
@@ -195,7 +195,7 @@ func (inv *Inventory) reserve(ctx context.Context, id pool.Image, r imageRecord)
 	return img, nil
 }
 
-// admit adds a new image to its pool's count, which keeps a reload from removing that pool.
+// admit adds a new image to its pool, which keeps a reload from removing that pool.
 func (inv *Inventory) admit(id pool.Image, r imageRecord) (*image, error) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()

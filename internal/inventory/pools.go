@@ -23,7 +23,7 @@ type poolState struct {
 	link *poolConn // It is nil if the configuration lacks the pool.
 	// changing says that a reload may be about to drop or move it.
 	changing    bool
-	images      int
+	images      map[*image]struct{} // In any phase.
 	provisioned int64
 	// unfinished has the images that its watcher is to repair.
 	unfinished map[*image]struct{}
@@ -55,7 +55,7 @@ type poolConn struct {
 // poolNamed returns a pool's state, which it makes if there is none. The caller holds mu.
 func (inv *Inventory) poolNamed(name string) *poolState {
 	if inv.pools[name] == nil {
-		inv.pools[name] = &poolState{name: name, unfinished: map[*image]struct{}{}}
+		inv.pools[name] = &poolState{name: name, images: map[*image]struct{}{}, unfinished: map[*image]struct{}{}}
 	}
 	return inv.pools[name]
 }

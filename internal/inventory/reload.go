@@ -47,7 +47,7 @@ func (inv *Inventory) BeginReload(plan *config.Plan, force bool) (*Reload, error
 	for _, name := range inv.configuredPools() {
 		switch p := inv.pools[name]; {
 		case kept[name]:
-		case p.images > 0:
+		case len(p.images) > 0:
 			return nil, fmt.Errorf("the pool %q still has disks or snapshots; put it back in the configuration, or delete those first", name)
 		default:
 			r.leaving, r.Changes = append(r.leaving, p), append(r.Changes, fmt.Sprintf("removed the pool %q", name))
@@ -62,7 +62,7 @@ func (inv *Inventory) BeginReload(plan *config.Plan, force bool) (*Reload, error
 // isInUse reports whether a pool has disks, and they can be found at its configured path. If they cannot, a reload
 // may correct the path. The caller must hold mu.
 func (p *poolState) isInUse() bool {
-	return p.link.open.Load() > 0 || p.images > 0 && p.outage() == nil && len(p.unfinished) == 0
+	return p.link.open.Load() > 0 || len(p.images) > 0 && p.outage() == nil && len(p.unfinished) == 0
 }
 
 // Abandon leaves the pools as they are.
@@ -111,8 +111,8 @@ func (inv *Inventory) missingPoolWarnings() (warnings []string) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
 	for _, name := range slices.Sorted(maps.Keys(inv.pools)) {
-		if p := inv.pools[name]; p.link == nil && p.images > 0 {
-			warnings = append(warnings, fmt.Sprintf("the configuration has no pool %q, and %d disks and snapshots are in it; add it again, and reload", name, p.images))
+		if p := inv.pools[name]; p.link == nil && len(p.images) > 0 {
+			warnings = append(warnings, fmt.Sprintf("the configuration has no pool %q, and %d disks and snapshots are in it; add it again, and reload", name, len(p.images)))
 		}
 	}
 	return warnings

@@ -51,9 +51,9 @@ func (inv *Inventory) checkMounted(ctx context.Context, name string) (filesystem
 func (inv *Inventory) madeElsewhere(p *poolState, filesystem string) (disks []pool.Image) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
-	for _, f := range inv.families {
-		switch img := f.disk; {
-		case img == nil || img.pool != p || img.phase != live:
+	for img := range p.images {
+		switch {
+		case img.id.Snapshot != "" || img.phase != live:
 		case img.record.Filesystem == filesystem:
 			return nil
 		case len(disks) == maxSampledDisks:
