@@ -65,6 +65,7 @@ type Inventory struct {
 	mu         sync.Mutex
 	started    bool
 	file       fileObjects
+	nextFile   *fileObjects // What a reload in progress will make file, or nil.
 	pools      map[string]*poolState
 	families   map[string]*family // By the disk's name.
 	imageCount int

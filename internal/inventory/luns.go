@@ -137,6 +137,10 @@ func (inv *Inventory) chooseLUN(h *hostRecord) (uint16, error) {
 		if taken[lun] != nil || len(inv.unreadable) > 0 && inv.unreadable[exportID(h.Name, lun)] != nil {
 			return freed, false
 		}
+		// During a reload the server may have either configuration, so it may just have shown or freed this LUN.
+		if inv.nextFile != nil && (inv.file.luns[lun] || inv.nextFile.luns[lun]) {
+			return freed, false
+		}
 		for _, history := range histories {
 			freed = latest(freed, history[lun])
 		}

@@ -11,7 +11,8 @@ import (
 )
 
 // Reload is a change of configuration that the inventory has accepted. One at a time is in progress, and it
-// ends with Commit or Abandon. Until then, nothing is created in a pool that it drops or moves.
+// ends with Commit or Abandon. Until then, nothing is created in a pool that it drops or moves, and no new export
+// gets a LUN of either configuration.
 type Reload struct {
 	inv     *Inventory
 	file    fileObjects
@@ -56,6 +57,7 @@ func (inv *Inventory) BeginReload(plan *config.Plan, force bool) (*Reload, error
 	for _, p := range r.leaving {
 		p.changing = true
 	}
+	inv.nextFile = &r.file
 	return r, nil
 }
 
@@ -69,6 +71,7 @@ func (p *poolState) isInUse() bool {
 func (r *Reload) Abandon() {
 	r.inv.mu.Lock()
 	defer r.inv.mu.Unlock()
+	r.inv.nextFile = nil
 	for _, p := range r.leaving {
 		p.changing = false
 	}
@@ -85,7 +88,7 @@ func (r *Reload) Commit(ctx context.Context) (warnings []string) {
 			inv.freed.forAll[lun] = time.Now()
 		}
 	}
-	inv.file = file
+	inv.file, inv.nextFile = file, nil
 	for _, p := range r.leaving {
 		p.link.drop()
 		p.link, p.changing = nil, false

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/goiser/goiser/initiator"
+	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/manager"
 	"github.com/goiser/goiser/target/api"
 	"github.com/goiser/goiser/test/internal/rig"
@@ -141,6 +142,23 @@ func TestReloadPutsNoDiskBehindAFreedLUN(t *testing.T) {
 		t.Errorf("a forced reload gives %q", got)
 	}
 	s.expectReload(theTarget+fileDisk+defaultPool, "done", "")
+}
+
+// The server applies a reload before the inventory does, and an export can come between the two.
+func TestExportDuringAReloadTakesNoLUNOfEitherConfiguration(t *testing.T) {
+	t.Parallel()
+	s := prepareTestServer(t)
+	s.configure(theTarget + strings.Replace(fileDisk, initiatorOf("a"), initiatorOf("b"), 1) + defaultPool)
+	s.start()
+	s.configure(theTarget + strings.Replace(fileDisk, "lun = 0", "lun = 1", 1) + defaultPool)
+	reload := must(s.BeginReload(must(config.Load(s.path("target.toml"), os.Readlink)), false))
+	if e := s.provide("during", "a"); e.LUN != 2 {
+		t.Errorf("an export during the reload gets LUN %d", e.LUN)
+	}
+	reload.Abandon()
+	if e := s.provide("after", "a"); e.LUN != 0 {
+		t.Errorf("an export after the abandoned reload gets LUN %d", e.LUN)
+	}
 }
 
 func TestReopenServesAReplacedFileAndKeepsADeletedOne(t *testing.T) {
