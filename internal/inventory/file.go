@@ -2,6 +2,7 @@ package inventory
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -67,6 +68,11 @@ func (f *fileObjects) mayShow(initiator string, lun uint16) bool {
 		_, isMapped := rule.LUNs[lun]
 		return (rule.Initiator == "" || iscsi.FoldName(rule.Initiator) == iscsi.FoldName(initiator)) && (isMapped || rule.LUNs == nil && isOwn)
 	})
+}
+
+// showsTheSame reports whether two rules show the same initiators disks under the same LUNs.
+func showsTheSame(a, b target.Rule) bool {
+	return a.Initiator == b.Initiator && (a.LUNs == nil) == (b.LUNs == nil) && maps.Equal(a.LUNs, b.LUNs)
 }
 
 // withRule adds a rule to the host that stands for all rules which name one initiator.

@@ -29,7 +29,7 @@ const (
 type freedLUNs struct {
 	byHost      map[string]map[uint16]time.Time
 	byInitiator map[string]map[uint16]time.Time // By folded name.
-	// forAll has the LUNs that a reload has taken from disks of the configuration. They count for every host.
+	// forAll has the LUNs of the configuration that a reload may have taken from some host. They count for every host.
 	forAll map[uint16]time.Time
 	swept  time.Time // When forgetFreed last looked.
 }

@@ -83,8 +83,9 @@ func (r *Reload) Commit(ctx context.Context) (warnings []string) {
 	inv, file := r.inv, r.file
 	var links []*poolConn
 	inv.mu.Lock()
+	sameRules := slices.EqualFunc(inv.file.exportTarget.Access, file.exportTarget.Access, showsTheSame)
 	for lun := range inv.file.luns {
-		if !file.luns[lun] {
+		if !file.luns[lun] || !sameRules { // Under other rules, some host may have lost a LUN that others keep.
 			inv.freed.forAll[lun] = time.Now()
 		}
 	}

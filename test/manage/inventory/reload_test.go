@@ -144,6 +144,19 @@ func TestReloadPutsNoDiskBehindAFreedLUN(t *testing.T) {
 	s.expectReload(theTarget+fileDisk+defaultPool, "done", "")
 }
 
+func TestExportDoesNotGetALUNThatANewRuleHasTakenFromItsHost(t *testing.T) {
+	t.Parallel()
+	s := prepareTestServer(t)
+	s.configure(theTarget + fileDisk + defaultPool)
+	s.start()
+	must(s.AddHost(s.ctx, hostNamed("a")))
+	s.dial(api.Export{Host: "a", LUN: 0})
+	s.expectReload(theTarget+strings.Replace(fileDisk, initiatorOf("a"), initiatorOf("b"), 1)+defaultPool, "done", "changed access")
+	if e := s.provide("d", "a"); e.LUN == 0 {
+		t.Error("an export gets the LUN for which its host still has the file's disk as a device")
+	}
+}
+
 // The server applies a reload before the inventory does, and an export can come between the two.
 func TestExportDuringAReloadTakesNoLUNOfEitherConfiguration(t *testing.T) {
 	t.Parallel()
