@@ -52,7 +52,7 @@ func (inv *Inventory) CreateDisk(ctx context.Context, wanted api.NewDisk) (api.D
 		case err != nil:
 			return api.Disk{}, err
 		case img != nil && img.phase == live:
-			return inv.diskView(img, fmt.Sprintf("the disk %q exists already, and keeps its data", wanted.Name)), checkSameDisk(img.record, wanted)
+			return inv.view().disk(img, fmt.Sprintf("the disk %q exists already, and keeps its data", wanted.Name)), checkSameDisk(img.record, wanted)
 		}
 		if img, err = inv.makeDisk(ctx, wanted, source); err != nil {
 			return api.Disk{}, err
@@ -61,7 +61,7 @@ func (inv *Inventory) CreateDisk(ctx context.Context, wanted api.NewDisk) (api.D
 		if wanted.Size != 0 && wanted.Size < img.record.Size {
 			warnings = append(warnings, fmt.Sprintf("the clone has the %v of its snapshot, since it cannot be smaller", cli.Size(img.record.Size)))
 		}
-		return inv.diskView(img, warnings...), nil
+		return inv.view().disk(img, warnings...), nil
 	})
 }
 
@@ -219,7 +219,7 @@ func (inv *Inventory) editDisk(ctx context.Context, id pool.Image, edit func(con
 			return api.Disk{}, err
 		}
 		warnings, err := edit(ctx, img)
-		return inv.diskView(img, warnings...), err
+		return inv.view().disk(img, warnings...), err
 	})
 }
 
@@ -230,7 +230,7 @@ func (inv *Inventory) ReopenDisk(ctx context.Context, name string) (api.Disk, er
 	if entry, found := inv.fileDisk(name); found {
 		return change(ctx, inv, func(ctx context.Context) (api.Disk, error) {
 			warnings, err := inv.reopenIfDown(name, func() error { return inv.fileDisks.Reopen(ctx, name) })
-			return inv.fileDiskView(entry, warnings...), err
+			return inv.view().fileDisk(entry, warnings...), err
 		})
 	}
 	id, err := parseImage(name)

@@ -125,7 +125,7 @@ func (inv *Inventory) AddExport(ctx context.Context, wanted api.NewExport) (api.
 		if err != nil {
 			return api.Export{}, err
 		}
-		return inv.exportViews([]*export{e})[0], nil
+		return inv.view().export(e), nil
 	})
 }
 
@@ -253,19 +253,5 @@ func (inv *Inventory) Exports(context.Context) ([]api.Export, error) {
 	}
 	inv.mu.Unlock()
 	slices.SortFunc(all, compareExports)
-	return inv.exportViews(all), nil
-}
-
-func (inv *Inventory) exportViews(exports []*export) []api.Export {
-	inv.mu.Lock()
-	targetName := inv.file.exportTarget.Name
-	inv.mu.Unlock()
-	views := make([]api.Export, len(exports))
-	for i, e := range exports {
-		views[i] = api.Export{
-			Disk: e.Image, Host: e.Host, Target: targetName, LUN: e.LUN, ReadOnly: e.ReadOnly, Shared: e.Shared,
-			URLs: append([]string{}, inv.server.ExportURLs(e.LUN)...),
-		}
-	}
-	return views
+	return inv.view().exports(all), nil
 }

@@ -126,7 +126,7 @@ func (inv *Inventory) editHost(ctx context.Context, name string, edit func(old *
 		}
 		err = inv.server.SetHost(ctx, next.served())
 		inv.replaceHost(name, old, next) // Only now may another host take an initiator name that this one had.
-		view := inv.hostView(next)
+		view := inv.view().host(next)
 		view.Warnings = slices.Concat(next.Limit.warnings(), warnOfLostInitiators(old, next, len(view.Exports)))
 		return view, err
 	})
@@ -208,9 +208,9 @@ func (inv *Inventory) Hosts(context.Context) ([]api.Host, error) {
 	inv.mu.Lock()
 	records, file := maps.Clone(inv.hosts), inv.file
 	inv.mu.Unlock()
-	hosts := []api.Host{}
+	hosts, view := []api.Host{}, inv.view()
 	for _, h := range records {
-		hosts = append(hosts, inv.hostView(h))
+		hosts = append(hosts, view.host(h))
 	}
 	for _, h := range file.hosts {
 		if records[h.Name] == nil {
@@ -225,7 +225,7 @@ func (inv *Inventory) Hosts(context.Context) ([]api.Host, error) {
 func (inv *Inventory) Host(_ context.Context, name string) (api.Host, error) {
 	h, err := inv.findHost(name)
 	if h != nil {
-		return inv.hostView(h), nil
+		return inv.view().host(h), nil
 	}
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
@@ -233,11 +233,4 @@ func (inv *Inventory) Host(_ context.Context, name string) (api.Host, error) {
 		return fromFile, nil
 	}
 	return api.Host{}, cmp.Or(err, checkName("host", name), errNoHost(name))
-}
-
-func (inv *Inventory) hostView(h *hostRecord) api.Host {
-	return api.Host{
-		Name: h.Name, Owner: api.OwnerAPI, Initiators: slices.Clone(h.Initiators), Networks: append([]netip.Prefix{}, h.Networks...),
-		CHAPUser: h.CHAP.User, MutualCHAPUser: h.MutualCHAP.User, Limit: api.Limit(h.Limit), Exports: inv.exportViews(inv.exportsTo(h.Name)),
-	}
 }

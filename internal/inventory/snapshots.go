@@ -47,10 +47,11 @@ func (inv *Inventory) CreateSnapshots(ctx context.Context, names []string) (api.
 		if err != nil {
 			return api.TakenSnapshots{}, fmt.Errorf("no snapshot was taken: %w", err)
 		}
-		taken := api.TakenSnapshots{Pause: pause}
+		taken, view := api.TakenSnapshots{Pause: pause}, inv.view()
 		for _, id := range ids {
 			img, _ := inv.findAny(id)
-			taken.Snapshots, taken.Warnings = append(taken.Snapshots, inv.snapshotView(img)), append(taken.Warnings, inv.poolWarnings(img.pool)...)
+			taken.Snapshots = append(taken.Snapshots, view.snapshot(img))
+			taken.Warnings = append(taken.Warnings, inv.poolWarnings(img.pool)...)
 		}
 		slices.Sort(taken.Warnings)
 		taken.Warnings = slices.Compact(taken.Warnings)
@@ -98,8 +99,9 @@ func (inv *Inventory) takenBefore(ids []pool.Image) (taken api.TakenSnapshots, e
 	if len(existing) < len(ids) || slices.ContainsFunc(existing, func(img *image) bool { return img.record.Group != first.Group }) {
 		return taken, api.Exists.Errorf("the snapshot %q exists already, from another instant than the others would have; choose another name", first.Name)
 	}
+	view := inv.view()
 	for _, img := range existing {
-		taken.Snapshots = append(taken.Snapshots, inv.snapshotView(img))
+		taken.Snapshots = append(taken.Snapshots, view.snapshot(img))
 	}
 	taken.Warnings = []string{fmt.Sprintf("no new snapshot was taken: %q exists already, from %s", first.Name, first.Created.Format(time.RFC3339))}
 	return taken, nil

@@ -73,6 +73,30 @@ func TestChangeCostsTheSameWithMoreDisks(t *testing.T) {
 	}
 }
 
+// The URLs of a wildcard portal need the machine's addresses, which a list must not read again for each export. It
+// is not parallel, because it counts all that the process allocates.
+func TestListsAskForTheURLsOnce(t *testing.T) {
+	s := newTestServer(t)
+	exports := s.populate(200)
+	askingForEach := allocatedBy(func() {
+		for range exports {
+			s.server.ExportURLs(0)
+		}
+	})
+	for name, list := range map[string]func(){
+		"disks": func() { must(s.Disks(s.ctx)) }, "hosts": func() { must(s.Hosts(s.ctx)) }, "exports": func() { must(s.Exports(s.ctx)) },
+	} {
+		if got := allocatedBy(list); got > askingForEach/2 {
+			t.Errorf("the list of %s takes %d bytes, and asking for each export's URLs takes %d", name, got, askingForEach)
+		}
+	}
+	for _, e := range must(s.Exports(s.ctx)) {
+		if want := s.server.ExportURLs(e.LUN); !slices.Equal(e.URLs, want) {
+			t.Fatalf("the URLs are %q, want %q", e.URLs, want)
+		}
+	}
+}
+
 // The changes concern the host that does the I/O too, so its sessions follow each of those.
 func TestVerifiedIOGoesOnThroughAThousandChanges(t *testing.T) {
 	t.Parallel()

@@ -12,9 +12,6 @@ import (
 	"github.com/goiser/goiser/target/api"
 )
 
-// healthIdle is the health of a disk that is closed because it has no exports.
-const healthIdle = "idle"
-
 // Disks lists the pools' disks and the configuration's. It makes no call into storage.
 func (inv *Inventory) Disks(context.Context) ([]api.Disk, error) {
 	var images []*image
@@ -32,11 +29,12 @@ func (inv *Inventory) Disks(context.Context) ([]api.Disk, error) {
 		}
 	}
 	inv.mu.Unlock()
+	view := inv.view()
 	for _, img := range images {
-		disks = append(disks, inv.diskView(img))
+		disks = append(disks, view.disk(img))
 	}
 	for _, entry := range file.disks {
-		disks = append(disks, inv.fileDiskView(entry))
+		disks = append(disks, view.fileDisk(entry))
 	}
 	slices.SortFunc(disks, func(a, b api.Disk) int { return cmp.Compare(a.Name, b.Name) })
 	return disks, nil
@@ -45,7 +43,7 @@ func (inv *Inventory) Disks(context.Context) ([]api.Disk, error) {
 // Disk describes one disk, with the space that it takes if its pool says so in time.
 func (inv *Inventory) Disk(ctx context.Context, name string) (api.Disk, error) {
 	if entry, found := inv.fileDisk(name); found {
-		return inv.fileDiskView(entry), nil
+		return inv.view().fileDisk(entry), nil
 	}
 	if err := checkName("disk", name); err != nil {
 		return api.Disk{}, err
@@ -55,7 +53,7 @@ func (inv *Inventory) Disk(ctx context.Context, name string) (api.Disk, error) {
 		return api.Disk{}, err
 	}
 	allocated, err := inv.allocated(ctx, img)
-	view := inv.diskView(img)
+	view := inv.view().disk(img)
 	switch {
 	case err == nil:
 		view.Allocated = &allocated
@@ -91,35 +89,6 @@ func (inv *Inventory) allocated(ctx context.Context, img *image) (int64, error) 
 	}
 }
 
-func (inv *Inventory) diskView(img *image, warnings ...string) api.Disk {
-	inv.mu.Lock()
-	r, cause := img.record, img.cause()
-	inv.mu.Unlock()
-	view := api.Disk{
-		Name: r.Name, Owner: api.OwnerAPI, Pool: r.Pool, Size: r.Size, BlockSize: r.BlockSize, Serial: r.Serial, NAA: r.NAA,
-		From: r.From, Created: r.Created, Limit: api.Limit(r.Limit), Health: healthIdle, Exports: inv.exportViews(inv.exportsOf(img)), Warnings: warnings,
-	}
-	if status, served := inv.server.DiskStatus(r.Name); served {
-		view.Health, view.Reason = string(status.Health), status.Reason
-	}
-	if cause != nil && (view.Health == healthIdle || view.Health == string(target.HealthMissing)) {
-		view.Health, view.Reason = string(target.HealthMissing), cause.Error()
-	}
-	return view
-}
-
-func (inv *Inventory) fileDiskView(entry target.Disk, warnings ...string) api.Disk {
-	status, _ := inv.server.DiskStatus(entry.Name) // A reload may just have removed it.
-	view := api.Disk{
-		Name: entry.Name, Owner: api.OwnerFile, Size: status.Size, BlockSize: status.BlockSize, Serial: status.Serial, NAA: status.NAA,
-		Limit: api.Limit(entry.Limit), Health: string(cmp.Or(status.Health, target.HealthMissing)), Reason: status.Reason, Exports: []api.Export{}, Warnings: warnings,
-	}
-	if fault := inv.fileDisks.Fault(entry.Name); fault != nil && status.Health == target.HealthMissing {
-		view.Reason = fault.Error()
-	}
-	return view
-}
-
 // Snapshots lists the snapshots of a disk, or with "" those of all, by disk and then from the oldest.
 func (inv *Inventory) Snapshots(ctx context.Context, disk string) ([]api.Snapshot, error) {
 	var images []*image
@@ -139,10 +108,10 @@ func (inv *Inventory) Snapshots(ctx context.Context, disk string) ([]api.Snapsho
 			return nil, err
 		}
 	}
-	snapshots := []api.Snapshot{}
+	snapshots, view := []api.Snapshot{}, inv.view()
 	for _, img := range images {
 		if img.id.Snapshot != "" {
-			snapshots = append(snapshots, inv.snapshotView(img))
+			snapshots = append(snapshots, view.snapshot(img))
 		}
 	}
 	slices.SortFunc(snapshots, func(a, b api.Snapshot) int {
@@ -161,12 +130,5 @@ func (inv *Inventory) Snapshot(_ context.Context, name string) (api.Snapshot, er
 	if err != nil {
 		return api.Snapshot{}, err
 	}
-	return inv.snapshotView(img), nil
-}
-
-func (inv *Inventory) snapshotView(img *image) api.Snapshot {
-	inv.mu.Lock()
-	r := img.record
-	inv.mu.Unlock()
-	return api.Snapshot{Name: r.Name, Disk: img.id.Disk, Pool: r.Pool, Size: r.Size, Created: r.Created, Exports: inv.exportViews(inv.exportsOf(img))}
+	return inv.view().snapshot(img), nil
 }
