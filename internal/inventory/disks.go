@@ -40,7 +40,12 @@ func (inv *Inventory) CreateDisk(ctx context.Context, wanted api.NewDisk) (api.D
 		return api.Disk{}, err
 	}
 	return change(ctx, inv, func(ctx context.Context) (api.Disk, error) {
-		for _, name := range slices.Compact(slices.Sorted(slices.Values([]string{wanted.Name, cmp.Or(source.Disk, wanted.Name)}))) {
+		disks := []string{wanted.Name}
+		if source.Disk != "" && source.Disk != wanted.Name { // A clone's snapshot must not be deleted meanwhile.
+			disks = append(disks, source.Disk)
+		}
+		slices.Sort(disks)
+		for _, name := range disks {
 			unlock, err := inv.lock(ctx, diskLock(name))
 			if err != nil {
 				return api.Disk{}, err

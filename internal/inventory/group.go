@@ -42,7 +42,7 @@ type member struct {
 	snapshots []*image         // Those that have been reserved.
 	failures  map[*image]error // Why the pool has not made one.
 	persists  []func() error
-	link      *poolConn // It keeps the pool open from the first step to the last.
+	conn      *poolConn // It keeps the pool open from the first step to the last.
 	storage   pool.Pool
 }
 
@@ -115,7 +115,7 @@ func (g *group) prepare(ctx context.Context, m *member) (err error) {
 	if err := g.inv.finishChanges(ctx, m.disk); err != nil {
 		return err
 	}
-	if m.link, m.storage, err = g.inv.usePool(ctx, m.disk.pool); err != nil {
+	if m.conn, m.storage, err = g.inv.usePool(ctx, m.disk.pool); err != nil {
 		return err
 	}
 	for _, id := range m.wanted {
@@ -130,8 +130,8 @@ func (g *group) prepare(ctx context.Context, m *member) (err error) {
 	}
 	// Test whether the filesystem is frozen. Deleting an absent file changes nothing, but blocks on a frozen
 	// filesystem, so the request fails here, before any I/O has been held.
-	if m.link.config.Kind == config.File {
-		err = m.link.call(ctx, func() error { return m.storage.Delete(m.wanted[0]) })
+	if m.conn.config.Kind == config.File {
+		err = m.conn.call(ctx, func() error { return m.storage.Delete(m.wanted[0]) })
 	}
 	if err != nil || m.disk.open == nil {
 		return err
@@ -226,8 +226,8 @@ func (g *group) finish(ctx context.Context) {
 					g.inv.abandon(img, m.failures[img])
 				}
 			}
-			if m.link != nil {
-				m.link.users.Done()
+			if m.conn != nil {
+				m.conn.users.Done()
 			}
 		})
 	}

@@ -50,12 +50,14 @@ func (r *hostRecord) satisfies(wanted *hostRecord) bool {
 // AddHost adds a host, which may then log in to the target that has the exports.
 func (inv *Inventory) AddHost(ctx context.Context, settings api.HostSettings) (api.Host, error) {
 	return inv.editHost(ctx, settings.Name, func(old *hostRecord) (*hostRecord, error) {
-		switch next := newHostRecord(settings); {
-		case old == nil:
+		next := newHostRecord(settings)
+		if old == nil {
 			return next, nil
-		case next.Validate() != nil:
-			return nil, next.Validate()
-		case !old.satisfies(next):
+		}
+		if err := next.Validate(); err != nil {
+			return nil, err
+		}
+		if !old.satisfies(next) {
 			return nil, api.Exists.Errorf("there is a host %q already, with other settings; change it with `iser-target host set`, or choose another name", old.Name)
 		}
 		return old, nil
@@ -152,9 +154,11 @@ func (inv *Inventory) saveHost(old, next *hostRecord) error {
 			return api.InUse.Errorf("the configuration shows a new initiator of the host %q a disk as LUN %d, which the export of %q would hide; remove that export first", next.Name, e.LUN, e.Image)
 		}
 	}
+	var err error
 	inv.mu.Lock()
-	err := api.TooLarge.Errorf("the server has %d hosts, which is its limit; remove some first", maxHosts)
-	if old != nil || len(inv.hosts) < maxHosts {
+	if old == nil && len(inv.hosts) >= maxHosts {
+		err = api.TooLarge.Errorf("the server has %d hosts, which is its limit; remove some first", maxHosts)
+	} else {
 		err = inv.claimInitiators(next)
 	}
 	inv.mu.Unlock()

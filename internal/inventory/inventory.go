@@ -61,7 +61,8 @@ type Inventory struct {
 	// that storage is answering.
 	restored atomic.Int64
 
-	// mu guards what follows, and the objects in it. It is never held across a call into storage or the server.
+	// mu guards what follows, and the objects in it. Once Start has read the records, it is never held across a
+	// call that can block.
 	mu         sync.Mutex
 	started    bool
 	file       fileObjects
@@ -110,10 +111,10 @@ func (inv *Inventory) Close() error {
 	for _, f := range inv.families {
 		images = append(images, f.images()...)
 	}
-	var links []*poolConn
+	var conns []*poolConn
 	for _, p := range inv.pools {
-		if p.link != nil {
-			links = append(links, p.link)
+		if p.conn != nil {
+			conns = append(conns, p.conn)
 		}
 	}
 	inv.mu.Unlock()
@@ -131,8 +132,8 @@ func (inv *Inventory) Close() error {
 	}
 	closing.Wait()
 	waitAtMost(stopTimeout, func() {
-		for _, link := range links {
-			<-link.closed
+		for _, conn := range conns {
+			<-conn.closed
 		}
 	})
 	return errors.Join(errs...)

@@ -15,6 +15,9 @@ func diskLock(name string) lockName { return lockName{"disk", name} }
 
 func hostLock(name string) lockName { return lockName{"host", name} }
 
+// allocatedLock is held while a pool is asked how much space an image takes. No other lock is taken with it.
+func allocatedLock(name string) lockName { return lockName{"size of the disk", name} }
+
 // lock waits for a lock until ctx ends. Any goroutine may unlock it.
 func (inv *Inventory) lock(ctx context.Context, name lockName) (unlock func(), err error) {
 	if ctx.Err() == nil { // A change that has been given up must not begin, even if the lock is free.

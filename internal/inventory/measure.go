@@ -28,21 +28,21 @@ type measurement struct {
 }
 
 // awaitMeasurement starts a measurement unless one is in progress, and waits until that has ended or is older than timeout.
-func (inv *Inventory) awaitMeasurement(ctx context.Context, link *poolConn, timeout time.Duration) {
+func (inv *Inventory) awaitMeasurement(ctx context.Context, conn *poolConn, timeout time.Duration) {
 	inv.mu.Lock()
-	if link.measurement == nil && link.ctx.Err() == nil {
-		link.measurement = &measurement{began: time.Now(), done: make(chan struct{})}
-		link.users.Go(func() { inv.measure(link) })
+	if conn.measurement == nil && conn.ctx.Err() == nil {
+		conn.measurement = &measurement{began: time.Now(), done: make(chan struct{})}
+		conn.users.Go(func() { inv.measure(conn) })
 	}
-	s := link.measurement
+	current := conn.measurement
 	inv.mu.Unlock()
-	if s == nil {
+	if current == nil {
 		return
 	}
 	select {
-	case <-s.done:
+	case <-current.done:
 	case <-ctx.Done():
-	case <-time.After(time.Until(s.began.Add(timeout))):
+	case <-time.After(time.Until(current.began.Add(timeout))):
 	}
 }
 
@@ -51,20 +51,20 @@ func (inv *Inventory) measureAll(ctx context.Context, timeout time.Duration) {
 	var measurements sync.WaitGroup
 	inv.mu.Lock()
 	for _, p := range inv.pools {
-		if link := p.link; link != nil {
-			measurements.Go(func() { inv.awaitMeasurement(ctx, link, timeout) })
+		if conn := p.conn; conn != nil {
+			measurements.Go(func() { inv.awaitMeasurement(ctx, conn, timeout) })
 		}
 	}
 	inv.mu.Unlock()
 	measurements.Wait()
 }
 
-// measure opens the pool if necessary, and records its space. Nothing else sets link.storage, so measure may read
+// measure opens the pool if necessary, and records its space. Nothing else sets conn.storage, so measure may read
 // it without the lock.
-func (inv *Inventory) measure(link *poolConn) {
-	storage, space, err := link.storage, pool.Space{}, error(nil)
+func (inv *Inventory) measure(conn *poolConn) {
+	storage, space, err := conn.storage, pool.Space{}, error(nil)
 	if storage == nil {
-		storage, err = inv.openPool(link.config)
+		storage, err = inv.openPool(conn.config)
 		if err != nil {
 			storage = nil
 		}
@@ -74,9 +74,9 @@ func (inv *Inventory) measure(link *poolConn) {
 	}
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
-	link.storage, link.space, link.fault = storage, space, err
-	close(link.measurement.done)
-	link.measurement = nil
+	conn.storage, conn.space, conn.fault = storage, space, err
+	close(conn.measurement.done)
+	conn.measurement = nil
 }
 
 // condition is a pool's health, as the log and the API's warnings report it.
@@ -90,28 +90,28 @@ const (
 )
 
 // condition returns how a pool is doing, and the warning for that. The caller holds the inventory's mu.
-func (l *poolConn) condition(now time.Time) (_ condition, warning string) {
-	total := float64(l.space.Allocated) + float64(l.space.Free)
+func (c *poolConn) condition(now time.Time) (_ condition, warning string) {
+	total := float64(c.space.Allocated) + float64(c.space.Free)
 	switch {
-	case l.measurement != nil && now.Sub(l.measurement.began) >= queryTimeout, l.storage == nil && l.fault == nil:
+	case c.measurement != nil && now.Sub(c.measurement.began) >= queryTimeout, c.storage == nil && c.fault == nil:
 		return unresponsive, "it does not answer; check its storage"
-	case l.fault != nil:
-		return unusable, l.fault.Error()
-	case total > 0 && 100*float64(l.space.Allocated) >= nearlyFullPercent*total:
+	case c.fault != nil:
+		return unusable, c.fault.Error()
+	case total > 0 && 100*float64(c.space.Allocated) >= nearlyFullPercent*total:
 		return nearlyFull, fmt.Sprintf("it is %d%% full, with %s free, and writes to its disks fail once it is full; add space, or delete disks or snapshots",
-			int(100*float64(l.space.Allocated)/total), cli.Size(l.space.Free).Rounded())
+			int(100*float64(c.space.Allocated)/total), cli.Size(c.space.Free).Rounded())
 	}
 	return healthy, ""
 }
 
 // logCondition logs a pool's condition if that has changed.
-func (inv *Inventory) logCondition(link *poolConn) {
+func (inv *Inventory) logCondition(conn *poolConn) {
 	inv.mu.Lock()
-	state, warning := link.condition(time.Now())
-	changed := state != link.warned
-	link.warned = state
+	state, warning := conn.condition(time.Now())
+	changed := state != conn.warned
+	conn.warned = state
 	inv.mu.Unlock()
-	name := zap.String("pool", link.config.Name)
+	name := zap.String("pool", conn.config.Name)
 	switch {
 	case !changed:
 	case state == healthy:

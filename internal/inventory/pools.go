@@ -20,7 +20,7 @@ const callsPerPool = 16
 // poolState is a pool that the configuration or a record names. The inventory's mu guards it.
 type poolState struct {
 	name string
-	link *poolConn // It is nil if the configuration lacks the pool.
+	conn *poolConn // It is nil if the configuration lacks the pool.
 	// changing says that a reload may be about to drop or move it.
 	changing    bool
 	images      map[*image]struct{} // In any phase.
@@ -34,7 +34,7 @@ type poolConn struct {
 	config config.Pool
 	slots  chan struct{} // It holds a token for each call.
 	// users counts the calls and open images that keep the storage open. Add to it only under the inventory's mu,
-	// and only while the link is still its pool's.
+	// and only while this is still its pool's connection.
 	users sync.WaitGroup
 	open  atomic.Int64 // The number of open images.
 
@@ -61,28 +61,28 @@ func (inv *Inventory) poolNamed(name string) *poolState {
 }
 
 // is reports whether a pool is configured, and of that kind. The caller holds mu.
-func (p *poolState) is(kind config.Kind) bool { return p.link != nil && p.link.config.Kind == kind }
+func (p *poolState) is(kind config.Kind) bool { return p.conn != nil && p.conn.config.Kind == kind }
 
 // outage returns why a pool cannot be used, or nil. The caller holds mu.
 func (p *poolState) outage() error {
-	switch link := p.link; {
-	case link == nil:
+	switch conn := p.conn; {
+	case conn == nil:
 		return api.Unavailable.Errorf("the configuration has no pool %q; add it again, and reload", p.name)
-	case link.fault != nil:
-		return api.Unavailable.Errorf("the pool %q cannot be used: %v", p.name, link.fault)
-	case link.storage == nil:
+	case conn.fault != nil:
+		return api.Unavailable.Errorf("the pool %q cannot be used: %v", p.name, conn.fault)
+	case conn.storage == nil:
 		return api.Unavailable.Errorf("the pool %q has not answered; check its storage", p.name)
 	}
 	return nil
 }
 
-// usePool returns a pool's storage, which stays open until the caller calls the link's users.Done.
+// usePool returns a pool's storage, which stays open until the caller calls users.Done on the connection.
 func (inv *Inventory) usePool(ctx context.Context, p *poolState) (*poolConn, pool.Pool, error) {
 	inv.mu.Lock()
-	link, isDown := p.link, p.outage() != nil
+	conn, isDown := p.conn, p.outage() != nil
 	inv.mu.Unlock()
-	if link != nil && isDown { // It may have recovered since its watcher last checked.
-		inv.awaitMeasurement(ctx, link, openTimeout)
+	if conn != nil && isDown { // It may have recovered since its watcher last checked.
+		inv.awaitMeasurement(ctx, conn, openTimeout)
 	}
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
@@ -92,32 +92,32 @@ func (inv *Inventory) usePool(ctx context.Context, p *poolState) (*poolConn, poo
 	if err := p.outage(); err != nil {
 		return nil, nil, err
 	}
-	p.link.users.Add(1)
-	return p.link, p.link.storage, nil
+	p.conn.users.Add(1)
+	return p.conn, p.conn.storage, nil
 }
 
 // onPool calls work with the pool's storage. ctx bounds only the wait for the pool; once work has begun, onPool
 // waits for it to return.
 func (inv *Inventory) onPool(ctx context.Context, p *poolState, work func(pool.Pool) error) error {
-	link, storage, err := inv.usePool(ctx, p)
+	conn, storage, err := inv.usePool(ctx, p)
 	if err != nil {
 		return err
 	}
-	defer link.users.Done()
-	return link.call(ctx, func() error { return work(storage) })
+	defer conn.users.Done()
+	return conn.call(ctx, func() error { return work(storage) })
 }
 
 // call runs work once the pool has room for another call, unless ctx ends first.
-func (l *poolConn) call(ctx context.Context, work func() error) error {
+func (c *poolConn) call(ctx context.Context, work func() error) error {
 	if ctx.Err() == nil {
 		select {
-		case l.slots <- struct{}{}:
-			defer func() { <-l.slots }()
+		case c.slots <- struct{}{}:
+			defer func() { <-c.slots }()
 			return work()
 		case <-ctx.Done():
 		}
 	}
-	return api.Unavailable.Errorf("the pool %q has not answered in time; check its storage, and ask again", l.config.Name)
+	return api.Unavailable.Errorf("the pool %q has not answered in time; check its storage, and ask again", c.config.Name)
 }
 
 // choosePool returns the pool for a disk that is no clone.
@@ -141,7 +141,7 @@ func (inv *Inventory) choosePool(name string) (string, error) {
 
 // configuredPools returns names, in order. The caller holds mu.
 func (inv *Inventory) configuredPools() []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(inv.pools)), func(name string) bool { return inv.pools[name].link == nil })
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(inv.pools)), func(name string) bool { return inv.pools[name].conn == nil })
 }
 
 // Pools lists the pools. One that does not answer in time has its last known sizes.
@@ -152,11 +152,11 @@ func (inv *Inventory) Pools(ctx context.Context) ([]api.Pool, error) {
 	pools := []api.Pool{}
 	for _, name := range inv.configuredPools() {
 		p := inv.pools[name]
-		kind, space := "folder", p.link.space
+		kind, space := "folder", p.conn.space
 		if p.is(config.RBD) {
 			kind = "ceph"
 		}
-		_, warning := p.link.condition(time.Now())
+		_, warning := p.conn.condition(time.Now())
 		pools = append(pools, api.Pool{
 			Name: name, Kind: kind, Snapshots: space.Snapshots, Allocated: space.Allocated, Free: space.Free, Provisioned: p.provisioned, Warning: warning,
 		})
@@ -168,10 +168,10 @@ func (inv *Inventory) Pools(ctx context.Context) ([]api.Pool, error) {
 func (inv *Inventory) poolWarnings(p *poolState) []string {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
-	if p.link == nil {
+	if p.conn == nil {
 		return nil
 	}
-	if state, warning := p.link.condition(time.Now()); state == nearlyFull {
+	if state, warning := p.conn.condition(time.Now()); state == nearlyFull {
 		return []string{fmt.Sprintf("the pool %q: %s", p.name, warning)}
 	}
 	return nil

@@ -68,7 +68,7 @@ func (inv *Inventory) Disk(ctx context.Context, name string) (api.Disk, error) {
 func (inv *Inventory) allocated(ctx context.Context, img *image) (int64, error) {
 	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
-	unlock, err := inv.lock(ctx, lockName{"size of the disk", img.id.String()})
+	unlock, err := inv.lock(ctx, allocatedLock(img.id.String()))
 	if err != nil {
 		return 0, err
 	}

@@ -35,9 +35,9 @@ func (inv *Inventory) BeginReload(plan *config.Plan, force bool) (*Reload, error
 	for i, c := range plan.Pools {
 		kept[c.Name] = true
 		switch p := inv.pools[c.Name]; {
-		case p == nil || p.link == nil:
+		case p == nil || p.conn == nil:
 			r.joining, r.Changes = append(r.joining, c), append(r.Changes, fmt.Sprintf("added the pool %q", c.Name))
-		case p.link.config == c:
+		case p.conn.config == c:
 		case p.isInUse():
 			return nil, plan.Explain(config.Key{"pool", i, "path"}.Errorf("the pool %q has disks, so its place and settings cannot change while the server runs; put them back, or restart", c.Name))
 		default:
@@ -64,7 +64,7 @@ func (inv *Inventory) BeginReload(plan *config.Plan, force bool) (*Reload, error
 // isInUse reports whether a pool has disks, and they can be found at its configured path. If they cannot, a reload
 // may correct the path. The caller must hold mu.
 func (p *poolState) isInUse() bool {
-	return p.link.open.Load() > 0 || len(p.images) > 0 && p.outage() == nil && len(p.unfinished) == 0
+	return p.conn.open.Load() > 0 || len(p.images) > 0 && p.outage() == nil && len(p.unfinished) == 0
 }
 
 // Abandon leaves the pools as they are.
@@ -81,7 +81,7 @@ func (r *Reload) Abandon() {
 // attention.
 func (r *Reload) Commit(ctx context.Context) (warnings []string) {
 	inv, file := r.inv, r.file
-	var links []*poolConn
+	var conns []*poolConn
 	inv.mu.Lock()
 	sameRules := slices.EqualFunc(inv.file.exportTarget.Access, file.exportTarget.Access, showsTheSame)
 	for lun := range inv.file.luns {
@@ -91,18 +91,18 @@ func (r *Reload) Commit(ctx context.Context) (warnings []string) {
 	}
 	inv.file, inv.nextFile = file, nil
 	for _, p := range r.leaving {
-		p.link.drop()
-		p.link, p.changing = nil, false
+		p.conn.drop()
+		p.conn, p.changing = nil, false
 	}
 	for _, c := range r.joining {
-		links = append(links, inv.connect(c))
+		conns = append(conns, inv.connect(c))
 	}
 	inv.mu.Unlock()
-	inv.awaitRestored(ctx, links)
+	inv.awaitRestored(ctx, conns)
 
 	inv.mu.Lock()
 	for _, name := range inv.configuredPools() {
-		if _, warning := inv.pools[name].link.condition(time.Now()); warning != "" {
+		if _, warning := inv.pools[name].conn.condition(time.Now()); warning != "" {
 			warnings = append(warnings, fmt.Sprintf("the pool %q: %s", name, warning))
 		}
 	}
@@ -115,7 +115,7 @@ func (inv *Inventory) missingPoolWarnings() (warnings []string) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
 	for _, name := range slices.Sorted(maps.Keys(inv.pools)) {
-		if p := inv.pools[name]; p.link == nil && len(p.images) > 0 {
+		if p := inv.pools[name]; p.conn == nil && len(p.images) > 0 {
 			warnings = append(warnings, fmt.Sprintf("the configuration has no pool %q, and %d disks and snapshots are in it; add it again, and reload", name, len(p.images)))
 		}
 	}

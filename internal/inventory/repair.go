@@ -23,39 +23,39 @@ const (
 	repairsPerPool = callsPerPool / 2
 )
 
-// connect gives a pool a link, whose watcher opens it. The caller holds mu.
+// connect gives a pool a connection, and starts the watcher that opens it. The caller holds mu.
 func (inv *Inventory) connect(c config.Pool) *poolConn {
 	p := inv.poolNamed(c.Name)
-	link := &poolConn{config: c, slots: make(chan struct{}, callsPerPool), closed: make(chan struct{}), restored: make(chan struct{})}
-	link.ctx, link.drop = context.WithCancel(inv.ctx)
-	p.link = link
-	go inv.watch(p, link)
-	return link
+	conn := &poolConn{config: c, slots: make(chan struct{}, callsPerPool), closed: make(chan struct{}), restored: make(chan struct{})}
+	conn.ctx, conn.drop = context.WithCancel(inv.ctx)
+	p.conn = conn
+	go inv.watch(p, conn)
+	return conn
 }
 
-// watch measures a pool and repairs its images for as long as the link is the pool's, and then closes it.
-func (inv *Inventory) watch(p *poolState, link *poolConn) {
-	defer close(link.closed)
+// watch measures a pool and repairs its images until the connection is dropped, and then closes that.
+func (inv *Inventory) watch(p *poolState, conn *poolConn) {
+	defer close(conn.closed)
 	repairs := make(chan struct{}, repairsPerPool)
-	for first := true; link.ctx.Err() == nil; first = false {
-		inv.awaitMeasurement(link.ctx, link, openTimeout)
-		inv.logCondition(link)
+	for first := true; conn.ctx.Err() == nil; first = false {
+		inv.awaitMeasurement(conn.ctx, conn, openTimeout)
+		inv.logCondition(conn)
 		images := inv.dueForRepair(p)
-		round := inv.startRepairs(link, images, repairs, first)
+		round := inv.startRepairs(conn, images, repairs, first)
 		if first {
 			go func() {
 				round.Wait()
-				close(link.restored)
+				close(conn.restored)
 			}()
 		}
 		select {
-		case <-link.ctx.Done():
+		case <-conn.ctx.Done():
 		case <-time.After(watchInterval + time.Duration(len(images))*repairCost):
 		}
 	}
-	link.users.Wait()
-	if link.storage != nil {
-		if err := link.storage.Close(); err != nil {
+	conn.users.Wait()
+	if conn.storage != nil {
+		if err := conn.storage.Close(); err != nil {
 			inv.log.Error("a pool did not close cleanly", zap.String("pool", p.name), zap.Error(err))
 		}
 	}
@@ -72,7 +72,7 @@ func (inv *Inventory) dueForRepair(p *poolState) []*image {
 
 // startRepairs starts to repair images, as many at a time as the semaphore repairs allows. If no repair ends for
 // openTimeout, it leaves the rest to the next round, so that the watcher keeps measuring the pool.
-func (inv *Inventory) startRepairs(link *poolConn, images []*image, repairs chan struct{}, first bool) *sync.WaitGroup {
+func (inv *Inventory) startRepairs(conn *poolConn, images []*image, repairs chan struct{}, first bool) *sync.WaitGroup {
 	round, byDisk := new(sync.WaitGroup), map[string][]*image{}
 	for _, img := range images {
 		byDisk[img.id.Disk] = append(byDisk[img.id.Disk], img)
@@ -80,7 +80,7 @@ func (inv *Inventory) startRepairs(link *poolConn, images []*image, repairs chan
 	for disk, images := range byDisk {
 		select {
 		case repairs <- struct{}{}:
-		case <-link.ctx.Done():
+		case <-conn.ctx.Done():
 			return round
 		case <-time.After(openTimeout):
 			return round
@@ -92,7 +92,7 @@ func (inv *Inventory) startRepairs(link *poolConn, images []*image, repairs chan
 			if unlock := inv.locks.TryLock(diskLock(disk)); unlock != nil { // If a change has it, the next round tries again.
 				defer unlock()
 				for _, img := range images {
-					inv.repair(link.ctx, img)
+					inv.repair(conn.ctx, img)
 					if first {
 						inv.restored.Add(1)
 					}

@@ -18,20 +18,20 @@ import (
 // The server has an image only while that has exports. One whose storage cannot be opened is served
 // without a backend, so that its hosts keep their devices and find it not ready.
 //
-// The functions in this file need the lock of the image's disk. They give the server the inventory's own
-// context, so that each change to the server has a known outcome before the lock is released.
+// The functions in this file need the lock of the image's disk. They set and remove the server's disks with the
+// inventory's own context, not the request's, so that the outcome is known before the lock is released.
 
 // openImage is a backend, which keeps its pool from being closed.
 type openImage struct {
 	backend backend.Backend
-	link    *poolConn
+	conn    *poolConn
 }
 
 // close closes the backend. It waits without a timeout until the pool has room for another call.
 func (o *openImage) close() error {
-	defer o.link.users.Done()
-	defer o.link.open.Add(-1)
-	return o.link.call(context.Background(), o.backend.Close)
+	defer o.conn.users.Done()
+	defer o.conn.open.Add(-1)
+	return o.conn.call(context.Background(), o.backend.Close)
 }
 
 // backend returns nil unless the image is open.
@@ -53,27 +53,27 @@ func (inv *Inventory) openStorage(ctx context.Context, img *image) error {
 	if err := descriptors.CheckSpare(); err != nil {
 		return fmt.Errorf("cannot open the %s: %w", describe(img.id), err)
 	}
-	link, storage, err := inv.usePool(ctx, img.pool)
+	conn, storage, err := inv.usePool(ctx, img.pool)
 	if err != nil {
 		return err
 	}
-	open, size := &openImage{link: link}, int64(0)
-	err = link.call(ctx, func() (err error) {
+	open, size := &openImage{conn: conn}, int64(0)
+	err = conn.call(ctx, func() (err error) {
 		if open.backend, err = storage.Open(img.id); err == nil {
 			size = open.backend.Size()
 		}
 		return err
 	})
 	if err != nil {
-		link.users.Done()
+		conn.users.Done()
 		return err
 	}
-	link.open.Add(1)
+	conn.open.Add(1)
 	switch r := img.record; {
 	case size < r.Size-r.Size%sectorSize: // It may be a copy that is still being written.
 		err = fmt.Errorf("the storage of the %s has %v in place of %v; restore it, or extend it to that size", describe(img.id), cli.Size(size), cli.Size(r.Size))
-	// A growth succeeded after its error, or someone extended the file.
 	case size-size%int64(r.BlockSize) > r.Size && size <= maxSize:
+		// The pool reported a failed growth that took effect anyway, or someone extended the file. Hosts will see this size.
 		r.Size = size - size%int64(r.BlockSize)
 		err = inv.saveImage(img, r)
 	}

@@ -29,14 +29,14 @@ func (inv *Inventory) Start(ctx context.Context, server *target.Server, plan *co
 	if err := inv.announceAll(); err != nil {
 		return err
 	}
-	var links []*poolConn
+	var conns []*poolConn
 	inv.mu.Lock()
 	for _, c := range plan.Pools {
-		links = append(links, inv.connect(c))
+		conns = append(conns, inv.connect(c))
 	}
 	inv.started = true
 	inv.mu.Unlock()
-	inv.awaitRestored(ctx, links)
+	inv.awaitRestored(ctx, conns)
 	for _, warning := range inv.missingPoolWarnings() {
 		inv.log.Error("disks are not served", zap.String("reason", warning))
 	}
@@ -174,14 +174,14 @@ func (inv *Inventory) announceAll() error {
 }
 
 // awaitRestored waits until the watchers have tried each image, or have tried none for openTimeout.
-func (inv *Inventory) awaitRestored(ctx context.Context, links []*poolConn) {
+func (inv *Inventory) awaitRestored(ctx context.Context, conns []*poolConn) {
 	check := time.NewTicker(openTimeout / 10)
 	defer check.Stop()
 	restored, since := inv.restored.Load(), time.Now()
-	for len(links) > 0 && time.Since(since) < openTimeout {
+	for len(conns) > 0 && time.Since(since) < openTimeout {
 		select {
-		case <-links[0].restored:
-			links = links[1:]
+		case <-conns[0].restored:
+			conns = conns[1:]
 		case <-ctx.Done():
 			return
 		case now := <-check.C:
@@ -203,7 +203,7 @@ func (inv *Inventory) checkAnyPoolOpens(plan *config.Plan) error {
 	}
 	var refusal error
 	for i, c := range plan.Pools {
-		fault := inv.pools[c.Name].link.fault
+		fault := inv.pools[c.Name].conn.fault
 		if fault == nil {
 			return nil
 		}

@@ -51,16 +51,16 @@ type testServer struct {
 }
 
 // prepareTestServer returns a server that has yet to start, with the pools "default" and "other".
-func prepareTestServer(t testing.TB) *testServer { return prepareSiteIn(t, rig.MemoryDir(t)) }
+func prepareTestServer(t testing.TB) *testServer { return prepareTestServerIn(t, rig.MemoryDir(t)) }
 
 // testServerOnXFS starts a server that has all its files on one filesystem of 1 GiB.
 func testServerOnXFS(t testing.TB) *testServer {
-	s := prepareSiteIn(t, rig.NewFilesystem(t, "xfs").Dir)
+	s := prepareTestServerIn(t, rig.NewFilesystem(t, "xfs").Dir)
 	s.start()
 	return s
 }
 
-func prepareSiteIn(t testing.TB, dir string) *testServer {
+func prepareTestServerIn(t testing.TB, dir string) *testServer {
 	s := &testServer{t: t, ctx: t.Context(), dir: dir, stop: func() {}}
 	for _, name := range []string{"pool", "other"} {
 		rig.Check(t, os.Mkdir(s.path(name), 0o700))
@@ -227,7 +227,7 @@ func (s *testServer) awaitSummary(want string) {
 			s.t.Logf("got:\n%swant:\n%s", got, want)
 		}
 	}()
-	rig.Eventually(s.t, "the testServer is as described", func() bool {
+	rig.Eventually(s.t, "the server is as described", func() bool {
 		got = s.summary()
 		return got == want
 	})
