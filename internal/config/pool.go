@@ -37,10 +37,16 @@ type poolPlace struct {
 
 var plainName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$`)
 
-// checkName checks the name of a pool or a token, which appear in URLs, logs and metrics.
+// NameRule says how to write a name that [IsName] accepts.
+const NameRule = "use 1 to 100 letters, digits, '.', '_' and '-', and start with a letter or a digit"
+
+// IsName reports whether a pool, a token or an object of the API may have a name. Names appear in URLs, logs and
+// metrics, and in the names of files, so one has no slash and does not start with a dot.
+func IsName(name string) bool { return plainName.MatchString(name) }
+
 func (p *planner) checkName(key Key, name string) {
-	if !plainName.MatchString(name) {
-		p.fail(key, "%.120q is not a name; use 1 to 100 letters, digits, '.', '_' and '-', and start with a letter or a digit", name)
+	if !IsName(name) {
+		p.fail(key, "%.120q is not a name; %s", name, NameRule)
 	}
 }
 

@@ -2,9 +2,9 @@ package inventory
 
 import (
 	"fmt"
-	"regexp"
 	"strings"
 
+	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/pool"
 	"github.com/goiser/goiser/target/api"
 )
@@ -20,12 +20,9 @@ const (
 	maxSecret     = 1024
 )
 
-// A name is part of a file's name, so it has no slash and does not start with a dot.
-var namePattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$`)
-
 func checkName(kind, name string) error {
-	if !namePattern.MatchString(name) {
-		return api.Invalid.Errorf("%.120q is not a name for a %s; use 1 to 100 letters, digits, '.', '_' and '-', and start with a letter or a digit", name, kind)
+	if !config.IsName(name) {
+		return api.Invalid.Errorf("%.120q is not a name for a %s; %s", name, kind, config.NameRule)
 	}
 	return nil
 }

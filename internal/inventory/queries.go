@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"slices"
 
+	"github.com/goiser/goiser/internal/config"
 	"github.com/goiser/goiser/internal/pool"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/api"
@@ -24,7 +25,7 @@ func (inv *Inventory) Disks(context.Context) ([]api.Disk, error) {
 		}
 	}
 	for id, err := range inv.unreadable {
-		if id.folder == imageFolder && namePattern.MatchString(id.name) {
+		if id.folder == imageFolder && config.IsName(id.name) {
 			disks = append(disks, api.Disk{Name: id.name, Owner: api.OwnerAPI, Health: string(target.HealthMissing), Reason: err.Error(), Exports: []api.Export{}})
 		}
 	}
