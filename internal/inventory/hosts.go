@@ -50,12 +50,14 @@ func (r *hostRecord) satisfies(wanted *hostRecord) bool {
 // AddHost adds a host, which may then log in to the target that has the exports.
 func (inv *Inventory) AddHost(ctx context.Context, settings api.HostSettings) (api.Host, error) {
 	return inv.editHost(ctx, settings.Name, func(old *hostRecord) (*hostRecord, error) {
-		switch next := newHostRecord(settings); {
-		case old == nil:
+		next := newHostRecord(settings)
+		if old == nil {
 			return next, nil
-		case next.Validate() != nil:
-			return nil, next.Validate()
-		case !old.satisfies(next):
+		}
+		if err := next.Validate(); err != nil {
+			return nil, err
+		}
+		if !old.satisfies(next) {
 			return nil, api.Exists.Errorf("there is a host %q already, with other settings; change it with `iser-target host set`, or choose another name", old.Name)
 		}
 		return old, nil
@@ -126,7 +128,7 @@ func (inv *Inventory) editHost(ctx context.Context, name string, edit func(old *
 		}
 		err = inv.server.SetHost(ctx, next.served())
 		inv.replaceHost(name, old, next) // Only now may another host take an initiator name that this one had.
-		view := inv.hostView(next)
+		view := inv.view().host(next)
 		view.Warnings = slices.Concat(next.Limit.warnings(), warnOfLostInitiators(old, next, len(view.Exports)))
 		return view, err
 	})
@@ -152,9 +154,11 @@ func (inv *Inventory) saveHost(old, next *hostRecord) error {
 			return api.InUse.Errorf("the configuration shows a new initiator of the host %q a disk as LUN %d, which the export of %q would hide; remove that export first", next.Name, e.LUN, e.Image)
 		}
 	}
+	var err error
 	inv.mu.Lock()
-	err := api.TooLarge.Errorf("the server has %d hosts, which is its limit; remove some first", maxHosts)
-	if old != nil || len(inv.hosts) < maxHosts {
+	if old == nil && len(inv.hosts) >= maxHosts {
+		err = api.TooLarge.Errorf("the server has %d hosts, which is its limit; remove some first", maxHosts)
+	} else {
 		err = inv.claimInitiators(next)
 	}
 	inv.mu.Unlock()
@@ -208,9 +212,9 @@ func (inv *Inventory) Hosts(context.Context) ([]api.Host, error) {
 	inv.mu.Lock()
 	records, file := maps.Clone(inv.hosts), inv.file
 	inv.mu.Unlock()
-	hosts := []api.Host{}
+	hosts, view := []api.Host{}, inv.view()
 	for _, h := range records {
-		hosts = append(hosts, inv.hostView(h))
+		hosts = append(hosts, view.host(h))
 	}
 	for _, h := range file.hosts {
 		if records[h.Name] == nil {
@@ -225,7 +229,7 @@ func (inv *Inventory) Hosts(context.Context) ([]api.Host, error) {
 func (inv *Inventory) Host(_ context.Context, name string) (api.Host, error) {
 	h, err := inv.findHost(name)
 	if h != nil {
-		return inv.hostView(h), nil
+		return inv.view().host(h), nil
 	}
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
@@ -233,11 +237,4 @@ func (inv *Inventory) Host(_ context.Context, name string) (api.Host, error) {
 		return fromFile, nil
 	}
 	return api.Host{}, cmp.Or(err, checkName("host", name), errNoHost(name))
-}
-
-func (inv *Inventory) hostView(h *hostRecord) api.Host {
-	return api.Host{
-		Name: h.Name, Owner: api.OwnerAPI, Initiators: slices.Clone(h.Initiators), Networks: append([]netip.Prefix{}, h.Networks...),
-		CHAPUser: h.CHAP.User, MutualCHAPUser: h.MutualCHAP.User, Limit: api.Limit(h.Limit), Exports: inv.exportViews(inv.exportsTo(h.Name)),
-	}
 }

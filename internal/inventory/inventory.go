@@ -18,6 +18,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goiser/goiser/internal/config"
+	"github.com/goiser/goiser/internal/keylock"
 	"github.com/goiser/goiser/internal/pool"
 	"github.com/goiser/goiser/target"
 	"github.com/goiser/goiser/target/api"
@@ -44,7 +45,7 @@ type Inventory struct {
 	log       *zap.Logger
 	fileDisks FileDisks
 	openPool  func(config.Pool) (pool.Pool, error)
-	locks     locks
+	locks     keylock.Set[lockName]
 
 	// Start sets these.
 	server *target.Server
@@ -60,10 +61,12 @@ type Inventory struct {
 	// that storage is answering.
 	restored atomic.Int64
 
-	// mu guards what follows, and the objects in it. It is never held across a call into storage or the server.
+	// mu guards what follows, and the objects in it. Once Start has read the records, it is never held across a
+	// call that can block.
 	mu         sync.Mutex
 	started    bool
 	file       fileObjects
+	nextFile   *fileObjects // What a reload in progress will make file, or nil.
 	pools      map[string]*poolState
 	families   map[string]*family // By the disk's name.
 	imageCount int
@@ -77,9 +80,8 @@ type Inventory struct {
 func New(options Options) *Inventory {
 	inv := &Inventory{
 		log: options.Logger, fileDisks: options.FileDisks, openPool: options.OpenPool,
-		locks: locks{held: map[lockName]chan struct{}{}}, unreadable: map[recordID]error{},
 		pools: map[string]*poolState{}, families: map[string]*family{}, hosts: map[string]*hostRecord{}, initiators: map[string]string{},
-		exports: newExportIndex(), freed: newFreedLUNs(),
+		exports: newExportIndex(), freed: newFreedLUNs(), unreadable: map[recordID]error{},
 	}
 	inv.ctx, inv.stop = context.WithCancelCause(context.Background())
 	return inv
@@ -109,10 +111,10 @@ func (inv *Inventory) Close() error {
 	for _, f := range inv.families {
 		images = append(images, f.images()...)
 	}
-	var links []*poolConn
+	var conns []*poolConn
 	for _, p := range inv.pools {
-		if p.link != nil {
-			links = append(links, p.link)
+		if p.conn != nil {
+			conns = append(conns, p.conn)
 		}
 	}
 	inv.mu.Unlock()
@@ -120,7 +122,7 @@ func (inv *Inventory) Close() error {
 	errs := make([]error, len(images))
 	var closing sync.WaitGroup
 	for i, img := range images {
-		if unlock := inv.locks.try(diskLock(img.id.Disk)); unlock != nil {
+		if unlock := inv.locks.TryLock(diskLock(img.id.Disk)); unlock != nil {
 			if open := img.open; open != nil {
 				img.open = nil
 				closing.Go(func() { errs[i] = open.close() })
@@ -130,8 +132,8 @@ func (inv *Inventory) Close() error {
 	}
 	closing.Wait()
 	waitAtMost(stopTimeout, func() {
-		for _, link := range links {
-			<-link.closed
+		for _, conn := range conns {
+			<-conn.closed
 		}
 	})
 	return errors.Join(errs...)

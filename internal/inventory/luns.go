@@ -29,7 +29,7 @@ const (
 type freedLUNs struct {
 	byHost      map[string]map[uint16]time.Time
 	byInitiator map[string]map[uint16]time.Time // By folded name.
-	// forAll has the LUNs that a reload has taken from disks of the configuration. They count for every host.
+	// forAll has the LUNs of the configuration that a reload may have taken from some host. They count for every host.
 	forAll map[uint16]time.Time
 	swept  time.Time // When forgetFreed last looked.
 }
@@ -88,7 +88,7 @@ func (inv *Inventory) forgetFreed() {
 
 // forgetFreedOf does that for one host. If a change holds the host's lock, it leaves the host for the next time.
 func (inv *Inventory) forgetFreedOf(host string) {
-	unlock := inv.locks.try(hostLock(host))
+	unlock := inv.locks.TryLock(hostLock(host))
 	if unlock == nil {
 		return
 	}
@@ -135,6 +135,10 @@ func (inv *Inventory) chooseLUN(h *hostRecord) (uint16, error) {
 	}
 	lun, found := pickLUN(time.Now(), func(lun uint16) (freed time.Time, usable bool) {
 		if taken[lun] != nil || len(inv.unreadable) > 0 && inv.unreadable[exportID(h.Name, lun)] != nil {
+			return freed, false
+		}
+		// During a reload the server may have either configuration, so it may just have shown or freed this LUN.
+		if inv.nextFile != nil && (inv.file.luns[lun] || inv.nextFile.luns[lun]) {
 			return freed, false
 		}
 		for _, history := range histories {
