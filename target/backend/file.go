@@ -9,6 +9,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // File is a Backend on a regular file or a block device.
@@ -221,11 +223,7 @@ func (f *File) Close() error {
 
 // call makes a system call that package os lacks, the way that os would.
 func (f *File) call(name string, syscall func(fd int) error) error {
-	for {
-		if err := syscall(int(f.fd)); !errors.Is(err, unix.EINTR) {
-			return f.wrap(name, err)
-		}
-	}
+	return f.wrap(name, storagefile.RetryInterrupted(func() error { return syscall(int(f.fd)) }))
 }
 
 func (f *File) wrap(op string, err error) error {
