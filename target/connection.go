@@ -18,7 +18,7 @@ import (
 
 var (
 	errLoggedOut    = errors.New("the initiator logged out")
-	errRevoked      = errors.New("a change took away the initiator's access, or its portal")
+	errRevoked      = errors.New("a change took away the initiator's access, the secret that it logged in with, or its portal")
 	errLoginTimeout = fmt.Errorf("no login within %v", loginTimeout)
 )
 

@@ -145,6 +145,9 @@ func showHost(w io.Writer, h api.Host) {
 	display.Field(w, "networks", formatNetworks(h.Networks))
 	display.Field(w, "CHAP user", h.CHAPUser)
 	display.Field(w, "mutual CHAP user", h.MutualCHAPUser)
+	if h.AcceptsPreviousSecret {
+		display.Field(w, "previous secret", "still accepted")
+	}
 	display.Field(w, "limit", display.Limit(h.Limit))
 	showExportsBelow(w, h.Exports)
 }

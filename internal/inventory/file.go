@@ -81,6 +81,7 @@ func withRule(h api.Host, rule target.Rule, fromAnywhere bool) api.Host {
 		h = api.Host{Name: rule.Initiator, Owner: api.OwnerFile, Initiators: []string{rule.Initiator}, Exports: []api.Export{}}
 	}
 	h.CHAPUser, h.MutualCHAPUser = cmp.Or(h.CHAPUser, rule.CHAP.User), cmp.Or(h.MutualCHAPUser, rule.MutualCHAP.User)
+	h.AcceptsPreviousSecret = h.AcceptsPreviousSecret || rule.PreviousCHAP.User != ""
 	h.Limit = cmp.Or(h.Limit, api.Limit(rule.Limit))
 	if fromAnywhere {
 		h.Networks = []netip.Prefix{}

@@ -72,7 +72,8 @@ func (v viewer) snapshot(img *image) api.Snapshot {
 func (v viewer) host(h *hostRecord) api.Host {
 	return api.Host{
 		Name: h.Name, Owner: api.OwnerAPI, Initiators: slices.Clone(h.Initiators), Networks: append([]netip.Prefix{}, h.Networks...),
-		CHAPUser: h.CHAP.User, MutualCHAPUser: h.MutualCHAP.User, Limit: api.Limit(h.Limit), Exports: v.exports(v.inv.exportsTo(h.Name)),
+		CHAPUser: h.CHAP.User, MutualCHAPUser: h.MutualCHAP.User, AcceptsPreviousSecret: h.PreviousCHAP.User != "",
+		Limit: api.Limit(h.Limit), Exports: v.exports(v.inv.exportsTo(h.Name)),
 	}
 }
 

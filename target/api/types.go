@@ -143,8 +143,10 @@ type Host struct {
 	Networks       []netip.Prefix `json:"networks"`
 	CHAPUser       string         `json:"chap_user,omitempty"`
 	MutualCHAPUser string         `json:"mutual_chap_user,omitempty"`
-	Limit          Limit          `json:"limit"`
-	Exports        []Export       `json:"exports"`
+	// AcceptsPreviousSecret says that a change of secret is under way, so that the old one still gets in.
+	AcceptsPreviousSecret bool     `json:"accepts_previous_secret,omitempty"`
+	Limit                 Limit    `json:"limit"`
+	Exports               []Export `json:"exports"`
 	// Warnings are about the change that returned the host.
 	Warnings []string `json:"warnings,omitempty"`
 }
