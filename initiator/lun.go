@@ -45,7 +45,7 @@ func (s *session) listLUNs(ctx context.Context) (addresses []uint64) {
 	return addresses
 }
 
-// missingLUN returns the error for a LUN with no disk, which names the LUNs to try.
+// missingLUN returns the error for a LUN with no disk, which names those that have one.
 func (s *session) missingLUN(ctx context.Context) error {
 	const mostNamed = 16
 	var others []string
@@ -54,12 +54,12 @@ func (s *session) missingLUN(ctx context.Context) error {
 			others = append(others, strconv.Itoa(int(lun)))
 		}
 	}
-	remedy := "add one on the target, and map it to this initiator"
+	remedy := "give this initiator one on the target, as `iser-target export add` does"
 	if len(others) > mostNamed {
 		others = append(others[:mostNamed], "...")
 	}
 	if len(others) > 0 {
-		remedy = "try one of its others: " + strings.Join(others, ", ")
+		remedy = "check the URL against the LUNs of its other disks: " + strings.Join(others, ", ")
 	}
 	return fmt.Errorf("%w: the target has no disk at LUN %d; %s", ErrNoLUN, s.path.url.LUN, remedy)
 }
