@@ -1,7 +1,6 @@
 package target
 
 import (
-	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -64,12 +63,20 @@ func (s *session) awaitDisks(deadline time.Time) {
 		}
 		s.trimBuffers()
 		s.nexus.Channel().SubmitAll()
-		waiting := slices.ContainsFunc(s.tasks, func(t *task) bool { return t != nil && t.stage == running })
-		if !waiting || !deadline.IsZero() && time.Now().After(deadline) {
+		if !s.hasRunningTask() || !deadline.IsZero() && time.Now().After(deadline) {
 			return
 		}
 		s.member.Await(deadline)
 	}
+}
+
+func (s *session) hasRunningTask() bool {
+	for t := range s.eachTask {
+		if t.stage == running {
+			return true
+		}
+	}
+	return false
 }
 
 func (s *session) dropTask(t *task) {

@@ -28,12 +28,12 @@ func attachments() attach.Store { return attach.NewStore(cli.StateDir()) }
 type attachFlags struct {
 	conn                           connection
 	request                        attach.Request
-	fenceAfter                     timeoutOrNever
+	fenceAfter                     cli.Timeout
 	foreground, background, asJSON bool
 }
 
 func attachCommand() *cobra.Command {
-	f := attachFlags{fenceAfter: timeoutOrNever(time.Minute)}
+	f := attachFlags{fenceAfter: cli.Timeout(time.Minute)}
 	cmd := &cobra.Command{
 		Use:   "attach URL...",
 		Short: "Make a remote disk a block device",

@@ -28,7 +28,7 @@ type connection struct {
 	registration, polling, logLevel string
 	isid                            isid
 	depth                           int
-	failAfter                       timeoutOrNever
+	failAfter                       cli.Timeout
 	loginTimeout, commandTimeout    time.Duration
 }
 
@@ -46,7 +46,7 @@ func (c *connection) addLoginFlags(cmd *cobra.Command) {
 // addFlags adds all the flags. A command that has its own --depth defines it first.
 func (c *connection) addFlags(cmd *cobra.Command, failAfter time.Duration) {
 	c.addLoginFlags(cmd)
-	c.failAfter = timeoutOrNever(failAfter)
+	c.failAfter = cli.Timeout(failAfter)
 	flags := cmd.Flags()
 	flags.Var(&c.isid, "isid", "the session's identifier, 12 hex digits; reservations belong to it and the name")
 	flags.StringVar(&c.registration, "registration", string(regpool.Window), "the `strategy` by which iSER opens buffers to the target: window, type1-window, per-command or static")

@@ -45,7 +45,7 @@ went to standard output.`,
 	flags := cmd.Flags()
 	flags.Var((*cli.Size)(&options.Offset), "offset", "start at this byte of the remote disk, or of both")
 	flags.Var(&length, "length", "copy this many bytes (default: to the end of the source)")
-	flags.BoolVar(&options.Verify, "verify", false, "read the destination back afterwards, and compare")
+	flags.BoolVar(&options.Verify, "verify", false, "read the destination back afterwards, and fail if it differs")
 	flags.BoolVar(&options.WriteZeros, "write-zeros", false, "write zeros as data, so that the destination is fully allocated")
 	conn.addFlags(cmd, oneShotFailAfter)
 	return cmd

@@ -6,7 +6,6 @@ import (
 	"fmt"
 
 	"github.com/goiser/goiser/internal/config"
-	"github.com/goiser/goiser/internal/storagefile"
 )
 
 // certificates holds the contents of the API's certificate files. A part that cannot be used is nil, and its error
@@ -28,18 +27,8 @@ func readCertificates(settings config.API) (c certificates) {
 	} else {
 		c.server = &server
 	}
-	if settings.ClientCAFile == "" {
-		return c
-	}
-	authorities := x509.NewCertPool()
-	text, err := storagefile.ReadFile(settings.ClientCAFile)
-	switch {
-	case err != nil:
-		c.authoritiesErr = err
-	case !authorities.AppendCertsFromPEM(text):
-		c.authoritiesErr = fmt.Errorf("%s holds no certificate in PEM format", settings.ClientCAFile)
-	default:
-		c.authorities = authorities
+	if settings.ClientCAFile != "" {
+		c.authorities, c.authoritiesErr = settings.ReadClientCA()
 	}
 	return c
 }

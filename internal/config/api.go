@@ -3,6 +3,7 @@ package config
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"fmt"
 	"strings"
 
 	"github.com/goiser/goiser/internal/storagefile"
@@ -35,6 +36,19 @@ func (a API) ReadCertificate() (tls.Certificate, error) {
 		return tls.Certificate{}, err
 	}
 	return tls.X509KeyPair(certificate, key)
+}
+
+// ReadClientCA reads the authorities that sign clients' certificates. It too can block for ever.
+func (a API) ReadClientCA() (*x509.CertPool, error) {
+	text, err := storagefile.ReadFile(a.ClientCAFile)
+	if err != nil {
+		return nil, err
+	}
+	authorities := x509.NewCertPool()
+	if !authorities.AppendCertsFromPEM(text) {
+		return nil, fmt.Errorf("%s holds no certificate in PEM format", a.ClientCAFile)
+	}
+	return authorities, nil
 }
 
 // Token is a bearer token. No two tokens have the same name or the same secret.
@@ -77,10 +91,8 @@ func (p *planner) inspectCertificates(key Key, api API) {
 	if api.ClientCAFile == "" {
 		return
 	}
-	if text, err := storagefile.ReadFile(api.ClientCAFile); err != nil {
-		p.warn(key.with("client_ca"), "%w; check the path", err)
-	} else if !x509.NewCertPool().AppendCertsFromPEM(text) {
-		p.warn(key.with("client_ca"), "%s holds no certificate; give a PEM file", api.ClientCAFile)
+	if _, err := api.ReadClientCA(); err != nil {
+		p.warn(key.with("client_ca"), "cannot be used (%w); give the authorities' certificates as a PEM file", err)
 	}
 }
 

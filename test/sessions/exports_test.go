@@ -52,6 +52,14 @@ func writeBlock(p *rig.Peer, lun uint16) rig.Reply {
 	return p.Do(lun, scsi.Write(0, 1, false), 0, rig.Random(1, block))
 }
 
+// stallWrite logs in as host a, whose LUN 0 is the disk, and leaves a write waiting in the disk until resume.
+func stallWrite(t *testing.T, s *rig.Server, disk *rig.Stallable) (p *rig.Peer, resume func()) {
+	p, resume = login(t, s, "iqn.a"), disk.Stall(t)
+	startWrite(p, 0, rig.Random(1, firstBurst))
+	rig.Eventually(t, "the write reaches the disk", func() bool { return disk.Waiting() == 1 })
+	return p, resume
+}
+
 func briefly(t *testing.T) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	t.Cleanup(cancel)
@@ -160,9 +168,7 @@ func TestUnexportWaitsForTheHostsWrites(t *testing.T) {
 		s := serveExports(t, nil)
 		disk := &rig.Stallable{Backend: memoryFor(t, s, mib)}
 		export(t, s, disk, target.Export{Host: "a", Disk: "vm"})
-		p, resume := login(t, s, "iqn.a"), disk.Stall(t)
-		startWrite(p, 0, rig.Random(1, firstBurst))
-		rig.Eventually(t, "the write reaches the disk", func() bool { return disk.Waiting() == 1 })
+		p, resume := stallWrite(t, s, disk)
 		if hangsUp {
 			p.Conn.Close()
 			rig.Eventually(t, "the session is gone", func() bool { return len(s.Status().Sessions) == 0 })
@@ -191,9 +197,7 @@ func TestUnexportWaitsForAnInitiatorThatTheHostHasJustLost(t *testing.T) {
 		s := serveExports(t, nil)
 		disk := &rig.Stallable{Backend: memoryFor(t, s, mib)}
 		export(t, s, disk, target.Export{Host: "a", Disk: "vm"})
-		p, resume := login(t, s, "iqn.a"), disk.Stall(t)
-		startWrite(p, 0, rig.Random(1, firstBurst))
-		rig.Eventually(t, "the write reaches the disk", func() bool { return disk.Waiting() == 1 })
+		_, resume := stallWrite(t, s, disk)
 		_ = s.SetHost(ended, target.Host{Name: "a", Initiators: []string{"iqn.new"}}) // It does not wait for the session.
 		if err := s.Unexport(briefly(t), "a", "vm"); !errors.Is(err, context.DeadlineExceeded) {
 			t.Fatalf("with a write in the backend, got %v", err)
@@ -209,9 +213,7 @@ func TestWriteOnAFormerBackendIsWaitedFor(t *testing.T) {
 	former := &rig.Stallable{Backend: memoryFor(t, s, mib)}
 	export(t, s, former, target.Export{Host: "a", Disk: "vm"})
 	next := memoryFor(t, s, mib)
-	p, resume := login(t, s, "iqn.a"), former.Stall(t)
-	startWrite(p, 0, rig.Random(1, firstBurst))
-	rig.Eventually(t, "the write reaches the disk", func() bool { return former.Waiting() == 1 })
+	p, resume := stallWrite(t, s, former)
 	replaced := make(chan error, 1)
 	go func() { replaced <- s.SetDisk(t.Context(), target.Disk{Name: "vm", Backend: next}) }()
 	rig.Eventually(t, "the disk has its new backend", func() bool { return len(p.Attentions(0)) > 0 })
@@ -237,9 +239,8 @@ func TestDisksAreHeldAllOrNone(t *testing.T) {
 	stalled, healthy := &rig.Stallable{Backend: memoryFor(t, s, mib)}, memoryFor(t, s, mib)
 	export(t, s, stalled, target.Export{Host: "a", Disk: "stalled"})
 	export(t, s, healthy, target.Export{Host: "b", Disk: "healthy"})
-	a, b, resume := login(t, s, "iqn.a"), login(t, s, "iqn.b"), stalled.Stall(t)
-	startWrite(a, 0, rig.Random(1, firstBurst))
-	rig.Eventually(t, "the write reaches the disk", func() bool { return stalled.Waiting() == 1 })
+	a, resume := stallWrite(t, s, stalled)
+	b := login(t, s, "iqn.b")
 	if _, err := s.HoldDisks(briefly(t), "healthy", "stalled"); !errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), `"stalled"`) {
 		t.Fatalf("got %v", err)
 	}

@@ -56,7 +56,11 @@ func (n *Node) publish(ctx context.Context, v *record, r *csi.NodePublishVolumeR
 
 	// The kubelet does not stage again for a pod that follows another closely. So this call too replaces
 	// a device that is lost, is too small, or belongs to an earlier export.
-	if err := n.followExport(ctx, v, r.GetPublishContext()); err != nil {
+	publication, err := n.parsePublication(r.GetPublishContext())
+	if err != nil {
+		return err
+	}
+	if err := n.recordExport(ctx, v, publication, v.StagingPath, v.Block); err != nil {
 		return err
 	}
 	device, err := n.stage(ctx, v, v.StagingPath, r.GetVolumeCapability())
@@ -80,21 +84,6 @@ func (n *Node) publish(ctx context.Context, v *record, r *csi.NodePublishVolumeR
 		return &fs.PathError{Op: "create", Path: target, Err: err}
 	}
 	return filesystem.Bind(source, target, onlyReads)
-}
-
-// followExport releases a volume that has been unpublished from this node and published to it again since
-// it was staged, and records the new export. The old LUN leads nowhere, or by now to another volume.
-func (n *Node) followExport(ctx context.Context, v *record, publishContext map[string]string) error {
-	publication, err := n.parsePublication(publishContext)
-	if err != nil || v.SameExport(publication) {
-		return err
-	}
-	if err := n.release(ctx, v); err != nil {
-		return err
-	}
-	// Another node may have had the volume meanwhile, so what the record says of its contents no longer holds.
-	v.Publication, v.Formatting, v.Grown = publication, false, 0
-	return v.save()
 }
 
 // NodeUnpublishVolume takes a volume from a pod.

@@ -28,23 +28,32 @@ func (n *Node) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeReques
 		return nil, err
 	}
 	return &csi.NodeStageVolumeResponse{}, n.withVolume(ctx, r.GetVolumeId(), func(ctx context.Context, v *record) error {
-		if !v.SameExport(publication) {
-			if err := n.unstage(ctx, v); err != nil {
-				return err
-			}
+		path, capability := r.GetStagingTargetPath(), r.GetVolumeCapability()
+		if err := n.recordExport(ctx, v, publication, path, capability.GetBlock() != nil); err != nil {
+			return err
 		}
-		if !v.isStaged() {
-			v.Publication, v.StagingPath, v.Block = publication, r.GetStagingTargetPath(), r.GetVolumeCapability().GetBlock() != nil
-			if err := v.save(); err != nil {
-				return err
-			}
-		}
-		_, err := n.stage(ctx, v, r.GetStagingTargetPath(), r.GetVolumeCapability())
+		_, err := n.stage(ctx, v, path, capability)
 		if err != nil {
 			return n.stagingFailed(ctx, v, err)
 		}
 		return nil
 	})
+}
+
+// recordExport starts a volume's record, unless it has one for the same export. A volume that has been unpublished
+// from this node and published to it again is first released: its old LUN leads nowhere, or by now to another
+// volume. Another node may have had it meanwhile, so nothing that the old record says of its contents is kept.
+func (n *Node) recordExport(ctx context.Context, v *record, publication volume.Publication, stagingPath string, block bool) error {
+	if v.isStaged() {
+		if v.SameExport(publication) {
+			return nil
+		}
+		if err := n.release(ctx, v); err != nil {
+			return err
+		}
+	}
+	*v = record{key: v.key, path: v.path, Publication: publication, StagingPath: stagingPath, Block: block}
+	return v.save()
 }
 
 // parsePublication reads a publish context, and refuses one that is for another host.

@@ -75,22 +75,11 @@ func (p *Parameters) set(key, value string) (err error) {
 		p.Portals = strings.Fields(strings.ReplaceAll(value, ",", " "))
 		_, err = p.origins()
 	case "failAfter":
-		p.FailAfter, err = parseFailAfter(value)
+		err = (*cli.Timeout)(&p.FailAfter).Set(value)
 	default:
 		return errors.New("there is none of that name; use pool, transport, portals, failAfter, blockSize, iops or bandwidth")
 	}
 	return err
-}
-
-func parseFailAfter(text string) (time.Duration, error) {
-	if strings.EqualFold(text, "never") {
-		return initiator.Forever, nil
-	}
-	duration, err := time.ParseDuration(text)
-	if err != nil || duration <= 0 {
-		return 0, fmt.Errorf("%q is not a time; write one like 30s or 10m, or the word never", text)
-	}
-	return duration, nil
 }
 
 // origins returns a URL without a target for each portal.

@@ -46,7 +46,11 @@ func TestBadParametersAreNamed(t *testing.T) {
 }
 
 func TestNeverSurvivesAPublishContext(t *testing.T) {
-	p, err := ParsePublication(Publication{Host: "h", URLs: []string{"u"}, CHAPUser: "c", FailAfter: initiator.Forever}.Context())
+	class, err := ParseParameters(map[string]string{"failAfter": "Never"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	p, err := ParsePublication(Publication{Host: "h", URLs: []string{"u"}, CHAPUser: "c", FailAfter: class.FailAfter}.Context())
 	if err != nil || p.FailAfter != initiator.Forever {
 		t.Errorf("got %v and %v", p, err)
 	}

@@ -7,6 +7,8 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/goiser/goiser/internal/cli"
 )
 
 // The keys of a publish context. Kubernetes stores them, so they never change.
@@ -34,8 +36,7 @@ func (p Publication) Context() map[string]string {
 // ParsePublication reads a publish context.
 func ParsePublication(context map[string]string) (Publication, error) {
 	p := Publication{Host: context[keyHost], URLs: strings.Fields(context[keyURLs]), CHAPUser: context[keyCHAPUser]}
-	var err error
-	p.FailAfter, err = parseFailAfter(context[keyFailAfter])
+	err := (*cli.Timeout)(&p.FailAfter).Set(context[keyFailAfter])
 	if err != nil || p.Host == "" || len(p.URLs) == 0 || p.CHAPUser == "" {
 		return p, status.Error(codes.InvalidArgument, "the request lacks the controller's publish context; the CSIDriver must have attachRequired: true")
 	}
