@@ -36,6 +36,7 @@ func (s *session) respond(t *task) {
 	case scsi.DataIn:
 		offered = t.OfferedIn
 		data = t.View()
+		prefetch(data)
 		if data == nil {
 			data = t.Data
 		}

@@ -1,6 +1,10 @@
 package target
 
-import "github.com/goiser/goiser/internal/scsi"
+import (
+	"runtime"
+
+	"github.com/goiser/goiser/internal/scsi"
+)
 
 // A large read of a memory disk goes to the socket straight from the disk's own memory, called a view, which
 // saves one of its two copies. Its range stays locked during the turn's send, so the initiator never sees half
@@ -17,6 +21,17 @@ func (s *session) offerView(t *task) {
 		s.viewTask = t
 		t.AllowView()
 	}
+}
+
+// prefetch brings a view into the processor's cache before it is sent. On an AMD EPYC, the kernel's copy from main
+// memory is slower than these loads and a copy from the cache together.
+func prefetch(view []byte) {
+	const cacheLine = 64
+	var sum byte
+	for i := 0; i < len(view); i += cacheLine {
+		sum += view[i]
+	}
+	runtime.KeepAlive(sum) // Without a use, the compiler would drop the loads.
 }
 
 // endView runs after the turn's send. It copies what is still unsent to the task's buffer, and unlocks the
