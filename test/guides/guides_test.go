@@ -7,6 +7,7 @@
 package guides
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/goiser/goiser/test/internal/guest"
@@ -43,6 +44,26 @@ func TestBackup(t *testing.T) {
 	s.follow(read(t, "backup.md"))
 	s.machine("host2").run(`grep "monday's work" report`)
 	s.machine("server").run(`cmp /srv/pool/disks/restored.disk "$SITE/host2/root/data1-monday.img"`)
+}
+
+// The records are copied before the guide's other changes, which must then be repeated as its table says.
+func TestRestoringOutdatedRecords(t *testing.T) {
+	t.Parallel()
+	s := severalHosts(t)
+	server, host := s.machine("server"), s.machine("host1")
+	snapshot, rest := read(t, "backup.md").cut(t, "Copy it to another machine")
+	changes, rest := rest.cut(t, "Back up the server's records")
+	save, rest := rest.cut(t, "Restore the server's records")
+	restore, check := rest.cut(t, checkHeading)
+	s.follow(slices.Concat(snapshot, save, changes, check, restore))
+
+	host.run("iser-init detach --force data1; umount /mnt/data1")
+	server.run(`iser-target export remove data1 --host host1
+		iser-target export add data1 --host host1 | grep iser+tcp >data1.url; scp data1.url host1:/root/
+		iser-target snapshot list | grep monday; iser-target snapshot delete data1@monday
+		mv /srv/pool/disks/restored.disk restored.img; iser-target disk create restored --size 1G`)
+	host.run(`iser-init attach --name data1 "$(<data1.url)" --initiator-name iqn.2026-01.com.example:host1 --chap-file /etc/goiser/host1.chap
+		mount /dev/disk/by-id/goiser-data1 /mnt/data1; grep "monday's work" /mnt/data1/report`)
 }
 
 func TestGoldenImage(t *testing.T) {
@@ -106,6 +127,6 @@ func TestSlowOrFailedDisk(t *testing.T) {
 	server.run("fsfreeze --unfreeze /srv/pool; await_health ready")
 	host.run("stop_load; sync --file-system /mnt/data1")
 
-	server.run("cp --reflink /srv/pool/disks/data1.disk /srv/pool/copy; mv /srv/pool/copy /srv/pool/disks/data1.disk; await_health failed")
+	server.run("rm /srv/pool/disks/data1.disk; await_health failed")
 	s.follow(failed)
 }

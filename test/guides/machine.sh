@@ -31,8 +31,9 @@ scp() {
 # systemctl runs the command of the packaged unit, and returns once the server answers.
 systemctl() {
 	case $* in
-	"enable --now iser-target") ;;
-	"restart iser-target") kill "$service"; wait "$service" ;;
+	"enable --now iser-target" | "start iser-target") ;;
+	"restart iser-target") systemctl stop iser-target ;;
+	"stop iser-target") kill "$service"; wait "$service"; return ;;
 	*) return 1 ;;
 	esac
 	$(sed -n 's#^ExecStart=/usr/bin/##p' "$ROOT/packaging/iser-target.service") &>>"$home/service.log" &
