@@ -72,7 +72,7 @@ func (r Report) write(w io.Writer) {
 			display.Throughput(t.Bytes), t.Errors, t.Mean.Round(time.Microsecond), t.P99})
 	}
 	display.Table(w, "TARGET,LUN,STATE,SIZE,SERIAL,RESERVATION,DISK", disks)
-	display.Table(w, "TARGET,LUN,NOT READY,REASON", faults)
+	display.Table(w, "TARGET,LUN,HEALTH,REASON", faults)
 	display.Table(w, "TARGET,LUN,LIMIT", limits)
 	display.Table(w, "PORTAL DOWN,REASON", portals)
 	display.Table(w, "TARGET,LUN,KEY,REGISTERED BY,ISID", registrations)
